@@ -1,0 +1,54 @@
+"""What a layout finds: files, grouped into cases, grouped into a collection."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Source:
+    """One image on disk."""
+
+    path: Path  # the file, or the folder of a DICOM series
+    series: tuple[Path, ...] = ()  # a DICOM series' files, ordered by position
+    pixel_size_mm: tuple[float, float] | None = None  # a picture's (width, height), from its sidecar
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # the image's path below the images' root, with "/", without extension or channel suffix
+    subject: str  # cases of one subject stay on one side of a split
+    images: tuple[Source, ...]  # their channels, in this order, are the network's input
+    labels: tuple[tuple[Source, ...], ...] = ()  # [class][rater]; a single label map is ((file,),)
+    columns: Mapping[str, str] = field(default_factory=dict, hash=False)  # such as contrast, site or sex
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a dataset says of itself. Everything is optional."""
+
+    channels: tuple[str, ...] = ()  # a name per channel; "CT" and the like choose the normalization
+    labels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # foreground name -> its label values
+    region_order: tuple[int, ...] = ()  # for overlapping regions, the value that each is painted with
+    ignore: int | None = None  # the label value that neither loss nor scores count
+    suffixes: tuple[tuple[str, ...], ...] = ()  # BIDS: the label suffixes in use, [class][rater]
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a workflow asks of a layout."""
+
+    labelled: bool  # only cases with labels, as training and evaluation need
+    contrasts: tuple[str, ...] = ()  # BIDS: the image suffixes to take; empty takes all
+    multichannel: bool = False  # BIDS: the contrasts are channels of one case, not a case each
+    label_suffix: tuple[tuple[str, ...], ...] = ()  # [class][rater]; empty finds the only one that fits
+    channels: int | None = None  # how many channels the model takes, when there is a model
+
+
+@dataclass(frozen=True)
+class Collection:
+    layout: str  # its name in the table of layouts
+    task: str  # the task that such data is for
+    roots: tuple[Path, ...]
+    cases: tuple[Case, ...]  # sorted by name; names are unique
+    declared: Declared = field(default_factory=Declared)

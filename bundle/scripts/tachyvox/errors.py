@@ -1,0 +1,30 @@
+"""The errors that end a command without a traceback, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+LISTED_AT_MOST = 20
+
+
+class UserError(Exception):
+    """Bad input or settings. The message names the file or setting, and the cause."""
+
+
+class Interrupted(Exception):
+    """A signal asked the run to stop, and repeating the command continues it."""
+
+
+def listing(heading: str, lines: Iterable[str]) -> str:
+    """A heading over indented lines, cut short when there are many."""
+    lines = list(lines)
+    shown = lines[:LISTED_AT_MOST]
+    if len(lines) > len(shown):
+        shown.append(f"... and {len(lines) - len(shown)} more")
+    return "\n  ".join([heading, *shown])
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    valid = sorted(valid)
+    nearest = get_close_matches(name, valid, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Valid names: {', '.join(valid)}."
