@@ -1,0 +1,104 @@
+"""JSON and YAML, within limits on size and nesting."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tachyvox.atomic import write_text
+from tachyvox.formats.refusal import reading
+from tachyvox.formats.text import read_text
+
+JSON_LIMIT_MB = 64
+YAML_LIMIT_MB = 32
+MAX_DEPTH = 64
+MAX_ALIASED_VALUES = 1_000_000
+INLINE_AT_MOST = 16
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """PyYAML follows YAML 1.1, where 1e-4 is text and 010 is eight. Here they are a number and an id."""
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        return node.value if re.fullmatch(r"0[0-9_]+|.*:.*", node.value) else self.construct_yaml_int(node)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_items(self, items: list[Any] | tuple[Any, ...]) -> yaml.Node:
+        inline = len(items) <= INLINE_AT_MOST and not any(isinstance(item, dict | list | tuple) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=inline)
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    )
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Dumper.add_representer(list, _Dumper.represent_items)
+_Dumper.add_representer(tuple, _Dumper.represent_items)
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path, JSON_LIMIT_MB)
+    with reading(path):
+        try:
+            content = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno}: {error.msg}") from error
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
+        _check_depth(content)
+    return content
+
+
+def read_yaml(path: Path) -> Any:
+    text = read_text(path, YAML_LIMIT_MB)
+    with reading(path):
+        try:
+            _check_expansion(text)
+            content = yaml.load(text, _Loader)
+        except yaml.MarkedYAMLError as error:
+            where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+            raise ValueError(f"{where}{error.problem}") from error
+        _check_depth(content)
+    return content
+
+
+def write_yaml(path: Path, content: Any) -> None:
+    write_text(path, yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120))
+
+
+def _check_depth(content: Any) -> None:
+    level = [content]
+    for _ in range(MAX_DEPTH + 1):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not groups:
+            return
+        level = [item for group in groups for item in group]
+    raise ValueError(TOO_DEEP)
+
+
+def _check_expansion(text: str) -> None:
+    """Counts, from the parser's events and before anything is built, the values that aliases stand for."""
+    anchor_sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []  # each open collection's anchor, and the count where it began
+    written = aliased = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            aliased += anchor_sizes.get(event.anchor, 1)
+            if aliased > MAX_ALIASED_VALUES or any(anchor == event.anchor for anchor, _ in unclosed):
+                raise ValueError(f"its aliases stand for more than the limit of {MAX_ALIASED_VALUES:,} values")
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, written + aliased))
+            if len(unclosed) > MAX_DEPTH:
+                raise ValueError(TOO_DEEP)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            anchor_sizes[anchor] = written + aliased - start
+        written += 1

@@ -1,0 +1,54 @@
+"""An image in memory, and the limits that every format keeps to."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_VALUES = 2**31  # over all channels: 13 times a 512×512×600 CT
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A 2D picture is a volume of shape (rows, columns, 1)."""
+
+    voxels: np.ndarray  # (channels, i, j, k) in the file's own axis order, in native byte order
+    affine: np.ndarray  # 4×4, from voxel indices to RAS millimetres
+    picture: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        _, i, j, k = self.voxels.shape
+        return i, j, k
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        i, j, k = np.linalg.norm(self.affine[:3, :3], axis=0).tolist()
+        return i, j, k
+
+
+def check_size(shape: Iterable[int]) -> None:
+    """Refuses the shape that a header claims, before anything is allocated for it."""
+    sizes = [int(size) for size in shape]
+    text = "×".join(map(str, sizes))
+    if not sizes or min(sizes) < 1:
+        raise ValueError(f"it holds no voxels (its shape is {text or 'empty'})")
+    if math.prod(sizes) > MAX_VALUES:
+        raise ValueError(f"its header claims {text} values, and the limit is {MAX_VALUES:,}")
+
+
+def check_affine(affine: np.ndarray) -> None:
+    axes = affine[:3, :3]
+    if not np.isfinite(affine).all() or abs(np.linalg.det(axes)) <= 1e-4 * np.linalg.norm(axes, axis=0).prod():
+        raise ValueError("its affine is degenerate: a voxel size is zero or not a number, or two axes are parallel")
+
+
+def spatial_shape(shape: Iterable[int]) -> tuple[int, ...]:
+    """The first three sizes of a file's shape, with 1 for those that it lacks."""
+    return tuple(int(size) for size in (*shape, 1, 1)[:3])
+
+
+def check_grid(voxels: np.ndarray, shape: Iterable[int]) -> None:
+    if voxels.shape != spatial_shape(shape):
+        raise ValueError(f"Voxels of shape {voxels.shape} do not lie on a grid of shape {spatial_shape(shape)}.")
