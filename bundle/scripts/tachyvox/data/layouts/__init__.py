@@ -1,0 +1,46 @@
+"""Finds the cases in a dataset's folder. A layout is a module with `recognises` and `read`, and a line in LAYOUTS."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from tachyvox.case import Collection, Query
+from tachyvox.data.layouts import decathlon, folders, unlabelled
+from tachyvox.data.layouts.merging import merge
+from tachyvox.errors import UserError, listing
+
+
+class Layout(Protocol):
+    def recognises(self, root: Path) -> bool: ...
+
+    def read(self, root: Path, query: Query) -> Collection: ...
+
+
+# The first that recognises a folder reads it. The text tells the user what was looked for.
+LAYOUTS: tuple[tuple[Layout, str], ...] = (
+    (decathlon, "imagesTr/ with labelsTr/ (Decathlon or nnU-Net)"),
+    (folders, "images/ with labels/ or masks/"),
+)
+
+
+def find_cases(roots: Sequence[Path], query: Query) -> Collection:
+    """The cases of one or several datasets, as one collection. No image's voxels are read."""
+    if not roots:
+        raise UserError("dataset_dir names no folder.")
+    distinct = {root.resolve(): root for root in roots}
+    return merge([_read(root, query) for root in distinct.values()])
+
+
+def _read(root: Path, query: Query) -> Collection:
+    try:
+        if not root.exists() and not root.is_symlink():
+            raise UserError(f"dataset_dir {root} does not exist.")
+        for layout, _ in LAYOUTS:
+            if layout.recognises(root):
+                return layout.read(root, query)
+        if not query.labelled:
+            return unlabelled.read(root, query)
+        state = "is empty" if root.is_dir() and not any(root.iterdir()) else "is not a labelled dataset"
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or root}: {error.strerror or error}.") from error
+    raise UserError(listing(f"dataset_dir {root} {state}. Looked for:", (text for _, text in LAYOUTS)))

@@ -1,0 +1,122 @@
+"""Reads dataset.json, in the Decathlon's dialect and in nnU-Net's."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tachyvox.case import Declared
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_json
+
+FILE_NAME = "dataset.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A case that dataset.json lists."""
+
+    name: str | None
+    images: tuple[Path, ...]
+    label: Path | None
+
+
+@dataclass(frozen=True)
+class Description:
+    declared: Declared = field(default_factory=Declared)
+    entries: tuple[Entry, ...] = ()
+
+
+def read_description(root: Path) -> Description:
+    """What the folder's dataset.json says; nothing when there is none."""
+    path = root / FILE_NAME
+    if not path.exists() and not path.is_symlink():
+        return Description()
+    content = read_json(path)
+    try:
+        if not isinstance(content, dict):
+            raise ValueError("expected an object with keys such as 'labels'")
+        return Description(_declared(content), _entries(root, content))
+    except ValueError as error:
+        raise UserError(f"{path}: {error}.") from error
+
+
+def foreground_names(named_values: Iterable[tuple[str, int]]) -> dict[str, tuple[int, ...]]:
+    """Name -> value, ordered by value and without the background. A repeated name gets its value appended."""
+    pairs = sorted((value, name) for name, value in named_values if value != 0)
+    uses = Counter(name for _, name in pairs)
+    return {name if uses[name] == 1 else f"{name} {value}": (value,) for value, name in pairs}
+
+
+def label_value(value: Any) -> int:
+    text = str(value).strip().removesuffix(".0")
+    if not text.isdecimal():
+        raise ValueError(f"a label value must be a whole number from 0 up, not {value!r}")
+    return int(text)
+
+
+def _declared(content: dict[str, Any]) -> Declared:
+    pairs = _labels(content.get("labels") or {})
+    if any(name.lower() == "background" and values != (0,) for name, values in pairs):
+        raise ValueError("the label 'background' must be 0")
+    ignored = [value for name, values in pairs if name == "ignore" for value in values]
+    pairs = [(name, values) for name, values in pairs if name != "ignore" and values != (0,)]
+    if len(ignored) > 1 or set(ignored) & {0, *(value for _, values in pairs for value in values)}:
+        raise ValueError("the label 'ignore' must be one value that no other label uses")
+    if any(len(values) > 1 for _, values in pairs):
+        labels, order = dict(pairs), _region_order(content.get("regions_class_order"), len(pairs))
+    elif len({values for _, values in pairs}) < len(pairs):
+        raise ValueError("two labels have the same value")
+    else:
+        labels, order = foreground_names((name, values[0]) for name, values in pairs), ()
+    channels = _channels(content.get("channel_names") or content.get("modality") or {})
+    return Declared(channels, labels, order, ignored[0] if ignored else None)
+
+
+def _labels(labels: Any) -> list[tuple[str, tuple[int, ...]]]:
+    if not isinstance(labels, dict):
+        raise ValueError("""'labels' must look like {"background": 0, "liver": 1}""")
+    if all(key.strip().isdecimal() and isinstance(name, str) for key, name in labels.items()):
+        return [(name, (int(key),)) for key, name in labels.items()]
+    return [(name, tuple(dict.fromkeys(map(label_value, _as_list(values))))) for name, values in labels.items()]
+
+
+def _region_order(order: Any, regions: int) -> tuple[int, ...]:
+    if not isinstance(order, list) or len(order) != regions:
+        raise ValueError(f"its labels are regions, so 'regions_class_order' must list {regions} values, one for each")
+    return tuple(map(label_value, order))
+
+
+def _channels(names: Any) -> tuple[str, ...]:
+    if not isinstance(names, dict):
+        return tuple(map(str, _as_list(names)))
+    by_number = {int(key): str(name) for key, name in names.items() if key.strip().isdecimal()}
+    if sorted(by_number) != list(range(len(names))):
+        raise ValueError(f"its channels must be numbered from 0 without gaps, not {', '.join(names)}")
+    return tuple(by_number[number] for number in range(len(names)))
+
+
+def _entries(root: Path, content: dict[str, Any]) -> tuple[Entry, ...]:
+    if isinstance(content.get("dataset"), dict):
+        return tuple(_entry(root, name, entry, "images") for name, entry in content["dataset"].items())
+    if isinstance(content.get("training"), list):
+        return tuple(_entry(root, None, entry, "image") for entry in content["training"])
+    return ()
+
+
+def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> Entry:
+    images, label = (_as_list(entry.get(images_key)), entry.get("label")) if isinstance(entry, dict) else ([None], None)
+    if not all(isinstance(path, str) for path in [*images, label or ""]):
+        raise ValueError(f"each case that it lists needs paths under '{images_key}' and 'label', unlike {entry!r:.80}")
+    if name is not None and {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
+        raise ValueError(f"the case name '{name}' cannot name an output file")
+    return Entry(name, tuple(_path(root, path) for path in images), _path(root, label) if label else None)
+
+
+def _path(root: Path, text: str) -> Path:
+    return root / Path(text.replace("\\", "/")).expanduser()  # lists written on Windows
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) and value else [value]
