@@ -1,0 +1,43 @@
+"""A mean over cases, with an interval that treats the subject as the unit of sampling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+RESAMPLES = 2000
+SEED = 0
+
+
+def mean_with_interval(
+    values: Sequence[float] | Sequence[Sequence[float]] | np.ndarray, subjects: Sequence[str]
+) -> dict[str, float | None]:
+    """The `mean` of the values that are not NaN, and the `low` and `high` ends of its 95% percentile bootstrap.
+
+    A table of cases × classes is averaged over cases and then over classes. The order of the cases does not matter.
+    Without any value (NaN is what two empty masks score) all three are None; with one subject all three are equal.
+    """
+    table = np.asarray(values, dtype=float)
+    if np.isnan(table).all():
+        return {"mean": None, "low": None, "high": None}
+    sums, counts = _subject_totals(table.reshape(len(table), -1), np.asarray(subjects))
+    rng = np.random.default_rng(SEED)
+    draws = (np.bincount(rng.integers(len(sums), size=len(sums))) for _ in range(RESAMPLES))
+    low, high = np.percentile([_mean(sums, counts, times) for times in draws], [2.5, 97.5], method="nearest")
+    return {"mean": _mean(sums, counts, np.ones(len(sums))), "low": float(low), "high": float(high)}
+
+
+def _subject_totals(table: np.ndarray, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per subject that has a value, and per class: the sum of the values and their number."""
+    order = np.lexsort([*table.T, subjects])  # Sorting the values too makes even the rounding repeatable.
+    table, starts = table[order], np.unique(subjects[order], return_index=True)[1]
+    known = ~np.isnan(table)
+    sums, counts = np.add.reduceat(np.where(known, table, 0), starts), np.add.reduceat(known.astype(float), starts)
+    scored = counts.any(axis=1)
+    return sums[scored], counts[scored]
+
+
+def _mean(sums: np.ndarray, counts: np.ndarray, times: np.ndarray) -> float:
+    """The mean over classes of the mean over cases, when each subject is taken so many `times`."""
+    taken = np.flatnonzero(times)  # An infinite score, such as a perfect PSNR, times 0 would be NaN.
+    total, number = (np.einsum("s,sc->c", times[taken].astype(float), rows.take(taken, 0)) for rows in (sums, counts))
+    return float(np.mean(total[number > 0] / number[number > 0]))

@@ -1,0 +1,52 @@
+"""Scores that count the voxels of two boolean masks, and the box that holds those voxels."""
+
+import math
+
+import numpy as np
+
+Box = tuple[slice, ...]
+
+
+def overlap_scores(predicted: np.ndarray, reference: np.ndarray, voxel_mm3: float) -> dict[str, float]:
+    """Dice, Jaccard, precision, recall, the signed volume difference relative to the reference, and both volumes.
+
+    Dice and Jaccard are 0 when one mask is empty and NaN when both are. An empty prediction gives NaN precision;
+    an empty reference gives NaN recall and volume difference.
+    """
+    box = bounding_box(predicted, reference)
+    predicted, reference = predicted[box], reference[box]
+    claimed, true, shared = (int(np.count_nonzero(mask)) for mask in (predicted, reference, predicted & reference))
+    return {
+        "dice": ratio(2 * shared, claimed + true),
+        "jaccard": ratio(shared, claimed + true - shared),
+        "precision": ratio(shared, claimed),
+        "recall": ratio(shared, true),
+        "volume_difference": ratio(claimed - true, true),
+        "predicted_mm3": claimed * float(voxel_mm3),
+        "reference_mm3": true * float(voxel_mm3),
+    }
+
+
+def dice(predicted: np.ndarray, reference: np.ndarray) -> float:
+    """Dice alone: 0 when one mask is empty, NaN when both are."""
+    return overlap_scores(predicted, reference, voxel_mm3=1)["dice"]
+
+
+def ratio(part: int, whole: int) -> float:
+    """`part / whole`, or NaN when the whole is empty."""
+    return part / whole if whole else math.nan
+
+
+def bounding_box(*masks: np.ndarray) -> Box:
+    """The smallest box that holds every voxel of masks of one shape. Empty masks give a box without voxels."""
+    if len({mask.shape for mask in masks}) > 1:
+        raise ValueError(f"Masks differ in shape: {[mask.shape for mask in masks]}")
+    box = [slice(None)] * masks[0].ndim
+    # The outermost axis in memory goes first: it is the quickest to scan, and narrows the other scans.
+    for axis in np.argsort(np.abs(masks[0].strides))[::-1]:
+        others = tuple(other for other in range(len(box)) if other != axis)
+        occupied = np.flatnonzero(np.any([mask[tuple(box)].any(axis=others) for mask in masks], axis=0))
+        if not occupied.size:
+            return (slice(0, 0),) * len(box)
+        box[axis] = slice(int(occupied[0]), int(occupied[-1]) + 1)
+    return tuple(box)
