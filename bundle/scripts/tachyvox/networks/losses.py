@@ -1,0 +1,169 @@
+"""Segmentation losses that are exactly a mean over samples, so that splitting a batch never changes a gradient.
+
+MONAI's losses cannot ignore voxels in every variant, and their Dice has no gradient where a class is absent.
+Inside this module tensors are contiguous (batch, classes, voxels), on which the CPU's kernels are quickest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tachyvox.errors import UserError, suggestion
+
+ACTIVATIONS = ("softmax", "sigmoid", "relu")
+SMOOTHING_VOXELS = 1e-5
+ABSENT_CLASS_SHARE = 0.01
+SMALLEST_PEAK = 1e-6
+RELU_LOG_FLOOR = 1e-3
+WING_THETA, WING_ALPHA, WING_OMEGA = 0.5, 2.1, 14.0
+
+
+def activate(logits: Tensor, activation: str) -> Tensor:
+    """Probabilities in fp32 from (batch, classes, ...) logits.
+
+    `relu` divides each sample by its own maximum over classes and voxels; a sample with nothing positive gives zeros.
+    """
+    _check_name("activation", activation, ACTIVATIONS)
+    logits = logits.float()
+    if activation == "relu":
+        return logits.relu() / _peak(logits)
+    return logits.softmax(1) if activation == "softmax" else logits.sigmoid()
+
+
+def _peak(logits: Tensor) -> Tensor:
+    peak = logits.amax(dim=tuple(range(1, logits.ndim)), keepdim=True)
+    return torch.where(peak > SMALLEST_PEAK, peak, 1.0)
+
+
+def _check_name(kind: str, name: str, valid: tuple[str, ...]) -> None:
+    if name not in valid:
+        raise UserError(f"There is no {kind} '{name}'. {suggestion(name, valid)}")
+
+
+@dataclass
+class _Comparison:
+    """Outputs beside their targets. What several terms of a loss need is computed once."""
+
+    logits: Tensor
+    truth: Tensor  # 0 wherever a voxel is ignored
+    counted: Tensor | None  # 0 or 1, per voxel or per class and voxel; None when all count
+    activation: str
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        probabilities = activate(self.logits, self.activation)
+        if self.activation != "relu":
+            return probabilities
+        # A ReLU that is off has no gradient, so an all-negative output would never recover. This adds exactly 0,
+        # but lets the gradient through wherever the target is positive.
+        missed = (self.truth > 0) & (self.logits <= 0)
+        fixed = self.logits.detach()
+        return probabilities + (self.logits - fixed) * (missed / _peak(fixed).clamp_min(1))
+
+    @cached_property
+    def cross_entropy(self) -> Tensor:
+        """Scaled so that its mean over classes and voxels is the usual loss."""
+        if self.activation == "softmax":
+            return self.logits.log_softmax(1) * (self.truth * -self.logits.shape[1])
+        logits = self.logits
+        if self.activation == "relu":  # Its outputs reach 0 and 1, where the logarithm is infinite.
+            logits = torch.logit(self.probabilities * (1 - 2 * RELU_LOG_FLOOR) + RELU_LOG_FLOOR)
+        return functional.binary_cross_entropy_with_logits(logits, self.truth, reduction="none")
+
+    @cached_property
+    def voxels(self) -> Tensor:
+        """How many voxels count, per sample and class."""
+        count = self.logits.new_full((), self.logits.shape[2]) if self.counted is None else self.counted.sum(2)
+        return count.expand(self.logits.shape[:2])
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over the voxels that count, per sample and class."""
+        return (values if self.counted is None else values * self.counted).sum(2)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean over classes and the voxels that count, per sample; 0 when none does."""
+        return self.total(values).sum(1) / self.voxels.sum(1).clamp_min(1)
+
+
+def _tversky(pair: _Comparison, miss_weight: float) -> Tensor:
+    """One minus the Tversky index, averaged over foreground classes. Equal weights give Dice."""
+    exclusive = pair.activation == "softmax"
+    # The minimum is the product for hard labels; for fractions it keeps the optimum at the fraction itself.
+    shared = (pair.probabilities * pair.truth if exclusive else torch.minimum(pair.probabilities, pair.truth)).sum(2)
+    claimed, true = pair.total(pair.probabilities), pair.truth.sum(2)
+    # An absent class would score 0 whatever is predicted. Scoring it as if a small object had been found as well
+    # makes a false positive cost about as much as it does beside a real object.
+    smoothing = (true < 0.5) * (pair.voxels * ABSENT_CLASS_SHARE) + SMOOTHING_VOXELS
+    index = (shared + smoothing) / ((1 - miss_weight) * claimed + miss_weight * true + smoothing)
+    return 1 - (index[:, 1:] if exclusive else index).mean(1)
+
+
+def _cross_entropy(pair: _Comparison) -> Tensor:
+    return pair.mean(pair.cross_entropy)
+
+
+def _focal(pair: _Comparison) -> Tensor:
+    """Focal loss with γ = 2, weighted by the distance to the target so that it holds for fractions too."""
+    return pair.mean((pair.truth - pair.probabilities).square() * pair.cross_entropy)
+
+
+def _adaptive_wing(pair: _Comparison) -> Tensor:
+    """Adaptive Wing loss with ε = 1: a logarithm up to an error of θ, and its tangent beyond."""
+    error, exponent = (pair.truth - pair.probabilities).abs(), WING_ALPHA - pair.truth
+    at_theta = WING_THETA**exponent
+    slope = exponent * at_theta / (WING_THETA * (1 + at_theta))
+    near = error.clamp_max(WING_THETA)
+    return WING_OMEGA * pair.mean(near.pow(exponent).log1p() + slope * (error - near))
+
+
+_dice = partial(_tversky, miss_weight=0.5)
+
+# Each loss is a sum of terms, and each term gives a value per sample.
+LOSSES: dict[str, tuple[Callable[[_Comparison], Tensor], ...]] = {
+    "dice_ce": (_dice, _cross_entropy),
+    "dice": (_dice,),
+    "ce": (_cross_entropy,),
+    "focal": (_focal,),
+    "dice_focal": (_dice, _focal),
+    "tversky": (partial(_tversky, miss_weight=0.7),),
+    "adaptive_wing": (_adaptive_wing,),
+}
+
+
+class SegmentationLoss(nn.Module):
+    """One of `LOSSES` on (batch, C, ...) logits, in fp32 and without waiting for the device.
+
+    With `softmax` the target is (batch, 1, ...) class indices, where 0 is background and, with `ignore`, C counts for
+    nothing. With `sigmoid` or `relu` it is (batch, C, ...) fractions, where with `ignore` negative values count for
+    nothing. An empty target gives a finite loss that grows with false positives; a wholly ignored one gives 0.
+    """
+
+    def __init__(self, name: str, activation: str, ignore: bool = False) -> None:
+        super().__init__()
+        _check_name("loss", name, tuple(LOSSES))
+        _check_name("activation", activation, ACTIVATIONS)
+        self.name, self.activation, self.ignore = name, activation, ignore
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        expected = (len(logits), 1 if self.activation == "softmax" else logits.shape[1], *logits.shape[2:])
+        if target.shape != expected:
+            raise UserError(
+                f"The network's output of shape {tuple(logits.shape)} does not fit labels of shape "
+                f"{tuple(target.shape)} under {self.activation}. Check the network's output channels and strides."
+            )
+        # Autocast narrows none of the operations that follow.
+        pair = self._compare(logits.contiguous().float().flatten(2), target.contiguous().float().flatten(2))
+        return torch.stack([term(pair) for term in LOSSES[self.name]]).sum(0).mean()
+
+    def _compare(self, logits: Tensor, target: Tensor) -> _Comparison:
+        if self.activation == "softmax":
+            classes = torch.arange(logits.shape[1], dtype=target.dtype, device=target.device)
+            truth = torch.eq(target, classes[:, None], out=torch.empty_like(logits))
+            counted = truth.sum(1, keepdim=True) if self.ignore else None
+        else:
+            truth, counted = (target.clamp_min(0), (target >= 0).float()) if self.ignore else (target, None)
+        return _Comparison(logits, truth, counted, self.activation)
