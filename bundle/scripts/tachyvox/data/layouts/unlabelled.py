@@ -4,13 +4,12 @@ import logging
 from pathlib import Path
 
 from tachyvox.case import Collection, Query
+from tachyvox.data.layouts.bids.tree import NEVER_INPUT
 from tachyvox.data.layouts.channels import unlabelled_cases
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
 
 logger = logging.getLogger(__name__)
-
-NEVER_INPUT = {"derivatives", "sourcedata"}
 
 
 def read(root: Path, query: Query) -> Collection:

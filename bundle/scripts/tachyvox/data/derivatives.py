@@ -1,0 +1,70 @@
+"""Names and describes results for BIDS input, so that they form a derivatives dataset."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from tachyvox import __version__
+from tachyvox.atomic import write_json, write_text
+from tachyvox.case import Case
+from tachyvox.data.layouts.bids.names import DESC_JOINER, compose, parse
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_json
+
+PIPELINE = "tachyvox"
+BIDS_VERSION = "1.10.1"
+
+
+def derivative_path(case: Case, suffix: str, label: str | None = None, desc: str | None = None) -> PurePosixPath:
+    """Where a result goes below the output folder, without extension. `suffix` is dseg, mask or probseg.
+
+    The image's contrast moves into `desc-`: sub-01_run-2_T2w gives sub-01_run-2_label-cord_desc-T2w_mask.
+    """
+    path = PurePosixPath(case.name)
+    source = parse(path.name)
+    entities = {**source.entities, "desc": source.derived_desc}
+    if label is not None:
+        entities["label"] = _entity_value(label)
+    if desc is not None:
+        entities["desc"] += DESC_JOINER + _entity_value(desc)
+    return path.with_name(compose(entities, suffix))
+
+
+def describe_derivatives(output_dir: Path, labels: Mapping[int, str]) -> None:
+    """Writes dataset_description.json and, when there are `labels` to name, dseg.tsv."""
+    path = output_dir / "dataset_description.json"
+    if path.is_symlink() or (path.exists() and not _generated_here(path)):
+        raise UserError(
+            f"output_dir {output_dir} is a dataset that {PIPELINE} did not make. "
+            f"Choose a folder of its own, such as derivatives/{PIPELINE}."
+        )
+    description = {
+        "Name": f"{PIPELINE} predictions",
+        "BIDSVersion": BIDS_VERSION,
+        "DatasetType": "derivative",
+        "GeneratedBy": [{"Name": PIPELINE, "Version": __version__}],
+    }
+    write_json(path, description)
+    if labels:
+        table = io.StringIO()
+        csv.writer(table, delimiter="\t", lineterminator="\n").writerows([("index", "name"), *sorted(labels.items())])
+        write_text(output_dir / "dseg.tsv", table.getvalue())
+
+
+def _generated_here(path: Path) -> bool:
+    match read_json(path):
+        case {"GeneratedBy": [{"Name": name}, *_]}:
+            return bool(name == PIPELINE)
+    return False
+
+
+def _entity_value(text: str) -> str:
+    """Letters and digits only, with the words kept apart: "left lung" gives leftLung, and "C1-2" gives C1+2."""
+    text = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+    text = re.sub(r"[^\x00-\x7f]", lambda match: f"u{ord(match[0]):x}", text)
+    text = re.sub(r"(?<=[0-9])[\W_]+(?=[0-9])", "+", text)
+    first, *others = re.findall(r"[A-Za-z0-9+]+", text) or ["x" + text.encode().hex()]
+    return first + "".join(word[0].upper() + word[1:] for word in others)
