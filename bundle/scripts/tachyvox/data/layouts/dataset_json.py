@@ -106,7 +106,8 @@ def _entries(root: Path, content: dict[str, Any]) -> tuple[Entry, ...]:
 
 
 def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> Entry:
-    images, label = (_as_list(entry.get(images_key)), entry.get("label")) if isinstance(entry, dict) else ([None], None)
+    fields = entry if isinstance(entry, dict) else {}
+    images, label = _as_list(fields.get(images_key)), fields.get("label")
     if not all(isinstance(path, str) for path in [*images, label or ""]):
         raise ValueError(f"each case that it lists needs paths under '{images_key}' and 'label', unlike {entry!r:.80}")
     if name is not None and {"", ".", ".."} & set(name.replace("\\", "/").split("/")):

@@ -34,7 +34,7 @@ class Metadata:
                 raise UserError(f"{path} is not a sidecar: expected an object such as {PIXEL_SIZE_EXAMPLE}.")
             merged.update(content)
         size, unit = merged.get("PixelSize"), MM_PER_UNIT.get(str(merged.get("PixelSizeUnits")))
-        sizes = size[:2] if isinstance(size, list) else [size, size]  # early datasets give one number
+        sizes: list[Any] = size[:2] if isinstance(size, list) else [size, size]  # early datasets give one number
         if unit is None or len(sizes) < 2 or not all(type(s) in (int, float) and 0 < s < math.inf for s in sizes):
             return None
         return sizes[0] * unit, sizes[1] * unit
