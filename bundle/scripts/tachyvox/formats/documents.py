@@ -88,8 +88,8 @@ def _check_expansion(text: str) -> None:
     """Counts, from the parser's events and before anything is built, the values that aliases stand for."""
     anchor_sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []  # each open collection's anchor, and the count where it began
-    written = aliased = 0
-    for event in yaml.parse(text, _Loader):
+    aliased = 0
+    for written, event in enumerate(yaml.parse(text, _Loader)):
         if isinstance(event, yaml.AliasEvent):
             aliased += anchor_sizes.get(event.anchor, 1)
             if aliased > MAX_ALIASED_VALUES or any(anchor == event.anchor for anchor, _ in unclosed):
@@ -101,4 +101,3 @@ def _check_expansion(text: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             anchor_sizes[anchor] = written + aliased - start
-        written += 1

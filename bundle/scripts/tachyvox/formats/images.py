@@ -8,7 +8,7 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import mgh, nifti, pictures
+from tachyvox.formats import dicom, metaimage, mgh, nifti, nrrd, pictures
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
@@ -26,9 +26,13 @@ class Format:
 PICTURE = Format(
     (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp"), pictures.read, pictures.write, ".png", pictures.read_labels
 )
+DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
 FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
     Format((".mgz", ".mgh"), mgh.read, mgh.write),
+    Format((".nrrd", ".nhdr"), nrrd.read, nrrd.write, data_files=nrrd.data_files),
+    Format((".mha", ".mhd"), metaimage.read, metaimage.write, data_files=metaimage.data_files),
+    DICOM,
     PICTURE,
 )
 BY_EXTENSION = {extension: format for format in FORMATS for extension in format.extensions}
@@ -72,6 +76,7 @@ def source_files(source: Source) -> tuple[Path, ...]:
     data_files = _format_of(source).data_files
     if data_files is None or not source.path.is_file():
         return (source.path,)
+    check_present(source.path)
     with reading(source.path):
         return (source.path, *data_files(source.path))
 
@@ -90,6 +95,8 @@ def image_stem(path: Path) -> str | None:
 
 
 def _format_of(source: Source) -> Format:
+    if source.series:
+        return DICOM
     if extension := image_extension(source.path.name):
         return BY_EXTENSION[extension]
     raise UserError(f"Cannot read {source.path}: its name ends in none of {', '.join(BY_EXTENSION)}.")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats.images import image_extension
+from tachyvox.formats.dicom_series import find_series, is_dicom
+from tachyvox.formats.images import DICOM, image_extension, image_stem
 from tachyvox.formats.refusal import reading
 
 SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -16,12 +17,21 @@ SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Informat
 def find_images(root: Path) -> dict[str, Source]:
     """Every image below a folder, or the one file, by its path below `root` without extension, sorted.
 
-    Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`.
+    Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
+    folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
     """
     if not os.path.lexists(root):
         raise UserError(f"{root} does not exist.")
-    folders = _walk(root, "", frozenset()) if root.is_dir() else [(root.parent, "", [root.name])]
-    found = [image for folder, prefix, names in folders for image in _images_in(folder, prefix, names)]
+    if root.is_dir():
+        folders = _walk(root, "", frozenset())
+        own_name = Path(os.path.abspath(root)).name  # noqa: PTH100 - resolving would give a link's target's name
+        found = [
+            image
+            for folder, prefix, names in folders
+            for image in _images_in(folder, prefix, names, prefix[:-1] or own_name)
+        ]
+    else:
+        found = list(_images_in(root.parent, "", [root.name], _stem(root.name)))
     uses = Counter(key for key, _, _ in found)
     images = {key: source for key, _, source in found if uses[key] == 1}
     for key, extension, source in found:
@@ -53,8 +63,24 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _images_in(folder: Path, prefix: str, names: list[str]) -> Iterator[tuple[str, str, Source]]:
+def _images_in(folder: Path, prefix: str, names: list[str], series_key: str) -> Iterator[tuple[str, str, Source]]:
     """Yields each image's key, extension and source."""
+    dicom_files = []
     for name in names:
-        if extension := image_extension(name):
+        extension = image_extension(name)
+        if extension and extension not in DICOM.extensions:
             yield prefix + name[: -len(extension)], extension, Source(folder / name)
+        elif is_dicom(folder / name):
+            dicom_files.append(folder / name)
+    series = find_series(dicom_files)
+    for name, source in series.items():
+        if len(series) == 1:
+            yield series_key, ".dcm", source
+        elif len(source.series) == 1:
+            yield prefix + _stem(name), ".dcm", source
+        else:
+            yield f"{series_key}_{name}", ".dcm", source
+
+
+def _stem(name: str) -> str:
+    return image_stem(Path(name)) or name

@@ -26,7 +26,7 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     with reading(like.path), open_stream(like.path) as stream:
         header = _read_header(stream)
     check_grid(voxels, header.get_data_shape())
-    header.set_data_shape(voxels.shape)
+    header["dims"][3] = 1  # set_data_shape would reset the voxel size
     header.set_data_dtype(voxels.dtype if voxels.dtype.name in STORED_TYPES else np.int32)
     start = header.binaryblock[: header_dtype.itemsize].ljust(DATA_OFFSET, b"\0")
     write_voxels(path, start, voxels, header.get_data_dtype(), footer=bytes(footer_dtype.itemsize))

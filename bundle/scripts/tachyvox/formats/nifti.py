@@ -48,10 +48,26 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     check_grid(voxels, shape)
     header = type(original)()
     header.set_data_shape(shape if np.prod(shape[3:]) == 1 else shape[:3])
-    header.set_data_dtype(voxels.dtype)
-    header.set_data_offset(header.single_vox_offset)
     for name in GEOMETRY_FIELDS:
         header[name] = original[name]
+    _write(path, voxels, header)
+
+
+def write_with_affine(path: Path, voxels: np.ndarray, affine: np.ndarray) -> None:
+    """For a grid that comes from a scanner, and not from another NIfTI file."""
+    header = Nifti1Header()
+    header.set_data_shape(voxels.shape)
+    header.set_xyzt_units("mm")
+    header.set_sform(affine, "scanner")
+    header.set_qform(affine, "scanner")
+    if _forms_conflict(header):  # a qform cannot hold a gantry tilt
+        header["qform_code"] = 0
+    _write(path, voxels, header)
+
+
+def _write(path: Path, voxels: np.ndarray, header: Any) -> None:
+    header.set_data_dtype(voxels.dtype)
+    header.set_data_offset(header.single_vox_offset)
     write_voxels(path, header.binaryblock.ljust(header.single_vox_offset, b"\0"), voxels, header.get_data_dtype())
 
 

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from tachyvox.atomic import atomic_path
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 Image.MAX_IMAGE_PIXELS = MAX_VALUES  # Pillow's own limit is below the size of a stitched micrograph
 MAX_MASK_COLOURS = 256
+PAGES_CHECKED = 32
+REDUCED_PAGE = 1  # a bit of TIFF's NewSubfileType
 OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else "16L"}
 
 
@@ -62,9 +65,22 @@ def _opened(path: Path) -> Iterator[Any]:
         except UnidentifiedImageError:
             raise ValueError("it is damaged, or not a kind of picture that can be read") from None
         check_size((*image.size, len(image.getbands())))
-        if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's MPO adds only previews
-            raise ValueError(f"it has {image.n_frames} pages; save a stack as NIfTI or NRRD, or a file per page")
+        if _is_stack(image):
+            raise ValueError("it has several pages; save a stack as NIfTI or NRRD, or as a file per page")
         yield image
+
+
+def _is_stack(image: Any) -> bool:
+    """Whether a page follows the first that is more than a preview, which editors, cameras and slide scanners add."""
+    if image.format != "TIFF":
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    if "\nimages=" in str(image.tag_v2.get(Tag.ImageDescription)).replace("\nimages=1\n", ""):
+        return True  # ImageJ gives a large stack a single page header
+    if not image.is_animated:
+        return False
+    pages = [page.tag_v2.get(Tag.NewSubfileType, 0) for page in islice(ImageSequence.Iterator(image), PAGES_CHECKED)]
+    image.seek(0)
+    return not all(kind & REDUCED_PAGE for kind in pages[1:])
 
 
 def _upright(image: Any) -> np.ndarray:

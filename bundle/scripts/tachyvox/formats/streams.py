@@ -14,7 +14,7 @@ from isal import igzip, isal_zlib
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from tachyvox.atomic import atomic_path
-from tachyvox.formats.volume import check_size, spatial_shape
+from tachyvox.formats.volume import COMPLEX, check_size, spatial_shape
 
 PIECE_BYTES = 2**20
 GZIP_SUFFIXES = (".gz", ".mgz")
@@ -33,7 +33,7 @@ def read_voxels(stream: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndar
     """Reads an array whose first axis runs fastest, as (channels, i, j, k) in native byte order."""
     check_size(shape)
     if dtype.kind == "c":
-        raise ValueError("its voxels are complex numbers; save their magnitude instead")
+        raise ValueError(COMPLEX)
     if dtype.kind not in "iuf" and not dtype.names:
         raise ValueError("its voxel type is not supported")
     values = np.empty(math.prod(map(int, shape)), dtype)
@@ -55,7 +55,6 @@ def write_voxels(path: Path, header: bytes, voxels: np.ndarray, dtype: np.dtype,
     with atomic_path(path) as partial, partial.open("wb") as file, _compressing(file, path) as stream:
         stream.write(header)
         for k in range(0, voxels.shape[2], 32):
-            # Two small copies reorder a C-ordered array several times faster than one that strides through all of it.
             stream.write(voxels[:, :, k : k + 32].astype(dtype).tobytes(order="F"))
         stream.write(footer)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 MAX_VALUES = 2**31  # over all channels: 13 times a 512×512×600 CT
+COMPLEX = "its voxels are complex numbers; save their magnitude instead"
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True)
