@@ -78,8 +78,8 @@ def test_every_format_gives_the_same_scan_and_takes_a_result(tmp_path, name, ren
     np.testing.assert_array_equal(volume.voxels[0], VOXELS)
     np.testing.assert_allclose(volume.affine, AFFINE, atol=1e-5)
     output = tmp_path / "out" / f"é 1.5_seg{output_extension(source)}"
-    for dtype in (np.uint8, np.int8, np.uint16, np.uint32, np.int64, np.float32):
-        write_image(output, (VOXELS % 100).astype(dtype), source)
+    for dtype, order in zip((np.uint8, np.int8, np.uint16, np.uint32, np.int64, np.float32), "CF" * 3, strict=True):
+        write_image(output, (VOXELS % 100).astype(dtype, order=order), source)
         result = read_labels(Source(output))
         np.testing.assert_array_equal(result.voxels[0], VOXELS % 100)
         np.testing.assert_allclose(result.affine, AFFINE, atol=1e-5)

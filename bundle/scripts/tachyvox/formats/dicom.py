@@ -30,7 +30,8 @@ def read(source: Source) -> Volume:
         frames = _frames(header)
         if not done:
             voxels = np.empty((len(frames), *shape[1:]), frames.dtype, order="F")  # a palette gives three channels
-        voxels = voxels.astype(np.result_type(voxels, frames), copy=False)  # each slice has its own rescaling
+        common = np.result_type(voxels, frames)  # each slice has its own rescaling
+        voxels = voxels.astype(np.float32 if common.kind == "f" else common, copy=False)
         voxels[..., slice_of_frame[done : done + frames.shape[3]]] = frames
         done += frames.shape[3]
     if (tilt := _tilt_degrees(affine)) > TILT_DEGREES:

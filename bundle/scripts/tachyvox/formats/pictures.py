@@ -78,7 +78,7 @@ def _is_stack(image: Any) -> bool:
         return True  # ImageJ gives a large stack a single page header
     if not image.is_animated:
         return False
-    pages = [page.tag_v2.get(Tag.NewSubfileType, 0) for page in islice(ImageSequence.Iterator(image), PAGES_CHECKED)]
+    pages = [page.getexif().get(Tag.NewSubfileType, 0) for page in islice(ImageSequence.Iterator(image), PAGES_CHECKED)]
     image.seek(0)
     return not all(kind & REDUCED_PAGE for kind in pages[1:])
 

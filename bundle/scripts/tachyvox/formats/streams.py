@@ -17,6 +17,7 @@ from tachyvox.atomic import atomic_path
 from tachyvox.formats.volume import COMPLEX, check_size, spatial_shape
 
 PIECE_BYTES = 2**20
+SLAB_SLICES = 64
 GZIP_SUFFIXES = (".gz", ".mgz")
 
 
@@ -25,7 +26,7 @@ def open_stream(path: Path) -> Iterator[Any]:
     try:
         with igzip.open(path) if path.suffix.lower() in GZIP_SUFFIXES else path.open("rb") as stream:
             yield stream
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise ValueError(f"its compressed data is damaged ({error})") from error
 
 
@@ -54,9 +55,19 @@ def write_voxels(path: Path, header: bytes, voxels: np.ndarray, dtype: np.dtype,
     """Writes (i, j, k) voxels with i running fastest, atomically. The same voxels give the same bytes."""
     with atomic_path(path) as partial, partial.open("wb") as file, _compressing(file, path) as stream:
         stream.write(header)
-        for k in range(0, voxels.shape[2], 32):
-            stream.write(voxels[:, :, k : k + 32].astype(dtype).tobytes(order="F"))
+        for k in range(0, voxels.shape[2], SLAB_SLICES):
+            stream.write(fortran_ordered(voxels[:, :, k : k + SLAB_SLICES], dtype).T.reshape(-1).view(np.uint8).data)
         stream.write(footer)
+
+
+def fortran_ordered(voxels: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """As `np.asfortranarray`, which is several times slower on a C-ordered volume: it misses the cache at each step."""
+    if voxels.flags.f_contiguous:
+        return voxels.astype(dtype, copy=False)
+    reordered = np.empty(voxels.shape, dtype, order="F")
+    for j in range(voxels.shape[1]):
+        reordered[:, j] = voxels[:, j].copy()
+    return reordered
 
 
 def _compressing(file: IO[bytes], path: Path) -> Any:
