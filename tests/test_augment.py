@@ -206,3 +206,17 @@ def test_a_recipe_survives_yaml():
 def test_a_bad_recipe_is_refused_by_name(name, value):
     with pytest.raises(UserError, match=name):
         source_shape(Augmentation(**{name: value}), (8, 8, 8), (1, 1, 1))
+
+
+@both_dimensions
+def test_resampling_equals_scipy_up_to_the_border_and_beyond(patch):
+    image, middle = noise(*patch), (np.array(patch) - 1) / 2
+    label = (image * 1e9).long()
+    images, labels = variants(warping(patch), image, label, patch, count=1)
+    matrix = drawn(warping(patch), patch, [0])["matrix"][0].double().numpy()
+    linear, nearest = (
+        ndimage.affine_transform(plane.numpy(), matrix, middle - matrix @ middle, order=order, mode="nearest")
+        for plane, order in [(image, 1), (label, 0)]
+    )
+    np.testing.assert_allclose(images[0], linear, atol=1e-4)
+    np.testing.assert_array_equal(labels[0], nearest)

@@ -80,3 +80,9 @@ def test_surfaces_of_empty_masks():
         assert surface_scores(*masks, (1, 2, 2), 1) == pytest.approx({"hd95": 30, "surface_dice": 0})
     picture = np.ones((3, 4, 1), bool)
     assert surface_scores(~picture, picture, (0.001, 0.001, 1), 1)["hd95"] == pytest.approx(0.005)
+
+
+def test_the_order_of_axes_in_memory_changes_nothing():
+    masks = ball((20, 24, 16), (9, 10, 7), 6), ball((20, 24, 16), (11, 13, 11), 7)
+    rolled = masks[0].transpose(1, 2, 0).copy().transpose(2, 0, 1)
+    assert surface_scores(rolled, masks[1].copy(), (1, 2, 3), 2) == surface_scores(*masks, (1, 2, 3), 2)

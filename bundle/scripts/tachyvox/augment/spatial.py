@@ -1,10 +1,10 @@
 """Cutting one (channels, ...) patch and its label out of a larger source, through an affine map."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 IGNORED = -1.0
 
@@ -16,10 +16,12 @@ def cut_patch(image: Tensor, label: Tensor, matrix: Tensor, patch: Sequence[int]
         mirrored = [axis + 1 for axis, row in enumerate(rows) if row[axis] < 0]
         image, label = (_centre(planes, patch).flip(mirrored) for planes in (image, label))  # flip always copies
         return image.float(), label.float() if label.is_floating_point() else label
-    grid = _grid(matrix.to(image.device, non_blocking=True), patch, image.shape[1:])
-    if label.is_floating_point():
-        return _sample_with_fractions(image.float(), label.float(), grid)
-    return _sample(image.float(), grid, "bilinear"), _sample(label.float(), grid, "nearest").to(label.dtype)
+    sampler = _Sampler(rows, patch, image.shape[1:], image.device)
+    if not label.is_floating_point():
+        return sampler.linear(image), sampler.nearest(label)
+    # Fractions are interpolated among the counted voxels alone; where the ignored ones weigh more, none is given.
+    fractions, counted = sampler.linear(label.clamp_min(0)), sampler.linear(label >= 0)
+    return sampler.linear(image), torch.where(counted >= 0.5, fractions / counted, IGNORED)
 
 
 def _centre(planes: Tensor, patch: Sequence[int]) -> Tensor:
@@ -28,30 +30,43 @@ def _centre(planes: Tensor, patch: Sequence[int]) -> Tensor:
     return planes
 
 
-def _grid(matrix: Tensor, patch: Sequence[int], source: Sequence[int]) -> Tensor:
-    """Where each voxel lies in the source, as `grid_sample` wants it: from -1 to 1, last axis first.
+class _Sampler:
+    """Reads sources at a patch's positions. Beyond a source its border repeats, so image and label still agree there.
 
-    A sum of lines is quicker than `affine_grid`, whose matrix product autocast or TF32 would also make coarse.
+    It finds the positions once for image and label, which on a CPU's small 3D patches is quicker than `grid_sample`.
+    Unlike `affine_grid` it has no matrix product, which autocast or TF32 would make coarse.
     """
-    steps = torch.stack([row * (2 / size) for row, size in zip(matrix, source, strict=True)][::-1])
-    grid = steps.new_zeros(len(patch))
-    for axis, size in enumerate(patch):
-        offsets = torch.arange(size, device=matrix.device) - (size - 1) / 2
-        grid = grid[..., None] + steps[:, axis].reshape(-1, *[1] * (axis + 1)) * offsets
-    return grid.movedim(0, -1)
 
+    def __init__(
+        self, matrix: Sequence[Sequence[float]], patch: Sequence[int], source: Sequence[int], device: torch.device
+    ) -> None:
+        self.patch = patch
+        self.corners = torch.zeros(math.prod(patch), dtype=torch.int32, device=device)  # flat, the lowest neighbours
+        self.steps: list[tuple[int, Tensor]] = []  # per axis: the stride to the next neighbour, and its weight
+        offsets = [torch.arange(size, device=device) - (size - 1) / 2 for size in patch]
+        for axis, size in enumerate(source):
+            positions = torch.full((), (size - 1) / 2, device=device)
+            for factor, line in zip(matrix[axis], offsets, strict=True):
+                positions = positions[..., None] + factor * line
+            positions = positions.flatten().clamp_(0, size - 1)
+            lower = positions.floor().clamp_max_(max(size - 2, 0))
+            stride = math.prod(source[axis + 1 :])
+            self.corners.add_(lower.int(), alpha=stride)
+            if size > 1:
+                self.steps.append((stride, positions.sub_(lower)))
 
-def _sample(planes: Tensor, grid: Tensor, mode: str) -> Tensor:
-    """Beyond the source its border repeats, so that image and label still agree there."""
-    # The CPU's threads share only the batch axis, so a volume is sampled as a batch of its slices.
-    grids = grid[:, None] if planes.ndim == 4 else grid[None]
-    sources = planes.expand(len(grids), *planes.shape)
-    sampled = functional.grid_sample(sources, grids, mode, padding_mode="border", align_corners=False)
-    return sampled.transpose(0, 1).reshape(len(planes), *grid.shape[:-1])
+    def nearest(self, planes: Tensor) -> Tensor:
+        indices = self.corners.clone()
+        for stride, weights in self.steps:
+            indices.add_(weights.round().int(), alpha=stride)
+        return torch.stack([plane.flatten().index_select(0, indices) for plane in planes]).unflatten(1, self.patch)
 
+    def linear(self, planes: Tensor) -> Tensor:
+        blended = [self._blend(plane.float().flatten(), self.steps) for plane in planes]
+        return torch.stack(blended).unflatten(1, self.patch)
 
-def _sample_with_fractions(image: Tensor, label: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
-    """Interpolate a label among its counted voxels alone; where the ignored ones weigh more, it is ignored."""
-    planes = torch.cat([image, label.clamp_min(0), (label >= 0).float()])
-    image, fractions, counted = _sample(planes, grid, "bilinear").split([len(image), len(label), len(label)])
-    return image, torch.where(counted >= 0.5, fractions / counted, IGNORED)
+    def _blend(self, values: Tensor, steps: Sequence[tuple[int, Tensor]]) -> Tensor:
+        if not steps:
+            return values.index_select(0, self.corners)
+        (stride, weights), *rest = steps
+        return self._blend(values, rest).lerp_(self._blend(values[stride:], rest), weights)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from tachyvox.metrics.overlap import bounding_box, ratio
+from tachyvox.metrics.overlap import bounding_box, memory_order, ratio
 
 FACES_AND_EDGES = ndimage.generate_binary_structure(3, 2)
 
@@ -15,8 +15,8 @@ def lesion_scores(predicted: np.ndarray, reference: np.ndarray, min_overlap_voxe
     is false (FP) when it holds fewer reference voxels than that, and no whole reference lesion.
     An empty reference gives a NaN detection rate; an empty prediction gives a NaN false discovery rate.
     """
-    box = bounding_box(predicted, reference)
-    predicted, reference = predicted[box], reference[box]
+    box, order = bounding_box(predicted, reference), memory_order(reference)
+    predicted, reference = predicted[box].transpose(order), reference[box].transpose(order)
     shared = predicted & reference
     true_ids, true_sizes = _lesions_at(shared, reference)
     claimed_ids, claimed_sizes = _lesions_at(shared, predicted)

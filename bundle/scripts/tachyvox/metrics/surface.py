@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from tachyvox.metrics.overlap import bounding_box
+from tachyvox.metrics.overlap import bounding_box, memory_order
 
 # Headers store spacing in single precision, and a distance of exactly the tolerance must count as within it.
 ROUNDING = 1e-6
@@ -54,7 +54,8 @@ def _surface_voxels(mask: np.ndarray, axes: Sequence[int]) -> np.ndarray:
         eroded[:-1] &= whole[1:]
         eroded[[0, -1]] = False
     inner ^= mask
-    return np.argwhere(inner)
+    order = memory_order(inner)
+    return np.argwhere(inner.transpose(order))[:, np.argsort(order)]
 
 
 def _nearest(points: np.ndarray, targets: np.ndarray) -> np.ndarray:

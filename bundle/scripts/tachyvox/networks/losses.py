@@ -18,6 +18,7 @@ ACTIVATIONS = ("softmax", "sigmoid", "relu")
 SMOOTHING_VOXELS = 1e-5
 ABSENT_CLASS_SHARE = 0.01
 SMALLEST_PEAK = 1e-6
+SMALLEST_BASE = 1e-12
 RELU_LOG_FLOOR = 1e-3
 WING_THETA, WING_ALPHA, WING_OMEGA = 0.5, 2.1, 14.0
 
@@ -60,9 +61,9 @@ class _Comparison:
             return probabilities
         # A ReLU that is off has no gradient, so an all-negative output would never recover. This adds exactly 0,
         # but lets the gradient through wherever the target is positive.
-        missed = (self.truth > 0) & (self.logits <= 0)
         fixed = self.logits.detach()
-        return probabilities + (self.logits - fixed) * (missed / _peak(fixed).clamp_min(1))
+        missed = fixed.clone().le_(0).mul_(self.truth.sign())  # as floats, which the CPU handles quicker than booleans
+        return probabilities.addcmul(self.logits - fixed, missed.div_(_peak(fixed).clamp_min(1)))
 
     @cached_property
     def cross_entropy(self) -> Tensor:
@@ -114,10 +115,15 @@ def _focal(pair: _Comparison) -> Tensor:
 def _adaptive_wing(pair: _Comparison) -> Tensor:
     """Adaptive Wing loss with ε = 1: a logarithm up to an error of θ, and its tangent beyond."""
     error, exponent = (pair.truth - pair.probabilities).abs(), WING_ALPHA - pair.truth
-    at_theta = WING_THETA**exponent
+    at_theta = _power(error.new_full((), WING_THETA), exponent)
     slope = exponent * at_theta / (WING_THETA * (1 + at_theta))
     near = error.clamp_max(WING_THETA)
-    return WING_OMEGA * pair.mean(near.pow(exponent).log1p() + slope * (error - near))
+    return WING_OMEGA * pair.mean(_power(near, exponent).log1p() + slope * (error - near))
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Quicker than `pow` on the CPU, with a gradient of 0 at a base of 0."""
+    return (base.clamp_min(SMALLEST_BASE).log() * exponent).exp()
 
 
 _dice = partial(_tversky, miss_weight=0.5)
