@@ -44,7 +44,7 @@ class Stack:
         dataset = file.get(name)
         if not isinstance(dataset, h5py.Dataset):
             raise ValueError(f"it has no '{name}' array")
-        shape = dataset.shape or ()
+        shape = tuple(dataset.shape or ())
         if len(shape) not in ranks or 0 in shape:
             raise ValueError(f"'{name}' has the shape {shape}, but needs {' or '.join(map(str, ranks))} non-empty axes")
         if shape[0] > MAX_SLICES or math.prod(shape[1:]) > MAX_SLICE_VALUES:

@@ -1,0 +1,220 @@
+"""Reads fastMRI's HDF5 files a slice at a time, and reads and writes its submission format."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from tachyvox.crop import centre_crop, square_crop
+from tachyvox.formats.hdf5 import MAX_SLICE_VALUES, Stack, open_hdf5, writing
+from tachyvox.formats.ismrmrd import Encoding, parse_encoding
+from tachyvox.formats.kspace import combined_magnitude, sampling_pattern, stored_pattern
+from tachyvox.formats.refusal import reading
+from tachyvox.formats.volume import check_size
+
+EXTENSIONS = (".h5", ".hdf5")
+FILES_REMEMBERED = 8192
+
+
+@dataclass(frozen=True)
+class KspaceLabels:
+    """What a file says of its scan, which is cheap to read. Missing text is empty."""
+
+    patient_id: str
+    acquisition: str
+    coils: int
+
+
+@dataclass(frozen=True)
+class KspaceHeader:
+    slices: int
+    coils: int
+    shape: tuple[int, int]  # of k-space: rows (the readout), columns (the phase encoding)
+    crop: tuple[int, int]  # of the target and of reconstructions
+    maximum: float | None  # of the target volume; None when the file is undersampled and stores no target
+    square_maximum: float | None  # of the target volume's centre square: the data range of the scores
+    padding: tuple[int, int]  # only the columns [first:end] were acquired
+    has_mask: bool  # it is already undersampled, and its slices come with their own mask
+    num_low_frequency: int  # the centre lines of that mask; 0 when unknown
+    patient_id: str
+    acquisition: str
+    pixel_size_mm: tuple[float, float] | None  # from row to row, from column to column
+    slice_thickness_mm: float | None
+
+
+@dataclass(frozen=True)
+class KspaceSlice:
+    kspace: np.ndarray  # complex64 (coils, H, W); the caller may change it
+    target: np.ndarray | None  # float32, in the header's crop
+    mask: np.ndarray | None  # bool (W,), or (H, W) for a pattern that is not made of whole columns
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """Where a file's slices are, and how to interpret them."""
+
+    kspace: Stack
+    target: Stack | None
+    stored_mask: np.ndarray | None
+    undersampled: bool
+    crop: tuple[int, int]
+    encoding: Encoding
+    num_low_frequency: int
+
+    @property
+    def has_target(self) -> bool:
+        return self.target is not None or not self.undersampled
+
+    def read_target(self, index: int, kspace: np.ndarray | None = None) -> np.ndarray:
+        if self.target is not None:
+            image = self.target.read(index, np.float32)
+        else:
+            image = combined_magnitude(_coils(self.kspace, index) if kspace is None else kspace)
+        return np.ascontiguousarray(centre_crop(image, self.crop))
+
+    def read_mask(self, kspace: np.ndarray) -> np.ndarray:
+        if self.stored_mask is not None:
+            return self.stored_mask.copy()
+        pattern = sampling_pattern(kspace)
+        return np.ones(kspace.shape[-1], bool) if pattern is None else pattern
+
+
+def read_labels(path: Path) -> KspaceLabels:
+    with reading(path), open_hdf5(path) as file:
+        shape = _locate_kspace(path, file).shape
+        coils = shape[1] if len(shape) == 4 else 1
+        return KspaceLabels(_attribute(file, "patient_id"), _attribute(file, "acquisition"), coils)
+
+
+def read_header(path: Path) -> KspaceHeader:
+    """Passes over the target a slice at a time, since a `max` attribute may be absent or left from a larger volume."""
+    labels = read_labels(path)
+    with reading(path):
+        contents = _contents(path)
+        slices, *_, height, width = contents.kspace.shape
+        targets = map(contents.read_target, range(slices if contents.has_target else 0))
+        maxima = [(float(target.max()), float(square_crop(target).max())) for target in targets]
+    return KspaceHeader(
+        slices=slices,
+        coils=labels.coils,
+        shape=(height, width),
+        crop=contents.crop,
+        maximum=max((whole for whole, _ in maxima), default=None),
+        square_maximum=max((square for _, square in maxima), default=None),
+        padding=contents.encoding.padding or (0, width),
+        has_mask=contents.undersampled,
+        num_low_frequency=contents.num_low_frequency,
+        patient_id=labels.patient_id,
+        acquisition=labels.acquisition,
+        pixel_size_mm=contents.encoding.pixel_size_mm,
+        slice_thickness_mm=contents.encoding.slice_thickness_mm,
+    )
+
+
+def read_slice(path: Path, index: int) -> KspaceSlice:
+    with reading(path):
+        contents = _contents(path)
+        kspace = _coils(contents.kspace, index)
+        return KspaceSlice(
+            kspace=kspace,
+            target=contents.read_target(index, kspace) if contents.has_target else None,
+            mask=contents.read_mask(kspace) if contents.undersampled else None,
+        )
+
+
+def read_target(path: Path) -> np.ndarray:
+    """The float32 (slices, h, w) target: the stored one, else the root sum of squares of fully sampled k-space."""
+    with reading(path):
+        contents = _contents(path)
+        if not contents.has_target:
+            raise ValueError("it is already undersampled and stores no target")
+        check_size((contents.kspace.shape[0], *contents.crop))
+        return np.stack([contents.read_target(index) for index in range(contents.kspace.shape[0])])
+
+
+def read_reconstruction(path: Path) -> np.ndarray:
+    """A submission as float32 (slices, h, w). fastMRI's own scripts also write (slices, 1, h, w)."""
+    with reading(path):
+        with open_hdf5(path) as file:
+            stack = _locate_magnitudes(path, file, "reconstruction", ranks=(3, 4))
+        if stack.shape[1:-2] not in ((), (1,)):
+            raise ValueError(f"'reconstruction' has the shape {stack.shape}, not (slices, height, width)")
+        check_size(stack.shape)
+        return np.stack([stack.read(index, np.float32).reshape(stack.shape[-2:]) for index in range(stack.shape[0])])
+
+
+def write_reconstruction(path: Path, volume: np.ndarray) -> None:
+    with writing(path) as file:
+        file["reconstruction"] = np.asarray(volume, np.float32)
+
+
+def _contents(path: Path) -> _Contents:
+    status = path.stat()
+    return _inspect(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=FILES_REMEMBERED)
+def _inspect(path: Path, version: tuple[int, ...]) -> _Contents:
+    """`version` only keys the cache, so that a file that was replaced is inspected again."""
+    with open_hdf5(path) as file:
+        kspace = _locate_kspace(path, file)
+        height, width = kspace.shape[-2:]
+        target = _locate_target(path, file, kspace)
+        mask = stored_pattern(_small_array(file, "mask"), (height, width)) if "mask" in file else None
+        xml = _small_array(file, "ismrmrd_header").item() if "ismrmrd_header" in file else b""
+        centre_lines = int(float(_attribute(file, "num_low_frequency") or 0))
+    encoding = parse_encoding(xml, width) if xml else Encoding()
+    crop_height, crop_width = target.shape[-2:] if target else encoding.image_shape or (height, width)
+    if crop_width > width:  # some of fastMRI's FLAIR scans are narrower than their stated image
+        crop_height, crop_width = min(crop_height, width), width
+    undersampled = mask is not None or _has_gaps(kspace)
+    return _Contents(kspace, target, mask, undersampled, (min(crop_height, height), crop_width), encoding, centre_lines)
+
+
+def _locate_kspace(path: Path, file: h5py.File) -> Stack:
+    kspace = Stack.locate(path, file, "kspace", ranks=(3, 4))
+    if kspace.dtype.kind != "c":
+        raise ValueError(f"'kspace' holds {kspace.dtype}, not complex numbers")
+    return kspace
+
+
+def _locate_magnitudes(path: Path, file: h5py.File, name: str, ranks: tuple[int, ...]) -> Stack:
+    stack = Stack.locate(path, file, name, ranks)
+    if stack.dtype.kind == "c":
+        raise ValueError(f"'{name}' holds complex numbers, not magnitudes")
+    return stack
+
+
+def _locate_target(path: Path, file: h5py.File, kspace: Stack) -> Stack | None:
+    # Single-coil files also carry the multi-coil image, which is not their target.
+    single_coil = kspace.shape[1:-2] in ((), (1,))
+    name = "reconstruction_esc" if single_coil and "reconstruction_esc" in file else "reconstruction_rss"
+    if name not in file:
+        return None
+    target = _locate_magnitudes(path, file, name, ranks=(3,))
+    if target.shape[0] != kspace.shape[0]:
+        raise ValueError(f"'{name}' has {target.shape[0]} slices and 'kspace' has {kspace.shape[0]}")
+    return target
+
+
+def _coils(kspace: Stack, index: int) -> np.ndarray:
+    return kspace.read(index, np.complex64).reshape(-1, *kspace.shape[-2:])
+
+
+def _has_gaps(kspace: Stack) -> bool:
+    """Judged by the first slice that holds anything."""
+    slices = (_coils(kspace, index) for index in range(kspace.shape[0]))
+    return next((sampling_pattern(coils) is not None for coils in slices if coils.any()), False)
+
+
+def _small_array(file: h5py.File, name: str) -> np.ndarray:
+    if not isinstance(file[name], h5py.Dataset) or file[name].nbytes > MAX_SLICE_VALUES:
+        raise ValueError(f"'{name}' is not an array of at most {MAX_SLICE_VALUES} bytes")
+    return np.asarray(file[name][()])
+
+
+def _attribute(file: h5py.File, name: str) -> str:
+    value = np.asarray(file.attrs.get(name, "")).item()
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
