@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tachyvox.case import Collection, Query
-from tachyvox.data.layouts import bids, decathlon, folders, unlabelled
+from tachyvox.data.layouts import bids, decathlon, fastmri, folders, unlabelled
 from tachyvox.data.layouts.merging import merge
 from tachyvox.errors import UserError, listing
 
@@ -21,6 +21,7 @@ LAYOUTS: tuple[tuple[Layout, str], ...] = (
     (decathlon, "imagesTr/ with labelsTr/ (Decathlon or nnU-Net)"),
     (folders, "images/ with labels/ or masks/"),
     (bids, "sub-*/ with labels under derivatives/ (BIDS)"),
+    (fastmri, ".h5 files of k-space (fastMRI)"),
 )
 
 
