@@ -2,8 +2,8 @@
 
 The package pins old versions of what it needs, so install it beside the environment, not into it:
 
-    .venv/bin/pip install --no-deps --target build/peers \\
-        fastmri==0.3.0 runstats scikit-image lazy_loader pandas python-dateutil requests urllib3 idna certifi
+    .venv/bin/pip install --no-deps --target build/peers fastmri==0.3.0 runstats scikit-image lazy_loader \\
+        pandas python-dateutil requests urllib3 idna certifi charset_normalizer
     PYTHONPATH=build/peers .venv/bin/python benchmarks/fastmri_agreement.py
 
 The exit status is 1 if anything disagrees.
