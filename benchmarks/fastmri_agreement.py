@@ -1,6 +1,6 @@
 """Checks that masks equal those of the `fastmri` package, and that scores and the loss agree with it to 1e-4.
 
-The package pins old versions of what it needs, so install it beside the environment, not into it:
+The package would bring a whole training framework, so install only what is used, beside the environment:
 
     .venv/bin/pip install --no-deps --target build/peers fastmri==0.3.0 runstats scikit-image lazy_loader \\
         pandas python-dateutil requests urllib3 idna certifi charset_normalizer
