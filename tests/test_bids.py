@@ -52,7 +52,12 @@ def test_sessions_runs_and_tables(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("table", "message"), [("id\tsite\n1\tA\n", "participant_id"), ("participant_id\tx\n1\tA\nsub-1\tB\n", "sub-1")]
+    ("table", "message"),
+    [
+        ("id\tsite\n1\tA\n", "participant_id"),
+        ("participant_id\tx\n1\tA\nsub-1\tB\n", "sub-1"),
+        ("participant_id\tx\n\tA\n", "no participant_id"),
+    ],
 )
 def test_bad_participants_are_refused(tmp_path, table, message):
     (dataset(tmp_path, "sub-1_T1w") / "participants.tsv").write_text(table)
@@ -76,6 +81,13 @@ def test_label_styles(tmp_path, label, suffix):
         found = read(tmp_path, label_suffix=asked)
         assert [stems(case.images + case.labels[0]) for case in found.cases] == [["sub-1_run-1_T2w", label]]
         assert found.declared.suffixes == ((suffix,),)
+
+
+def test_a_subject_without_a_row_is_noted(tmp_path, caplog):
+    (dataset(tmp_path, "sub-01_T1w") / "participants.tsv").write_text("participant_id\tsite\n1\tA\n")
+    caplog.set_level("INFO")
+    assert "site" not in read(tmp_path, labelled=False).cases[0].columns
+    assert "participants.tsv: sub-01" in caplog.text
 
 
 def test_classes_and_raters(tmp_path):

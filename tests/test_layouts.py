@@ -7,6 +7,7 @@ import pytest
 from tachyvox.case import Declared, Query
 from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from test_formats_dicom import save_series
 
 TRAINING = Query(labelled=True)
 
@@ -74,6 +75,7 @@ def test_lists_of_cases(tmp_path):
     [
         ([], "expected an object"),
         ({"labels": {"a": [1, 2]}}, "regions_class_order"),
+        ({"labels": {"core": 2, "whole": [1, 2]}, "regions_class_order": [1, 2]}, "larger one first"),
         ({"labels": {"a": 1, "ignore": 1}}, "'ignore'"),
         ({"labels": {"a": 1, "b": 1}}, "same value"),
         ({"labels": {"background": 1}}, "must be 0"),
@@ -170,3 +172,11 @@ def test_several_roots(tmp_path):
     assert [case.name for case in find_cases([third, second], TRAINING).cases] == ["a", "b"]
     with pytest.raises(UserError, match="different labels"):
         find_cases([first, third], TRAINING)
+
+
+def test_dicom_series_are_paired_with_label_files(tmp_path):
+    (tmp_path / "images").mkdir()
+    for name in ("one", "two"):
+        save_series(tmp_path / "images" / name)
+    assert files(make(tmp_path, labels="one two_seg")) == {"one": "one one", "two": "two two_seg"}
+    assert [len(case.images[0].series) for case in find_cases([tmp_path], TRAINING).cases] == [5, 5]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ def _declared(content: dict[str, Any]) -> Declared:
         raise ValueError("the label 'ignore' must be one value that no other label uses")
     if any(len(values) > 1 for _, values in pairs):
         labels, order = dict(pairs), _region_order(content.get("regions_class_order"), len(pairs))
+        _check_visible(pairs)
     elif len({values for _, values in pairs}) < len(pairs):
         raise ValueError("two labels have the same value")
     else:
@@ -88,10 +90,17 @@ def _region_order(order: Any, regions: int) -> tuple[int, ...]:
     return tuple(map(label_value, order))
 
 
+def _check_visible(regions: list[tuple[str, tuple[int, ...]]]) -> None:
+    """Regions are painted in the file's order, which a tool that sorts JSON keys destroys."""
+    for (first, inner), (later, outer) in combinations(regions, 2):
+        if set(inner) <= set(outer):
+            raise ValueError(f"the region '{later}' would be painted over all of '{first}'; list the larger one first")
+
+
 def _channels(names: Any) -> tuple[str, ...]:
     if not isinstance(names, dict):
         return tuple(map(str, _as_list(names)))
-    by_number = {int(key): str(name) for key, name in names.items() if key.strip().isdecimal()}
+    by_number = {int(key): str(name or key).strip() for key, name in names.items() if key.strip().isdecimal()}
     if sorted(by_number) != list(range(len(names))):
         raise ValueError(f"its channels must be numbered from 0 without gaps, not {', '.join(names)}")
     return tuple(by_number[number] for number in range(len(names)))

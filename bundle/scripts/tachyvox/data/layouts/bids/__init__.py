@@ -37,6 +37,8 @@ def read(root: Path, query: Query) -> Collection:
     cases = [_case(channels, labels, metadata) for channels, labels in found.items()]
     report_left_out(root, cases, left_out)
     _require_pixel_sizes(cases)
+    if metadata.absent_rows:
+        logger.info(listing("These have no row in their table, so its columns are n/a:", sorted(metadata.absent_rows)))
     label_maps = [file for labels in found.values() if len(labels) == 1 for file in labels[0]]
     names = metadata.label_names(file for file in label_maps if file.stem.endswith("_dseg"))
     declared = Declared(_channel_names(list(found), query), names, suffixes=suffixes)

@@ -23,7 +23,8 @@ class Metadata:
 
     def __init__(self) -> None:
         self._sidecars: dict[str, list[str]] = {}
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, Table | None] = {}
+        self.absent_rows: set[str] = set()  # rows that were looked for in tables that exist
 
     def pixel_size_mm(self, file: File) -> tuple[float, float] | None:
         """(width, height), or None when the sidecars do not give both a valid size and its unit."""
@@ -64,8 +65,11 @@ class Metadata:
 
     def _row(self, path: str, ids: Mapping[str, str]) -> dict[str, str]:
         if path not in self._tables:
-            self._tables[path] = _read_table(Path(path), ids) if os.path.lexists(path) else {}
-        return {**self._tables[path].get(tuple(ids.values()), {}), **ids}
+            self._tables[path] = _read_table(Path(path), ids) if os.path.lexists(path) else None
+        table, key = self._tables[path], tuple(ids.values())
+        if table is not None and key not in table:
+            self.absent_rows.add(f"{path}: {' '.join(key)}")
+        return {**(table or {}).get(key, {}), **ids}
 
     def _applicable(self, file: File, extension: str) -> list[Path]:
         """Sidecars at or above the file with its suffix and no entity that it lacks; the most specific is last."""
@@ -90,6 +94,8 @@ def _read_table(path: Path, ids: Mapping[str, str]) -> Table:
     for row in read_rows(path):
         if absent := [column for column in ids if column not in row]:
             raise UserError(listing(f"{path} needs the column '{absent[0]}' in its first line, which has:", row))
+        if not all(row[column] for column in ids):
+            raise UserError(f"{path} has a row with no {' or '.join(ids)}. Fill it in, or remove the row.")
         key = tuple(prefix + row[column].removeprefix(prefix) for column, prefix in prefixes.items())
         if table.setdefault(key, row) != row:
             raise UserError(f"{path} has different rows for {' '.join(key)}. Keep one.")

@@ -1,7 +1,7 @@
 """Lists the image files of a BIDS dataset and of its derivatives.
 
-This walks the tree itself: pybids takes minutes for what must take seconds (benchmarks/bids_index.py), and the
-faster libraries parse standard names only, so they lose the labels that ivadomed's users have (`_T2w_seg-manual`).
+This walks the tree itself. On 10,000 subjects (benchmarks/bids_index.py) pybids needs over a minute, ancpbids twice
+as long to list the files as this layout to pair them, and bids2table drops labels such as `_T2w_seg-manual`.
 """
 
 import os
