@@ -1,9 +1,15 @@
 """The errors that end a command without a traceback, and the wording that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 LISTED_AT_MOST = 20
+BAD_INPUT_STATUS = 2
+INTERRUPTED_STATUS = 75  # EX_TEMPFAIL: try again
+MEMORY_ADVICE = (
+    "for training, try --recompute true, then --accumulation 2 or a smaller batch_size, "
+    "then --parallel model on several devices."
+)
 
 
 class UserError(Exception):
@@ -28,3 +34,14 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     valid = sorted(valid)
     nearest = get_close_matches(name, valid, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Valid names: {', '.join(valid)}."
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those behind it. MONAI wraps whatever a component or a transform raises."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def user_error_in(error: BaseException) -> UserError | None:
+    return next((cause for cause in causes(error) if isinstance(cause, UserError)), None)

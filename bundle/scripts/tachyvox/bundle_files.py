@@ -1,0 +1,10 @@
+"""Where this package's own configs and model are: inside a wheel, or around the package in a bundle."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+BUNDLE_ROOT = PACKAGE / "_bundle" if (PACKAGE / "_bundle").is_dir() else PACKAGE.parents[1]
+CONFIG_FILES = {
+    workflow: BUNDLE_ROOT / "configs" / name
+    for workflow, name in (("training", "train.yaml"), ("inference", "inference.yaml"), ("evaluation", "evaluate.yaml"))
+}

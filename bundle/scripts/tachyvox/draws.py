@@ -1,0 +1,34 @@
+"""Randomness as a pure function of a counter, so that workers, processes and restarts cannot change a sample."""
+
+import hashlib
+import json
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    """Keeps the streams apart. The numbers decide what a stored run draws next, so they never change."""
+
+    ORDER = 1
+    BALANCE = 2
+    SAMPLE = 3
+    WINDOW = 4
+    NETWORK = 5
+
+
+def generator(seed: int, purpose: Purpose, *counter: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *counter)))
+
+
+def digest(*parts: Any) -> str:
+    """A short name for arrays and plain values, the same on every machine."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            hashed.update(f"{part.dtype.str}{part.shape}".encode())
+            hashed.update(np.ascontiguousarray(part).data)
+        else:
+            hashed.update(json.dumps(part, sort_keys=True).encode())
+    return hashed.hexdigest()[:32]

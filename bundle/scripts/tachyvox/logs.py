@@ -1,0 +1,84 @@
+"""One log for all processes, and one voice on screen."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from tachyvox.errors import UserError
+
+package_logger = logging.getLogger("tachyvox")
+
+
+def append_line(path: Path, line: str) -> None:
+    """Safe from several processes and machines at once."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            if hasattr(os, "lockf"):
+                with suppress(OSError):  # appending is atomic except on NFS, and not every file system has locks
+                    os.lockf(file.fileno(), os.F_LOCK, 0)
+            file.write(line + "\n")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+class Screen(logging.Handler):
+    """Prints around the progress bar. Processes other than the lead show only warnings and errors."""
+
+    def __init__(self, is_lead: bool) -> None:
+        super().__init__(logging.DEBUG if is_lead else logging.WARNING)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        prefix = {logging.WARNING: "Note: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        with suppress(OSError):  # a closed terminal must not end a run
+            tqdm.write(prefix + self.format(record), stream)
+            stream.flush()
+
+
+class LogFile(logging.Handler):
+    """Holds its lines back until the run has the folder, so that a refused command leaves no trace."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(f"%(asctime)s [process {rank}] %(levelname)s %(message)s"))
+        self._path: Path | None = None
+        self._held: list[str] = []
+
+    def open(self, path: Path) -> None:
+        self._path = path
+        self.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held.append(self.format(record))
+        self.flush()
+
+    def flush(self) -> None:
+        if self._path is not None and self._held:
+            with suppress(UserError):  # on a full disk the checkpoint's error says so
+                append_line(self._path, "\n".join(self._held))
+                self._held.clear()
+
+
+@contextmanager
+def logging_of_process(rank: int) -> Iterator[None]:
+    handlers = [Screen(rank == 0), LogFile(rank)]
+    earlier = package_logger.handlers, package_logger.propagate
+    package_logger.setLevel(package_logger.level or logging.INFO)
+    package_logger.handlers = [*(one for one in earlier[0] if not isinstance(one, Screen | LogFile)), *handlers]
+    package_logger.propagate = False
+    try:
+        yield
+    finally:
+        package_logger.handlers, package_logger.propagate = earlier
+
+
+def write_log_to(path: Path) -> None:
+    for handler in package_logger.handlers:
+        if isinstance(handler, LogFile):
+            handler.open(path)

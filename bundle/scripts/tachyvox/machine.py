@@ -1,0 +1,83 @@
+"""The cores, memory and disk that this job may really use: containers and schedulers give less than the machine has."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+SCRATCH_VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
+JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+GB = 10**9
+
+
+def usable_cores() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits += _from_environment("SLURM_CPUS_ON_NODE")
+    for folder in _cgroups("cpu"):
+        quota = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return max(1, min(limits))
+
+
+def available_memory_bytes() -> int:
+    limits = [psutil.virtual_memory().available]
+    limits += [megabytes * 2**20 for megabytes in _from_environment("SLURM_MEM_PER_NODE")]
+    limits += [megabytes * 2**20 * usable_cores() for megabytes in _from_environment("SLURM_MEM_PER_CPU")]
+    for folder in _cgroups("memory"):
+        for limit in _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
+            limits.append(limit - _unreclaimable_bytes(folder))
+    return max(0, min(limits))
+
+
+def free_disk_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether files in this folder take RAM, as they do in /dev/shm and on many clusters' /tmp."""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+
+
+def default_cache_dir() -> Path:
+    in_job = any(name in os.environ for name in JOB_VARIABLES)
+    for name in (*SCRATCH_VARIABLES, *(["TMPDIR"] if in_job else [])):
+        if os.environ.get(name) and Path(os.environ[name]).is_dir():
+            return Path(os.environ[name], f"tachyvox-{Path.home().name}")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tachyvox")
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's control groups and their parents, in version 1 and 2. A limit on any of them binds."""
+    for line in _text(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / folder for folder in (own, *own.parents))
+
+
+def _unreclaimable_bytes(cgroup: Path) -> int:
+    counts = dict(line.split() for line in _text(cgroup / "memory.stat").splitlines())
+    return sum(int(counts.get(name, 0)) for name in ("anon", "total_rss"))
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _text(path: Path) -> str:
+    return path.read_text() if os.access(path, os.R_OK) else ""
+
+
+def _from_environment(name: str) -> list[int]:
+    value = os.environ.get(name, "")
+    return [int(value)] if value.isdigit() and int(value) else []

@@ -1,0 +1,57 @@
+"""The plan: everything needed to rebuild a network and its preprocessing, and how it is trained."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tachyvox.errors import UserError
+from tachyvox.records import Count, NonNegative, Positive, convert, to_plain
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str  # one of the task's architectures, or the import path of a torch module
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Training:
+    batch_size: Count
+    steps_per_epoch: Count
+    learning_rate: Positive
+    weight_decay: NonNegative
+    epochs: Count | None = None  # None leaves the length to max_minutes
+    max_minutes: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is None and self.max_minutes is None:
+            raise UserError("The plan's training needs epochs or max_minutes.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: str
+    network: Network
+    training: Training
+    recipe: dict[str, Any] = field(default_factory=dict)  # the task's own part, which the task checks
+    defaults: dict[str, Any] = field(default_factory=dict)  # settings that inference and evaluation inherit
+
+    def to_plain(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **to_plain(self)}
+
+    @staticmethod
+    def from_plain(content: Any, origin: str) -> "Plan":
+        require_format(content, FORMAT_VERSION, origin)
+        entries = {key: value for key, value in content.items() if key != "format_version"}
+        return convert(entries, Plan, f"{origin}: plan")
+
+
+def require_format(content: Any, newest: int, origin: str) -> None:
+    """Refuses a stored file that is not ours, or that a later release wrote."""
+    version = content.get("format_version") if isinstance(content, Mapping) else None
+    if not isinstance(version, int):
+        raise UserError(f"{origin} has no format_version, so tachyvox did not write it.")
+    if version > newest:
+        raise UserError(f"{origin} has format version {version}; this tachyvox reads up to {newest}. Upgrade it.")

@@ -1,0 +1,159 @@
+"""Turns plain values from YAML, JSON or a command line into typed records, and back.
+
+Settings and plans both pass through here, so `false`, `1e-4` and `0,1` mean the same wherever they are typed.
+"""
+
+import math
+import types
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from tachyvox.errors import UserError, suggestion
+
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+NOTHING = ("null", "none", "~", "")
+SCALAR_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+    includes_low: bool = True
+
+    def holds(self, value: float) -> bool:
+        return (value >= self.low if self.includes_low else value > self.low) and value <= self.high
+
+    def __str__(self) -> str:
+        start = f"from {self.low:g}" if self.includes_low else f"above {self.low:g}"
+        return start if self.high == math.inf else f"{start} up to {self.high:g}"
+
+
+Count = Annotated[int, Range(1)]
+Index = Annotated[int, Range(0)]
+Positive = Annotated[float, Range(0, includes_low=False)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+
+
+def convert(value: Any, kind: Any, name: str) -> Any:
+    """`value` as the type `kind`, or a UserError that gives `name` and what is valid."""
+    try:
+        return _convert(value, kind, name)
+    except (ValueError, TypeError, OverflowError, yaml.YAMLError):
+        raise UserError(f"{name} must be {describe(kind)}, not {str(value)[:80]!r}.") from None
+
+
+@cache
+def field_types(record: type) -> dict[str, Any]:
+    hints = get_type_hints(record, include_extras=True)
+    return {field.name: hints[field.name] for field in fields(record)}
+
+
+def describe(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return f"{describe(arguments[0])} {arguments[1]}"
+    if origin in (Union, types.UnionType):
+        return " or ".join(describe(option) for option in arguments if option is not type(None))
+    if origin is Literal:
+        return ("one of " if len(arguments) > 1 else "") + ", ".join(map(str, arguments))
+    if origin in (tuple, list):
+        return f"{describe(arguments[0])}, or a list of such"
+    return SCALAR_NAMES.get(kind, "a mapping of names to values")
+
+
+def to_plain(value: Any) -> Any:
+    """Only dicts, lists, text, numbers and None, as YAML and JSON hold them."""
+    if is_dataclass(value):
+        return {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _convert(value: Any, kind: Any, name: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin is Annotated:
+        number = _convert(value, arguments[0], name)
+        if not arguments[1].holds(number):
+            raise ValueError(number)
+        return number
+    if origin in (Union, types.UnionType):
+        return _first_fit(value, arguments, name)
+    if origin is Literal:
+        return arguments[[str(option) for option in arguments].index(str(value).strip().lower())]
+    if origin in (tuple, list):
+        return origin(_convert(item, arguments[0], name) for item in _items(value, arguments[0]))
+    if origin is dict:
+        return {str(key): convert(item, arguments[1], f"{name}.{key}") for key, item in _pairs(value).items()}
+    if isinstance(kind, type) and is_dataclass(kind):
+        return _record(_pairs(value), kind, name)
+    return _scalar(value, kind)
+
+
+def _first_fit(value: Any, options: tuple[Any, ...], name: str) -> Any:
+    if type(None) in options and (value is None or str(value).lower() in NOTHING):
+        return None
+    for option in options:
+        try:
+            return _convert(value, option, name)
+        except (ValueError, TypeError):
+            continue
+    raise ValueError(value)
+
+
+def _items(value: Any, kind: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str) or (kind is Path and Path(value).expanduser().exists()):
+        return [value]
+    if value.startswith("["):
+        return list(yaml.load(value, yaml.BaseLoader))  # every item stays text, so 007 does
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _pairs(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, str):
+        value = yaml.load(value, yaml.BaseLoader) if value.startswith("{") else dict([value.split("=", 1)])
+    if not isinstance(value, Mapping):
+        raise TypeError(value)
+    return value
+
+
+def _record(values: Mapping[str, Any], kind: Any, name: str) -> Any:
+    kinds = field_types(kind)
+    for key in values:
+        if key not in kinds:
+            raise UserError(f"{name} has no entry '{key}'. {suggestion(str(key), kinds)}")
+    for field in fields(kind):
+        if field.name not in values and field.default is MISSING and field.default_factory is MISSING:
+            raise UserError(f"{name} lacks the entry '{field.name}'.")
+    return kind(**{key: convert(item, kinds[key], f"{name}.{key}") for key, item in values.items()})
+
+
+def _scalar(value: Any, kind: Any) -> Any:
+    text = str(value).strip()
+    if kind is bool and text.lower() in TRUTH:
+        return TRUTH[text.lower()]
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
+        raise TypeError(value)
+    if kind is str:
+        return str(value)
+    if kind is Path and text:
+        return Path(str(value)).expanduser().absolute()
+    number = float(text)
+    if kind is float and math.isfinite(number):
+        return number
+    if kind is int and number.is_integer():
+        return value if isinstance(value, int) else int(number)
+    raise ValueError(value)
