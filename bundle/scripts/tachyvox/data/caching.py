@@ -1,0 +1,113 @@
+"""Chooses where prepared cases are kept, from their size and the RAM and disk that are really available."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tachyvox import __version__
+from tachyvox.data.entries import Item
+from tachyvox.data.store import Store
+from tachyvox.distributed import Group
+from tachyvox.draws import digest
+from tachyvox.errors import UserError
+from tachyvox.machine import GB, available_memory_bytes, default_cache_dir, free_disk_bytes, is_in_memory
+from tachyvox.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+DISK_SHARE = 0.9  # checkpoints may be on the same disk
+
+
+@dataclass(frozen=True)
+class Cache:
+    mode: str  # persistent, memory, smart or none
+    store: Store | None
+    ram_bytes: int  # what one process may hold
+
+    @property
+    def validation_mode(self) -> str:
+        """Validation needs every case each time, which a window cannot give."""
+        return "none" if self.mode == "smart" else self.mode
+
+
+def open_store(settings: Settings) -> Store | None:
+    """None when this mode keeps nothing on disk, or when `auto` finds no folder that it may write to."""
+    if settings.cache in ("memory", "none"):
+        return None
+    folder = settings.cache_dir or default_cache_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        problem = None if os.access(folder, os.W_OK) else "Permission denied"
+    except OSError as error:
+        problem = error.strerror
+    if problem is None:
+        may_persist = settings.cache != "smart" and not is_in_memory(folder)
+        reserved = free_disk_bytes(folder) / 2 if may_persist else math.inf
+        return Store(folder, ", ".join(map(str, settings.roots)), reserved)
+    if settings.cache_dir or settings.cache == "persistent":
+        raise UserError(f"Cannot write to the cache folder {folder}: {problem}. Choose another cache_dir.")
+    logger.warning("Cannot write to the cache folder %s (%s), so nothing is kept on disk.", folder, problem)
+    return None
+
+
+def entry_key(item: Item, preparation: Callable) -> str:
+    """Covers the case's content and the preparation, whose repr lists all that it depends on."""
+    return digest(item.findings.fingerprint, item.slice, repr(preparation), __version__)
+
+
+def choose_cache(
+    settings: Settings,
+    items: Sequence[Item],
+    preparation: Callable,
+    store: Store | None,
+    group: Group,
+    worth_caching: bool,
+    earlier_mode: str | None,
+) -> Cache:
+    """`smart` draws other samples than the other modes, so `auto` never takes a continued run into or out of it."""
+    machine_ram = int(settings.cache_gb * GB) if settings.cache_gb else available_memory_bytes() // 2
+    missing = _missing_bytes(items, preparation, store) if store else 0
+    offers = group.gather((machine_ram // group.local_size, _has_room(store, missing, machine_ram)))
+    ram, on_disk = min(ram for ram, _ in offers), all(room for _, room in offers)
+    total = sum(item.nbytes for item in items)
+
+    mode: str = settings.cache
+    if mode == "auto" and earlier_mode == "smart":
+        mode = "smart"
+    elif mode == "auto" and not worth_caching:
+        mode = "none"
+    elif mode == "auto":
+        fallback = "none" if earlier_mode or 2 * max(item.nbytes for item in items) > ram else "smart"
+        mode = "persistent" if on_disk else "memory" if total <= ram else fallback
+    elif mode == "memory" and total > ram:
+        raise UserError(
+            f"cache: memory needs {total * group.local_size / GB:.3g} GB on this machine, but cache_gb allows "
+            f"{ram * group.local_size / GB:.3g}. Raise cache_gb, or use --cache persistent or smart."
+        )
+    elif mode == "persistent" and not on_disk:
+        raise UserError(
+            f"cache: persistent needs {missing / GB:.3g} GB more, and {store and store.folder} has no room for it. "
+            "Choose another cache_dir, free some with `tachyvox cache clear`, or use --cache smart."
+        )
+    if store and mode != "persistent":
+        for fingerprint in {item.findings.fingerprint for item in items}:
+            store.discard("decoded", fingerprint)
+    if group.is_lead:
+        where = f" in {store.folder}" if store and mode == "persistent" else ""
+        logger.info("Cache: %s%s (%.3g GB of prepared data).", mode, where, total / GB)
+    return Cache(mode, store, ram)
+
+
+def _missing_bytes(items: Sequence[Item], preparation: Callable, store: Store) -> int:
+    """A decoded case gives up its room once it is prepared."""
+    missing = [item for item in items if not store.size("prepared", entry_key(item, preparation))]
+    return sum(item.nbytes - store.size("decoded", item.findings.fingerprint) for item in missing)
+
+
+def _has_room(store: Store | None, needed: int, machine_ram: int) -> bool:
+    if store is None:
+        return False
+    room = store.free_bytes() * DISK_SHARE
+    return needed <= (min(room, machine_ram) if is_in_memory(store.folder) else room)

@@ -1,0 +1,140 @@
+"""MONAI's caching datasets, less the habits that would make a run slow, stale or stuck. Each item gives an Entry."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import monai.data
+
+from tachyvox.data.caching import Cache, entry_key
+from tachyvox.data.entries import Entry, Item
+from tachyvox.data.prefetch import reader_threads, work_through
+from tachyvox.distributed import Group
+from tachyvox.draws import Purpose, generator
+from tachyvox.errors import UserError
+from tachyvox.machine import GB
+
+logger = logging.getLogger(__name__)
+
+VERIFIED_BYTES = GB  # checksums of this much take under a second; larger caches rely on each entry's seal
+
+
+class PersistentDataset(monai.data.PersistentDataset):
+    """Keyed by content, written atomically, healed when damaged, and mapped: a patch costs only its own bytes."""
+
+    def __init__(self, data: Sequence[Item], transform: Callable[[Item], Entry], cache: Cache, group: Group) -> None:
+        if cache.store is None:
+            raise UserError("A persistent dataset needs a cache folder: use --cache persistent.")
+        super().__init__(data, transform, cache.store.folder)
+        self.store, self.preparation = cache.store, transform
+        verify = sum(item.nbytes for item in data) <= VERIFIED_BYTES
+        work_through(lambda item: self._build(item, verify), self._own_share(group), group, "Preparation")
+
+    def _own_share(self, group: Group) -> Sequence[Item]:
+        """The processes that see the same folder divide the work, whichever machines they are on."""
+        marks = group.gather(self.store.leave_mark())
+        sharing = [rank for rank, mark in enumerate(marks) if (self.store.folder / mark.name).exists()]
+        group.barrier()
+        marks[group.rank].unlink()
+        return self.data[sharing.index(group.rank) :: len(sharing)]
+
+    def _build(self, item: Item, verify: bool) -> None:
+        self._cachecheck(item, verify)
+        self.store.discard("decoded", item.findings.fingerprint)
+
+    def _cachecheck(self, item_transformed: Item, verify: bool = False) -> Entry:
+        key = entry_key(item_transformed, self.preparation)
+        entry = self.store.load("prepared", key, verify)
+        if entry is None:
+            if self.store.size("prepared", key):
+                logger.warning("The cache entry of %s is damaged, and is being rebuilt.", item_transformed.case.name)
+            entry = self.preparation(item_transformed)
+            self.store.save("prepared", key, entry)
+        return entry
+
+    def _transform(self, index: int) -> Entry:
+        return self._cachecheck(self.data[index])
+
+
+class MemoryDataset(monai.data.CacheDataset):
+    """Each case is prepared by one process and handed to the others. Entries are never copied when read."""
+
+    def __init__(self, data: Sequence[Item], transform: Callable[[Item], Entry], group: Group) -> None:
+        super().__init__(data, transform, copy_cache=False, as_contiguous=False, runtime_cache="threads")
+        own = work_through(transform, group.share(data), group, "Preparation")
+        rounds = (group.gather(own[turn : turn + 1]) for turn in range(math.ceil(len(data) / group.size)))
+        self._cache = [entry for shares in rounds for share in shares for entry in share]
+
+
+class SmartCacheDataset(monai.data.SmartCacheDataset):
+    """A window over this process's own cases. Where it stands follows from the epoch, so a resumed run finds it."""
+
+    def __init__(
+        self,
+        data: Sequence[Item],
+        transform: Callable[[Item], Entry],
+        cache: Cache,
+        group: Group,
+        seed: int,
+        epochs: int | None,
+        epochs_done: int,
+    ) -> None:
+        shuffled = [data[index] for index in generator(seed, Purpose.WINDOW).permutation(len(data))]
+        own = list(group.share(shuffled)) or [shuffled[group.rank % len(shuffled)]]
+        window, replaced = _window_sizes(own, max(item.nbytes for item in data), cache.ram_bytes, epochs)
+        start = epochs_done * replaced % len(own)
+        self._error: Exception | None = None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "cache_num is greater or equal")
+            super().__init__(
+                own[start:] + own[:start],
+                transform,
+                replace_rate=(max(replaced, 1) - 0.5) / window,  # MONAI rounds up
+                cache_num=window,
+                num_init_workers=reader_threads(group),
+                num_replace_workers=max(1, reader_threads(group) // 4),
+                progress=group.is_lead,
+                shuffle=False,
+                copy_cache=False,
+                as_contiguous=False,
+            )
+        self._raise_loading_error()
+        logger.info("The smart window holds %d of %d cases, and replaces %d each epoch.", window, len(own), replaced)
+
+    @property
+    def window(self) -> list[Item]:
+        return [self.data[(self._start_pos + offset) % len(self.data)] for offset in range(self.cache_num)]
+
+    def update_cache(self) -> None:
+        super().update_cache()
+        self._raise_loading_error()
+
+    def _load_cache_item(self, idx: int) -> Any:
+        try:
+            return super()._load_cache_item(idx)
+        except Exception as error:  # it would end MONAI's thread, and the next update would wait for ever
+            self._error = error
+            return None
+
+    def _raise_loading_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
+def _window_sizes(own: Sequence[Item], largest_bytes: int, ram_bytes: int, epochs: int | None) -> tuple[int, int]:
+    """How many cases the window holds and how many wait to enter it. Both together stay within the RAM."""
+    places = ram_bytes // largest_bytes
+    if places >= len(own):
+        return len(own), 0
+    if places < 2:
+        raise UserError(
+            f"cache: smart needs room for two cases in each process, {2 * largest_bytes / GB:.3g} GB; "
+            f"cache_gb leaves it {ram_bytes / GB:.3g}."
+        )
+    replaced = places // 2  # the fastest turnover, and the same whatever the run's length
+    if epochs is not None and places - replaced + (epochs - 1) * replaced < len(own):
+        needed = math.ceil((len(own) - places) / replaced) + 2
+        logger.warning("In %d epochs the smart window misses some cases; it needs %d to visit all.", epochs, needed)
+    return places - replaced, replaced

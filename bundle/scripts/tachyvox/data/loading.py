@@ -1,0 +1,150 @@
+"""Loads training steps. A worker is told what to load and keeps no state, so their number changes no sample."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import monai.data
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from tachyvox.data.datasets import PersistentDataset
+from tachyvox.data.entries import Entry
+from tachyvox.data.prefetch import attempt, prefetched
+from tachyvox.data.sampling import Deal
+from tachyvox.distributed import Group
+from tachyvox.draws import Purpose, generator
+from tachyvox.errors import UserError
+from tachyvox.signals import STOP_SIGNALS
+
+Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
+MOST_WORKERS = 12
+
+
+class Order(NamedTuple):
+    step: int
+    passes: list[list[tuple[int, int]]]  # (slot, index in the dataset)
+
+
+class Pass(NamedTuple):
+    """One trip through the network. Tensors at the top of `batch` go to the device; nested ones stay on the host."""
+
+    batch: dict[str, Any]
+    samples: int  # 0 when the batch is only there because every process must take part
+
+
+class Steps(Dataset):
+    def __init__(self, dataset: monai.data.Dataset, cut: Cut, seed: int) -> None:
+        self.dataset, self.cut, self.seed = dataset, cut, seed
+
+    def __getitem__(self, order: Order) -> list[Pass] | UserError:
+        return attempt(lambda: [self._load(order.step, picks) for picks in order.passes])
+
+    def _load(self, step: int, picks: list[tuple[int, int]]) -> Pass:
+        samples = [
+            self.cut(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
+            for slot, index in picks or [(0, 0)]
+        ]
+        return Pass(default_collate(samples), len(picks))
+
+
+class StepLoader:
+    """Each iteration runs from the position last sought to the end of that epoch."""
+
+    def __init__(
+        self,
+        dataset: monai.data.Dataset,
+        sampler: Iterable[int],
+        cut: Cut,
+        deal: Deal,
+        seed: int,
+        num_workers: int | str,
+    ) -> None:
+        self.dataset, self.sampler, self.deal = dataset, sampler, deal
+        self.workers = _auto_workers(dataset, deal.group) if num_workers == "auto" else int(num_workers)
+        self._steps = Steps(dataset, cut, seed)
+        self._pin = deal.group.device.type == "cuda"
+        self._orders: list[Order] = []
+        self._processes: DataLoader | None = None
+        self._epoch = self._skipped = 0
+
+    def __len__(self) -> int:
+        return self.deal.steps_per_epoch
+
+    def seek(self, epoch: int, steps_done: int) -> None:
+        self._epoch, self._skipped = epoch, steps_done
+
+    def __iter__(self) -> Iterator[list[Pass]]:
+        self._orders[:] = islice(self._make_orders(), self._skipped, None)
+        for step in self._loaded():
+            if isinstance(step, UserError):
+                raise step
+            yield step
+
+    def close(self) -> None:
+        # Workers ignore SIGTERM, so they must be told to end before Python's exit tries that on them.
+        if self._processes is not None and self._processes._iterator is not None:
+            self._processes._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        self._processes = None
+
+    def _make_orders(self) -> Iterator[Order]:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(self._epoch)
+        indices = cycle(self.sampler)  # a sampler of the user's may be shorter than an epoch
+        for step in self.deal.steps(self._epoch):
+            yield Order(step, [[(slot, int(next(indices))) for slot in slots] for slots in self.deal.own_slots])
+
+    def _loaded(self) -> Iterable[list[Pass] | UserError]:
+        # A worker process would need its own copy of what is held in RAM; threads share it.
+        if self.workers == 0 or isinstance(self.dataset, monai.data.CacheDataset):
+            return prefetched(self._load_here, self._orders, self.workers)
+        if self._processes is None:
+            self._processes = DataLoader(
+                self._steps,
+                batch_size=None,
+                sampler=self._orders,
+                num_workers=self.workers,
+                pin_memory=self._pin,
+                persistent_workers=True,
+                worker_init_fn=_start_worker,
+                generator=torch.Generator(),
+            )
+        return self._processes
+
+    def _load_here(self, order: Order) -> list[Pass] | UserError:
+        step = self._steps[order]
+        if isinstance(step, UserError) or not self._pin:
+            return step
+        with torch.cuda.device(self.deal.group.device):  # a new thread starts on GPU 0, and would get a context there
+            return [Pass({name: _pinned(value) for name, value in batch.items()}, samples) for batch, samples in step]
+
+
+def _pinned(value: Any) -> Any:
+    return value.pin_memory() if isinstance(value, torch.Tensor) else value
+
+
+def _auto_workers(dataset: monai.data.Dataset, group: Group) -> int:
+    """On a CPU the step needs the cores more than a cached patch does. A GPU's step needs one."""
+    if group.device.type == "cuda":
+        return min(max(1, group.cores - 1), MOST_WORKERS)
+    is_cached = isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
+    return min(group.cores // (16 if is_cached else 4), MOST_WORKERS)
+
+
+def _start_worker(_worker_id: int) -> None:
+    """A signal reaches the whole process group, but it is the trainer's to answer. A worker ends with its parent."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

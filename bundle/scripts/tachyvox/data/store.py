@@ -1,0 +1,69 @@
+"""The cache's folder. Entries are named by a digest of all that made them, so none is ever stale."""
+
+import math
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from tachyvox.atomic import PARTIAL_PREFIX
+from tachyvox.data.entries import Entry, dataset_of, read_entry, write_entry
+from tachyvox.machine import free_disk_bytes
+
+# A survey leaves a case decoded, so that preparation need not read its source again.
+Kind = Literal["survey", "decoded", "prepared"]
+SUFFIX = ".tachyvox"
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    dataset: str = ""  # for `tachyvox cache` to show
+    reserved_bytes: float = math.inf  # what decoded cases must leave free
+
+    def load(self, kind: Kind, key: str, verify: bool = False) -> Entry | None:
+        return read_entry(self._path(kind, key), verify)
+
+    def save(self, kind: Kind, key: str, entry: Entry) -> None:
+        write_entry(self._path(kind, key), entry, self.dataset)
+
+    def leave_decoded(self, key: str, entry: Entry) -> None:
+        """Only while there is room to spare: the prepared entries come first."""
+        if self.free_bytes() > self.reserved_bytes + sum(array.nbytes for array in entry.arrays.values()):
+            self.save("decoded", key, entry)
+
+    def size(self, kind: Kind, key: str) -> int:
+        """In bytes; 0 if it is not there."""
+        try:
+            return self._path(kind, key).stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def discard(self, kind: Kind, key: str) -> None:
+        self._path(kind, key).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        return free_disk_bytes(self.folder)
+
+    def leave_mark(self) -> Path:
+        """A file by which other processes can tell whether this folder is the one that they see."""
+        mark = self.folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{SUFFIX}"
+        mark.touch()
+        return mark
+
+    def contents(self) -> dict[str, list[Path]]:
+        """Our files, by dataset. Nothing else in the folder is ever listed or removed."""
+        files = defaultdict(list)
+        for path in self._files():
+            whole = not path.name.startswith(PARTIAL_PREFIX)
+            files[(whole and dataset_of(path)) or "(unfinished or damaged)"].append(path)
+        return dict(sorted(files.items()))
+
+    def _files(self) -> Iterator[Path]:
+        for kind in get_args(Kind):
+            yield from (self.folder / kind).glob(f"*/*{SUFFIX}")
+
+    def _path(self, kind: Kind, key: str) -> Path:
+        return self.folder / kind / key[:2] / f"{key}{SUFFIX}"

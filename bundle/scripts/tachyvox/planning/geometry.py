@@ -1,0 +1,79 @@
+"""Spacing, patch and the network's stages, from the scans' sizes. The rules grow from nnU-Net's; 2D and 3D alike."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+ANISOTROPY = 3.0
+VOXELS_ACROSS_THINNEST = 4
+
+
+@dataclass(frozen=True)
+class Stage:
+    stride: tuple[int, ...]
+    kernel: tuple[int, ...]
+
+
+def coarse_axes(spacing: Sequence[float]) -> tuple[int, ...]:
+    """Axes whose slices are too far apart to be interpolated or rotated into the others."""
+    return tuple(axis for axis, step in enumerate(spacing) if step > ANISOTROPY * min(spacing))
+
+
+def typical_spacing(spacings: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+    """The median; along a coarse axis of few slices the 10th percentile, so that the finer scans keep theirs."""
+    spacing, shape = np.median(spacings, axis=0), np.median(shapes, axis=0)
+    axis = int(spacing.argmax())
+    others = np.arange(len(spacing)) != axis
+    if spacing[axis] > ANISOTROPY * spacing[others].max() and shape[axis] * ANISOTROPY < shape[others].min():
+        spacing[axis] = max(np.percentile(spacings[:, axis], 10), spacing[others].max())
+    return spacing
+
+
+def coarsened(spacing: np.ndarray, extent_mm: np.ndarray, most_voxels: float, thinnest_mm: np.ndarray) -> np.ndarray:
+    """Coarsens the finest axes until a typical scan has `most_voxels`, but keeps the thinnest structure visible."""
+    ceiling = np.maximum(spacing, thinnest_mm / VOXELS_ACROSS_THINNEST)
+    result, floor = spacing, spacing.min()
+    while np.prod(extent_mm / result) > most_voxels and floor < ceiling.max():
+        floor *= 1.02
+        result = np.clip(floor, spacing, ceiling)
+    return np.where(result < 1.2 * spacing, spacing, result)  # a slight change would blur and gain little
+
+
+def fitted_patch(shape: np.ndarray, spacing: np.ndarray, most_voxels: float) -> np.ndarray:
+    """As near a cube in millimetres as a typical scan of `shape` allows."""
+    edge_mm = float((shape * spacing).max())
+    while np.prod(patch := np.clip(edge_mm / spacing, np.minimum(shape, 8), shape)) > most_voxels:
+        edge_mm *= 0.99
+    return patch
+
+
+def stages(patch: Sequence[float], spacing: Sequence[float], most: int, halve_first: bool, exact: bool) -> list[Stage]:
+    """Each stage halves the finest axes that are long enough. A kernel is flat across an axis while that is coarse.
+
+    With `halve_first` no stage works at full resolution, which is where a CPU would spend most of its time.
+    An `exact` patch will not be rounded, so an axis is halved only while it is even.
+    """
+    size, step = np.array(patch, float), np.array(spacing, float)
+    thick = np.zeros(len(size), bool)
+    found: list[Stage] = []
+    while len(found) < most:
+        long_enough = (size >= (7 if found else 16)) & ((size % 2 == 0) | (not exact))
+        halved = long_enough & (step < 2 * step[long_enough if found else size > 1].min(initial=math.inf))
+        if found and not halved.any():
+            break
+        if not found and not halve_first:
+            halved[:] = False
+        thick |= (step < 2 * step.min()) & (size > 1) | halved
+        found.append(Stage(tuple(1 + int(axis) for axis in halved), tuple(1 + 2 * int(axis) for axis in thick)))
+        size, step = size / (1 + halved), step * (1 + halved)
+    return found
+
+
+def total_stride(found: Sequence[Stage]) -> np.ndarray:
+    return np.prod([stage.stride for stage in found], axis=0)
+
+
+def rounded_to(patch: Sequence[float], multiples: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(step * max(1, round(size / step))) for size, step in zip(patch, multiples, strict=True))

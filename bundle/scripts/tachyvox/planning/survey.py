@@ -1,0 +1,59 @@
+"""Looks at every case once, on all processes together, and remembers what it found until the files change."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from tachyvox import __version__
+from tachyvox.case import Case
+from tachyvox.data.entries import Entry
+from tachyvox.data.prefetch import divide
+from tachyvox.data.stamps import stamp
+from tachyvox.data.store import Store
+from tachyvox.distributed import Group
+from tachyvox.draws import digest
+from tachyvox.records import convert, to_plain
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    fingerprint: str  # of the case's content: the same wherever the dataset is copied
+    image_fingerprint: str  # without the labels, to find an image that is there twice
+    notes: tuple[str, ...] = ()
+    stamp: str = ""
+
+
+class Surveyor(ABC):
+    """Its repr is part of the key of its findings, so it lists all that they depend on."""
+
+    findings: ClassVar[type[Findings]]
+
+    @abstractmethod
+    def __call__(self, case: Case) -> Findings:
+        """Raises UserError for a case that cannot be trained on."""
+
+
+def survey(cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group: Group) -> dict[str, Any]:
+    """Each case's findings, by its name."""
+
+    def look_at(case: Case) -> Findings:
+        files = stamp(case)
+        key = digest(files, repr(surveyor), __version__)
+        remembered = store and store.load("survey", key)
+        if remembered:
+            return convert(remembered.meta, surveyor.findings, "findings")
+        findings = replace(surveyor(case), stamp=files)
+        if store and store.free_bytes() > 2**20:
+            store.save("survey", key, Entry({}, to_plain(findings)))
+        return findings
+
+    return dict(zip((case.name for case in cases), divide(look_at, cases, group, "The survey"), strict=True))
+
+
+def twins(findings: Mapping[str, Findings]) -> list[list[str]]:
+    """Groups of cases that hold the same image."""
+    names: dict[str, list[str]] = {}
+    for name, found in findings.items():
+        names.setdefault(found.image_fingerprint, []).append(name)
+    return [group for group in names.values() if len(group) > 1]
