@@ -1,0 +1,110 @@
+"""MONAI's supervised evaluator, running a procedure over items that are spread across the processes."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import monai.engines
+import torch
+from torch import nn
+
+from tachyvox.data.entries import Item
+from tachyvox.data.prefetch import attempt
+from tachyvox.data.sweep import SweepLoader, Work
+from tachyvox.distributed import Group
+from tachyvox.engine.parallel import ParallelNetwork
+from tachyvox.engine.precision import Precision
+from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.errors import Interrupted, UserError, listing
+from tachyvox.signals import raise_if_stop_requested
+
+Identity = tuple[str, int | None]
+
+
+class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
+    """Reading, the network and finishing overlap. Processes meet once, at the end, even if they had no work."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        val_data_loader: SweepLoader,
+        network: nn.Module,
+        procedure: Procedure,
+        group: Group,
+        inferer: Callable | None = None,
+        val_handlers: Sequence[Any] = (),
+        amp: bool = True,
+    ) -> None:
+        self.procedure, self.group, self.loader = procedure, group, val_data_loader
+        self.precision = Precision.of(torch.device(device), amp)
+        self._finishing: deque[tuple[Identity, Future]] = deque()
+        self._results: dict[Identity, Any] = {}
+        super().__init__(
+            device,
+            val_data_loader,
+            network,
+            inferer=inferer,  # type: ignore[arg-type]
+            val_handlers=val_handlers,
+            amp=amp,
+            decollate=False,
+        )
+
+    def run(self, global_epoch: int = 1) -> None:
+        self._results, self.state.metrics = {}, {}
+        self._finishing.clear()
+        stopped = False
+        parallel = isinstance(self.network, ParallelNetwork)
+        unwrapped = self.network.unwrapped() if parallel else nullcontext(self.network)  # type: ignore[operator]
+        with unwrapped as network, self.mode(network), ThreadPoolExecutor(self._finishers) as self._pool:
+            self._model = Model(network, self.inferer, self.precision)
+            try:
+                if len(self.loader):
+                    super().run(global_epoch)
+            except Interrupted:
+                stopped = True
+            self._collect(leaving=0)
+        self.state.epoch = global_epoch
+        shares = self.group.gather((self._results, stopped))
+        if any(stopped for _, stopped in shares):
+            raise Interrupted
+        self.state.metrics = self.group.by_lead(lambda: self._conclude([results for results, _ in shares]))
+
+    @property
+    def _finishers(self) -> int:
+        """A GPU predicts faster than one core can compress or score."""
+        return self.loader.threads or 1
+
+    def _iteration(self, engine: Any, batchdata: Any) -> dict[str, Any]:
+        item, entry, is_padding = Work(*batchdata)
+        raise_if_stop_requested()
+        prediction = entry if isinstance(entry, UserError) else attempt(self.procedure.predict, entry, self._model)
+        if isinstance(prediction, UserError):
+            self._results[item.identity] = prediction
+        else:
+            self._collect(leaving=self._finishers - 1)
+            future = self._pool.submit(attempt, self.procedure.finish, item, prediction, is_padding)
+            self._finishing.append((item.identity, future))
+        return {}
+
+    def _collect(self, leaving: int) -> None:
+        while len(self._finishing) > leaving:
+            identity, future = self._finishing.popleft()
+            self._results[identity] = future.result()
+
+    def _conclude(self, shares: list[dict[Identity, Any]]) -> dict[str, Any]:
+        items = self.loader.dataset.data
+        problems = {str(result) for share in shares for result in share.values() if isinstance(result, UserError)}
+        if problems:
+            raise UserError(listing(f"{self.procedure.title} met {len(problems)} problem(s):", sorted(problems)))
+        return self.procedure.conclude(once_each(items, shares))
+
+
+def once_each(items: Sequence[Item], shares: Sequence[dict[Identity, Any]]) -> Results:
+    """One result for each (case, slice), however often padding repeated it."""
+    merged = {identity: result for share in reversed(shares) for identity, result in share.items()}
+    missed = [item.case.name for item in items if item.identity not in merged]
+    if missed:
+        raise UserError(listing("The sampler left out cases, so there is no result:", missed))
+    return [(item, merged[item.identity]) for item in items]

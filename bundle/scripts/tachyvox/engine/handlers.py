@@ -1,0 +1,121 @@
+"""What happens around the steps: the schedule, the history and progress bars."""
+
+import logging
+import math
+from typing import Any
+
+import monai.data
+import monai.handlers
+from ignite.engine import Engine, Events
+from tqdm.auto import tqdm
+
+from tachyvox.engine.evaluator import SupervisedEvaluator
+from tachyvox.engine.progress import OpenEpoch
+from tachyvox.engine.trainer import SupervisedTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class LearningRateSchedule:
+    """Warm-up, hold, then a straight line to zero, over the share of the run that is done."""
+
+    def __init__(self, warm_up: float = 0.03, decay: float = 0.6) -> None:
+        self.warm_up, self.decay = float(warm_up), float(decay)
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        self._peaks = [group["lr"] for group in trainer.optimizer.param_groups]
+        trainer.add_event_handler(Events.ITERATION_STARTED, self._set_rate)
+
+    def factor(self, done: float) -> float:
+        return min(done / self.warm_up if self.warm_up else 1, 1, (1 - done) / self.decay if self.decay else 1)
+
+    def _set_rate(self, trainer: SupervisedTrainer) -> None:
+        factor = self.factor(trainer.limits.share_done(trainer.progress, steps_ahead=0.5))
+        for group, peak in zip(trainer.optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor
+
+
+class History:
+    """Closes each epoch with a row of figures, and notes the best. Attach it after validation."""
+
+    def __init__(self, validator: SupervisedEvaluator) -> None:
+        self.validator = validator
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._close_epoch)
+
+    def _close_epoch(self, trainer: SupervisedTrainer) -> None:
+        progress, key = trainer.progress, trainer.limits.key_score
+        ends = trainer.limits.share_done(progress) >= 1
+        if ends and self.validator.state.epoch != trainer.state.epoch:  # the last epoch fell between intervals
+            self.validator.run(trainer.state.epoch)
+        scores = self.validator.state.metrics if self.validator.state.epoch == trainer.state.epoch else {}
+        row = self._row(trainer, {name: None if math.isnan(value) else value for name, value in scores.items()})
+        progress.history.append(row)
+        progress.open_epoch = OpenEpoch()
+        score = row.get(f"val_{key}")
+        if progress.best_score is None or (score is not None and score > progress.best_score):
+            progress.best_epoch, progress.best_score = progress.epochs, score
+        validation = "" if score is None else f", validation {key} {score:.4f}"
+        logger.info(
+            f"Epoch {progress.epochs}: loss {row['train_loss']:.4f}{validation}, "
+            f"{row['samples_per_second']:.1f} samples/s, data wait {row['data_wait']:.1%}, "
+            f"{tqdm.format_interval(seconds_left(trainer))} left."
+        )
+
+    @staticmethod
+    def _row(trainer: SupervisedTrainer, scores: dict[str, float | None]) -> dict[str, Any]:
+        progress, epoch = trainer.progress, trainer.progress.open_epoch
+        trainer.tick()
+        (waited,) = trainer.group.largest(epoch.waiting_seconds)
+        return {
+            "epoch": progress.epochs + 1,
+            "step": progress.steps,
+            "train_loss": epoch.loss_sum / epoch.steps,
+            **{f"val_{name}": score for name, score in scores.items()},
+            "seconds": progress.seconds - sum(row["seconds"] for row in progress.history),
+            "samples_per_second": epoch.steps * trainer.loader.deal.batch_size / epoch.training_seconds,
+            "data_wait": waited / epoch.training_seconds,
+        }
+
+
+class SmartCacheHandler:
+    """Moves a smart window on after each epoch; other datasets have none, and MONAI's handler refuses them."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        if isinstance(self.dataset, monai.data.SmartCacheDataset):
+            monai.handlers.SmartCacheHandler(self.dataset).attach(trainer)
+
+
+class ProgressBar:
+    """One bar on screen, however many processes there are."""
+
+    def attach(self, engine: Engine) -> None:
+        if not engine.group.is_lead:  # type: ignore[attr-defined]
+            return
+        if isinstance(engine, SupervisedTrainer):
+            engine.add_event_handler(Events.STARTED, self._open_training)
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._advance_training)
+        else:
+            engine.add_event_handler(Events.STARTED, self._open_sweep)
+            engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: self._bar.update())
+        engine.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
+
+    def _open_training(self) -> None:
+        self._bar = tqdm(total=1, leave=False, disable=None, bar_format="Training {percentage:3.0f}%|{bar}| {desc}")
+
+    def _advance_training(self, trainer: SupervisedTrainer) -> None:
+        left = tqdm.format_interval(seconds_left(trainer))
+        self._bar.set_description_str(f"step {trainer.progress.steps}, {left} left", refresh=False)
+        self._bar.update(trainer.limits.share_done(trainer.progress) - self._bar.n)
+
+    def _open_sweep(self, evaluator: SupervisedEvaluator) -> None:
+        self._bar = tqdm(total=len(evaluator.loader), desc=evaluator.procedure.title, leave=False, disable=None)
+
+
+def seconds_left(trainer: SupervisedTrainer) -> float:
+    done = trainer.limits.share_done(trainer.progress)
+    return trainer.progress.seconds * (1 - done) / done if done else 0.0

@@ -1,0 +1,118 @@
+"""Inference for any task: which cases still lack their files, and writing each once."""
+
+import json
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tachyvox.case import Case
+from tachyvox.data.entries import Entry, Item
+from tachyvox.data.stamps import stamp
+from tachyvox.distributed import Group
+from tachyvox.draws import digest
+from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.errors import UserError, listing
+from tachyvox.logs import append_line
+
+logger = logging.getLogger(__name__)
+
+JOURNAL = ".tachyvox-predictions"
+
+
+class Writer(ABC):
+    """A task's part in inference."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Writes what belongs to the whole folder. Runs once, in the lead process."""
+
+    @abstractmethod
+    def paths(self, case: Case) -> list[Path]:
+        """Every file that `write` makes for this case."""
+
+    @abstractmethod
+    def load(self, case: Case) -> Entry: ...
+
+    @abstractmethod
+    def predict(self, entry: Entry, model: Model) -> Any: ...
+
+    @abstractmethod
+    def write(self, case: Case, prediction: Any) -> None: ...
+
+
+class Inference(Procedure):
+    """A journal in the output folder says what each case's files were made from, so that none is ever stale."""
+
+    title = "Inference"
+
+    def __init__(self, writer: Writer, cases: Sequence[Case], folder: Path, recipe: str, group: Group) -> None:
+        """`recipe` is a digest of the model and of the settings."""
+        self._writer, self._folder, self._recipe = writer, folder, recipe
+        self._journal = folder / JOURNAL
+        self.items, self._cases = group.by_lead(lambda: self._remaining(cases))
+
+    def load(self, item: Item) -> Entry:
+        return self._writer.load(item.case)
+
+    def predict(self, entry: Entry, model: Model) -> Any:
+        return self._writer.predict(entry, model)
+
+    def finish(self, item: Item, prediction: Any, is_padding: bool) -> None:
+        if is_padding:
+            return
+        paths = self._writer.paths(item.case)
+        for path in paths:
+            path.unlink(missing_ok=True)
+        append_line(self._journal, json.dumps({"origin": item.findings, "files": list(map(self._name, paths))}))
+        self._writer.write(item.case, prediction)
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        kept = self._cases - len(results)
+        already = f"; {kept} were there already" if kept else ""
+        logger.info("Predicted %d case(s)%s. The files are in %s", len(results), already, self._folder)
+        return {"predicted": len(results), "kept": kept}
+
+    def _remaining(self, cases: Sequence[Case]) -> tuple[list[Item], int]:
+        origins = self._read_journal()
+        cases = [case for case in cases if not self._is_ours(case.images[0].path, origins)]
+        planned = Counter(path for case in cases for path in self._writer.paths(case))
+        present = {path for path in planned if path.exists()}
+        if clashes := [str(path) for path, count in planned.items() if count > 1]:
+            raise UserError(listing("Two inputs would write the same file; rename one of them:", clashes))
+        if foreign := sorted(str(path) for path in present if not self._is_ours(path, origins)):
+            raise UserError(
+                listing("These files are in the way, and are not ours. Choose another output_dir:", foreign)
+            )
+        items = [Item(case, findings=digest(self._recipe, stamp(case))) for case in cases]
+        remaining = [
+            item
+            for item in items
+            if not all(path in present and origins[self._name(path)] == item.findings for path in self._paths(item))
+        ]
+        stale = [item for item in remaining if present.issuperset(self._paths(item))]
+        if stale:
+            logger.warning("Replacing %d prediction(s) of another model, other settings or changed scans.", len(stale))
+        self._writer.begin()
+        return remaining, len(cases)
+
+    def _paths(self, item: Item) -> list[Path]:
+        return self._writer.paths(item.case)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self._folder).as_posix()
+
+    def _is_ours(self, path: Path, origins: dict[str, str]) -> bool:
+        return path.is_relative_to(self._folder) and self._name(path) in origins
+
+    def _read_journal(self) -> dict[str, str]:
+        lines = self._journal.read_text(encoding="utf-8").splitlines() if self._journal.exists() else []
+        origins = {}
+        for line in lines:
+            try:
+                entry = json.loads(line)
+            except ValueError:  # cut short by a full disk, before its files were written
+                continue
+            origins.update(dict.fromkeys(entry["files"], entry["origin"]))
+        return origins

@@ -1,0 +1,148 @@
+"""Spreads a network that knows nothing of it over the processes, and gives its state back as plain tensors."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from tachyvox.distributed import Group
+from tachyvox.engine.precision import to_channels_last
+from tachyvox.networks.sync_norm import synchronize_norms
+
+logger = logging.getLogger(__name__)
+
+
+class ParallelNetwork(nn.Module):
+    def __init__(self, network: nn.Module, group: Group, parallel: str = "data", recompute: bool = False) -> None:
+        super().__init__()
+        self._group = group
+        self._is_sharded = parallel == "model" and not group.is_alone
+        self._spare = [copy.deepcopy(network)] if self._is_sharded else []  # in a list, so that it is no submodule
+        self._inner = [network]
+        self._norms = [] if group.is_alone else synchronize_norms(network)
+        if group.is_lead and not group.is_alone and any(_drops_out(module) for module in network.modules()):
+            logger.warning("This network uses dropout, so its weights depend on the number of processes.")
+        if group.is_lead and parallel == "model" and group.is_alone:
+            logger.warning("parallel: model has nothing to shard over in one process.")
+        if recompute:
+            for block in blocks(network):
+                _recompute(block)
+        self.module = self._shard(network) if self._is_sharded else self._replicate(network)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+    @contextmanager
+    def one_pass(self, is_last: bool, counted: bool) -> Iterator[None]:
+        """Gradients are exchanged once a step. Shards are exchanged in every pass, since keeping them is the cost."""
+        for norm in self._norms:
+            norm.counted = counted
+        waits = isinstance(self.module, DistributedDataParallel) and not is_last
+        with self.module.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            yield
+
+    def plain_state(self) -> dict[str, torch.Tensor]:
+        """Every process must call this."""
+        return {name: whole(tensor) for name, tensor in self._inner[0].state_dict().items()}
+
+    def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
+        current = self._inner[0].state_dict()
+        self._inner[0].load_state_dict({name: laid_out_like(current[name], state[name]) for name in current})
+
+    @contextmanager
+    def unwrapped(self) -> Iterator[nn.Module]:
+        """The network as a module that exchanges nothing, so that each process can run it as often as it likes."""
+        if not self._is_sharded:
+            yield self._inner[0]
+            return
+        spare = self._spare[0]
+        spare.load_state_dict(self.plain_state())
+        try:
+            yield to_channels_last(spare.to(self._group.device))
+        finally:
+            spare.cpu()
+
+    def _replicate(self, network: nn.Module) -> nn.Module:
+        to_channels_last(network.to(self._group.device))
+        if self._group.is_alone:
+            return network
+        # The norms keep their buffers equal. Only a network of the user's can leave parameters unused.
+        is_ours = type(network).__module__.startswith("tachyvox.")
+        return DistributedDataParallel(
+            network, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=not is_ours
+        )
+
+    def _shard(self, network: nn.Module) -> nn.Module:
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self._group.device.type, (self._group.size,))
+        for parameter in network.parameters():
+            parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last weights
+        for module in (*blocks(network), network):
+            fully_shard(module, mesh=mesh)
+        return network
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy on the host, gathered from all processes if the tensor is sharded."""
+    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def laid_out_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers walk a parameter and its state together, so both need the same strides and shards."""
+    if isinstance(model, DTensor):
+        return distribute_tensor(tensor.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+    return torch.empty_like(model).copy_(tensor)
+
+
+def blocks(network: nn.Module) -> list[nn.Module]:
+    """The units of sharding and recomputation: members of lists, and other parts with under half of the weights."""
+    limit = _weights(network) / 2
+
+    def below(module: nn.Module) -> Iterator[nn.Module]:
+        for child in filter(_weights, module.children()):
+            if isinstance(child, nn.ModuleList | nn.ModuleDict):
+                yield from below(child)
+            elif isinstance(module, nn.ModuleList) or _weights(child) <= limit or not list(child.children()):
+                yield child
+            else:
+                yield from below(child)
+
+    return list(dict.fromkeys(below(network)))
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+
+
+def _recompute(block: nn.Module) -> None:
+    # Replacing `forward` keeps the names in the state_dict, which a wrapper would change.
+    block.forward = partial(
+        checkpoint, block.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), _buffers_kept(block))
+    )
+
+
+@contextmanager
+def _buffers_kept(block: nn.Module) -> Iterator[None]:
+    """The second forward pass must not count towards batch norm's running statistics."""
+    owners = [(module, dict(module.named_buffers(recurse=False))) for module in block.modules()]
+    for module, buffers in owners:
+        module._buffers.update({name: buffer.clone() for name, buffer in buffers.items()})
+    try:
+        yield
+    finally:
+        for module, buffers in owners:
+            module._buffers.update(buffers)

@@ -1,0 +1,55 @@
+"""What an evaluator does with each item. Validation, inference and evaluation are each one of these, per task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tachyvox.data.entries import Entry, Item
+from tachyvox.engine.precision import Precision, channels_last
+from tachyvox.signals import raise_if_stop_requested
+
+Results = list[tuple[Item, Any]]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network on its device, and the inferer that feeds it."""
+
+    network: nn.Module
+    inferer: Callable
+    precision: Precision
+
+    @property
+    def device(self) -> torch.device:
+        return self.precision.device
+
+    def __call__(self, inputs: torch.Tensor, *extras: Any) -> torch.Tensor:
+        raise_if_stop_requested()  # a large scan takes longer than a scheduler waits
+        with self.precision.autocast():
+            return self.network(channels_last(inputs.to(self.device, non_blocking=True)), *extras)
+
+
+class Procedure(ABC):
+    """`load`, `predict` and `finish` run in different threads, on different items at once."""
+
+    title: str
+    items: Sequence[Item]
+
+    @abstractmethod
+    def load(self, item: Item) -> Entry: ...
+
+    @abstractmethod
+    def predict(self, entry: Entry, model: Model) -> Any:
+        """The part that needs the device."""
+
+    @abstractmethod
+    def finish(self, item: Item, prediction: Any, is_padding: bool) -> Any:
+        """Scores or writes. The result goes to the lead process, so it is small. Padding must write nothing."""
+
+    @abstractmethod
+    def conclude(self, results: Results) -> dict[str, Any]:
+        """Runs in the lead process, with one result for each item, in the items' order."""

@@ -1,0 +1,193 @@
+"""MONAI's supervised trainer with a step that is the same on any device and any number of processes."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import monai.engines
+import torch
+from ignite.engine import Events
+from monai.engines import IterationEvents
+from monai.inferers import Inferer
+from monai.utils import CommonKeys
+
+from tachyvox.data.loading import Pass, StepLoader
+from tachyvox.draws import Purpose, generator
+from tachyvox.engine.parallel import ParallelNetwork
+from tachyvox.engine.precision import Precision, channels_last
+from tachyvox.engine.progress import Limits, Progress
+from tachyvox.engine.transfer import Transfer
+from tachyvox.errors import Interrupted, UserError
+from tachyvox.signals import stop_requested
+
+logger = logging.getLogger(__name__)
+
+STEPS_BETWEEN_LOSS_CHECKS = 50  # reading the loss makes the host wait for a GPU
+UNBOUNDED_EPOCHS = 10**9
+
+
+class SupervisedTrainer(monai.engines.SupervisedTrainer):
+    """MONAI's step autocasts only on CUDA, exchanges gradients in every pass, and lets a NaN loss through.
+
+    After each step all processes agree on `progress.seconds` and on `stopping`, so handlers may act on them.
+    """
+
+    network: ParallelNetwork
+
+    def __init__(
+        self,
+        device: torch.device,
+        max_epochs: int | None,
+        train_data_loader: StepLoader,
+        network: ParallelNetwork,
+        optimizer: torch.optim.Optimizer,
+        loss_function: Callable,
+        prepare_batch: Callable,
+        limits: Limits,
+        seed: int,
+        inferer: Inferer | None = None,
+        train_handlers: Sequence[Any] = (),
+        amp: bool = True,
+        max_gradient_norm: float = 12.0,
+    ) -> None:
+        super().__init__(
+            device,
+            max_epochs or UNBOUNDED_EPOCHS,
+            train_data_loader,
+            network,
+            optimizer,
+            loss_function.to(device) if isinstance(loss_function, torch.nn.Module) else loss_function,
+            prepare_batch=prepare_batch,
+            inferer=inferer,
+            amp=amp,
+            decollate=False,
+        )
+        self.loader, self.group = train_data_loader, train_data_loader.deal.group
+        self.limits, self.progress, self.stopping = replace(limits, epochs=max_epochs), Progress(), False
+        self.precision = Precision.of(self.state.device, amp)
+        self.loss_scaler = self.precision.scaler()
+        self._seed, self._max_gradient_norm = seed, float(max_gradient_norm)
+        self._transfer = Transfer(self.state.device)
+        self._unread_loss = torch.zeros((), device=self.state.device)
+        self._last_tick = self._fetch_started = 0.0
+        self.add_event_handler(Events.EPOCH_STARTED, self._open_epoch)
+        self.add_event_handler(Events.GET_BATCH_STARTED, self._start_fetch)
+        self.add_event_handler(Events.GET_BATCH_COMPLETED, self._end_fetch)
+        self.add_event_handler(Events.EPOCH_COMPLETED, self.settle)
+        self._register_handlers(train_handlers)
+        # After the handlers: they restore the progress, and save it.
+        self.add_event_handler(Events.STARTED, self._take_up)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+
+    def run(self) -> None:
+        torch.backends.cudnn.benchmark = True  # every step has the same shapes
+        if self.group.is_lead:
+            logger.info("Precision: %s. Loader workers per process: %d.", self.precision, self.loader.workers)
+        try:
+            monai.engines.Workflow.run(self)  # MONAI's trainer would make a new scaler, and for CUDA only
+        finally:
+            self.loader.close()
+
+    def tick(self) -> float:
+        """Agrees with the other processes on the clock and on stopping. Gives the seconds since the last tick."""
+        now = time.perf_counter()
+        passed, stopping = self.group.largest(now - self._last_tick, stop_requested.is_set())
+        self._last_tick, self.stopping = now, bool(stopping)
+        self.progress.seconds += passed
+        return passed
+
+    def settle(self) -> None:
+        """Reads the loss that has gathered on the device. Every process must call this; all fail together."""
+        loss = sum(self.group.gather(self._unread_loss.item()))
+        self._unread_loss.zero_()
+        if not math.isfinite(loss):
+            raise UserError(
+                f"The loss is not finite ({loss}) by step {self.progress.steps}, so training stopped; what was saved "
+                "before is whole. Try a lower learning_rate, or --amp false, in a new output_dir."
+            )
+        self.progress.open_epoch.loss_sum += loss
+
+    def _iteration(self, engine: Any, batchdata: Any) -> dict[str, Any]:
+        passes: list[Pass] = batchdata
+        self._seed_dropout()
+        loss = torch.stack([self._backward(one, one is passes[-1]) for one in passes]).sum()
+        self.loss_scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.network.parameters(), self._max_gradient_norm, foreach=True)
+        self.loss_scaler.step(self.optimizer)
+        self.loss_scaler.update()
+        self.optimizer.zero_grad()
+        self.state.output[CommonKeys.LOSS] = loss * self.group.size
+        self.fire_event(IterationEvents.MODEL_COMPLETED)
+        self._count_step(loss)
+        return self.state.output
+
+    def _backward(self, one: Pass, is_last: bool) -> torch.Tensor:
+        """Gives this pass's part of the global batch's mean loss."""
+        inputs, target, *extras = self.prepare_batch(self._transfer(one.batch))
+        with self.network.one_pass(is_last, counted=one.samples > 0):
+            with self.precision.autocast():
+                prediction = self.inferer(channels_last(inputs), self.network, *extras)
+                self.state.output = {CommonKeys.IMAGE: inputs, CommonKeys.LABEL: target, CommonKeys.PRED: prediction}
+                self.fire_event(IterationEvents.FORWARD_COMPLETED)
+                share = self.loss_function(prediction, target).mean() * (one.samples / self.loader.deal.batch_size)
+            self.fire_event(IterationEvents.LOSS_COMPLETED)
+            self.loss_scaler.scale(share * self.group.size).backward()  # gradients are averaged over the processes
+        self.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        return share.detach().float()
+
+    def _seed_dropout(self) -> None:
+        seed = int(generator(self._seed, Purpose.NETWORK, self.progress.steps, self.group.rank).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self.state.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _count_step(self, loss: torch.Tensor) -> None:
+        self._unread_loss += loss
+        self.progress.steps += 1
+        self.progress.open_epoch.steps += 1
+        steps = self.progress.open_epoch.steps
+        if steps % STEPS_BETWEEN_LOSS_CHECKS == 0 or steps == self.state.epoch_length:
+            self.settle()
+        self.progress.open_epoch.training_seconds += self.tick()
+
+    def _take_up(self) -> None:
+        """Puts ignite where the progress stands, and closes an epoch that was stopped in its validation."""
+        self.group.barrier()
+        self._last_tick = time.perf_counter()
+        if self._epoch_is_over():
+            self.state.epoch = self.progress.epochs + 1
+            self.fire_event(Events.EPOCH_COMPLETED)
+        self.state.epoch = self.progress.epochs
+        self.state.iteration = self.progress.epochs * self.state.epoch_length + self.progress.open_epoch.steps
+        if self.limits.reached(self.progress):
+            self.terminate()
+
+    def _epoch_is_over(self) -> bool:
+        steps = self.progress.open_epoch.steps
+        return steps == self.state.epoch_length or (steps > 0 and self.limits.share_done(self.progress) >= 1)
+
+    def _open_epoch(self) -> None:
+        self.network.train()
+        self.loader.seek(self.progress.epochs, self.progress.open_epoch.steps)
+
+    def _start_fetch(self) -> None:
+        self._fetch_started = time.perf_counter()
+
+    def _end_fetch(self) -> None:
+        self.progress.open_epoch.waiting_seconds += time.perf_counter() - self._fetch_started
+
+    def _after_step(self) -> None:
+        if self.stopping:
+            raise Interrupted
+        if self._epoch_is_over() and self.progress.open_epoch.steps < self.state.epoch_length:
+            self.terminate_epoch()
+
+    def _after_epoch(self) -> None:
+        if self.limits.reached(self.progress):
+            self.terminate()
+        elif self.stopping:
+            raise Interrupted

@@ -1,0 +1,93 @@
+"""A residual U-Net whose stages each have their own stride and kernel, as anisotropic scans need."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import nn
+
+Norm = Literal["batch", "instance"]
+
+
+class Layers:
+    """Makes the layers of one dimensionality."""
+
+    def __init__(self, spatial_dims: int, norm: Norm) -> None:
+        self.convolution = {2: nn.Conv2d, 3: nn.Conv3d}[spatial_dims]
+        self.transposed = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}[spatial_dims]
+        self._batch_norm = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}[spatial_dims]
+        self._norm = norm
+
+    def normed(self, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> nn.Module:
+        # No bias: the norm would cancel it, and Adam would then move it by rounding noise alone.
+        padding = [size // 2 for size in kernel]
+        norm = {"batch": self._batch_norm(outputs), "instance": nn.GroupNorm(outputs, outputs)}[self._norm]
+        return nn.Sequential(self.convolution(inputs, outputs, tuple(kernel), stride, padding, bias=False), norm)
+
+    def enlarging(self, inputs: int, outputs: int, stride: Sequence[int], bias: bool) -> nn.Module:
+        if max(stride) == 1:
+            return self.convolution(inputs, outputs, 1, bias=bias)
+        return self.transposed(inputs, outputs, tuple(stride), tuple(stride), bias=bias)
+
+
+class Down(nn.Module):
+    def __init__(
+        self, layers: Layers, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int], depth: int
+    ) -> None:
+        super().__init__()
+        self.enter = layers.normed(inputs, outputs, kernel, tuple(stride))
+        self.refine = nn.ModuleList(layers.normed(outputs, outputs, kernel) for _ in range(depth))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        features = torch.relu_(self.enter(features))
+        for layer in self.refine:
+            features = torch.relu_(layer(features) + features)
+        return features
+
+
+class Up(nn.Module):
+    def __init__(self, layers: Layers, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int]) -> None:
+        super().__init__()
+        self.enlarge = layers.enlarging(inputs, outputs, stride, bias=False)
+        self.refine = layers.normed(outputs, outputs, kernel)
+
+    def forward(self, features: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+        features = self.enlarge(features) + skip
+        return torch.relu_(self.refine(features) + features)
+
+
+class ResidualUNet(nn.Module):
+    """Each axis of the input must be a multiple of the product of its strides."""
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        in_channels: int,
+        out_channels: int,
+        features: Sequence[int],
+        strides: Sequence[Sequence[int]],
+        kernels: Sequence[Sequence[int]],
+        depth: int = 1,
+        norm: Norm = "batch",
+    ) -> None:
+        super().__init__()
+        layers = Layers(spatial_dims, norm)
+        widths = [in_channels, *features]
+        self.encoder = nn.ModuleList(
+            Down(layers, *stage, depth) for stage in zip(widths[:-1], features, kernels, strides, strict=True)
+        )
+        self.decoder = nn.ModuleList(
+            Up(layers, features[level], features[level - 1], kernels[level - 1], strides[level])
+            for level in range(len(features) - 1, 0, -1)
+        )
+        self.head = layers.enlarging(features[0], out_channels, strides[0], bias=True)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        skips = []
+        for stage in self.encoder:
+            features = stage(features)
+            skips.append(features)
+        skips.pop()
+        for stage in self.decoder:
+            features = stage(features, skips.pop())
+        return self.head(features)
