@@ -1,0 +1,14 @@
+"""A task is one package behind `protocol.Task`, and one line here."""
+
+from tachyvox.errors import UserError, suggestion
+from tachyvox.settings import SEGMENTATION
+from tachyvox.tasks.protocol import Task
+from tachyvox.tasks.segmentation.task import Segmentation
+
+TASKS: dict[str, type[Task]] = {SEGMENTATION: Segmentation}
+
+
+def task_named(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise UserError(f"There is no task '{name}'. {suggestion(name, TASKS)}")
+    return TASKS[name]

@@ -1,0 +1,119 @@
+"""What a task gives the workflows. The engine never asks which task it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from tachyvox.case import Case, Collection, Query
+from tachyvox.data.entries import Entry, Item
+from tachyvox.data.loading import Cut
+from tachyvox.data.sampling import Weigh, balancing_weights
+from tachyvox.data.split import column_value, require_column
+from tachyvox.data.store import Store
+from tachyvox.distributed import Group
+from tachyvox.engine.inference import Writer
+from tachyvox.engine.procedure import Procedure
+from tachyvox.networks.build import build_network
+from tachyvox.plan import Plan
+from tachyvox.planning.brief import Brief
+from tachyvox.planning.survey import Surveyor
+from tachyvox.settings import Settings
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The cases that an evaluation is to score."""
+
+    collection: Collection
+    settings: Settings
+    group: Group
+
+
+class Task(ABC):
+    """A task and one plan for it. Building it checks the plan's recipe."""
+
+    key_score: ClassVar[str]  # the validation score that picks the best weights; higher is better
+    architectures: ClassVar[Mapping[str, type[nn.Module]]]
+    samples_stack: ClassVar[bool] = True  # whether all samples have one shape
+    worth_caching: ClassVar[bool] = True
+    max_gradient_norm: ClassVar[float] = 12.0
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    # Planning
+
+    @classmethod
+    @abstractmethod
+    def surveyor(cls, store: Store | None) -> Surveyor: ...
+
+    @classmethod
+    @abstractmethod
+    def make_plan(cls, brief: Brief) -> Plan: ...
+
+    @abstractmethod
+    def check(self, brief: Brief) -> None:
+        """Refuses data or settings that the plan does not fit."""
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """What the plan chose, in words."""
+
+    def classes(self) -> Any:
+        """What the network's outputs mean. Where two plans differ in it, fine-tuning replaces the last layer."""
+        return None
+
+    def network(self) -> nn.Module:
+        return build_network(self.plan.network, self.architectures)
+
+    # Training
+
+    @abstractmethod
+    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]: ...
+
+    @abstractmethod
+    def preparation(self, store: Store | None) -> Callable[[Item], Entry]:
+        """Must pickle, and its repr must list all that its result depends on: it is part of the cache's key."""
+
+    @abstractmethod
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+        """Draws one training sample from an entry. Must pickle."""
+
+    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
+        require_column([item.case for item in items], balance_by)
+        return lambda among: balancing_weights([column_value(item.case, balance_by) for item in among])
+
+    @abstractmethod
+    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        """On the device: (the network's input, the loss's target, the network's further arguments...)."""
+
+    @abstractmethod
+    def loss(self) -> nn.Module:
+        """A mean over samples, so that it does not matter which process has which."""
+
+    @abstractmethod
+    def validation(self, items: Sequence[Item]) -> Procedure: ...
+
+    # Applying
+
+    def query(self, query: Query) -> Query:
+        """Adds what a layout must know of the model."""
+        return query
+
+    @abstractmethod
+    def inferer(self, settings: Settings | None = None) -> Callable:
+        """Without settings, the quick one for validation."""
+
+    @abstractmethod
+    def writer(self, collection: Collection, settings: Settings) -> Writer: ...
+
+    @abstractmethod
+    def evaluation(self, assignment: Assignment) -> Procedure: ...
+
+    @classmethod
+    @abstractmethod
+    def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
+        """Scores `settings.predictions`."""

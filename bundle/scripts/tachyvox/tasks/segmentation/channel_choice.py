@@ -1,0 +1,54 @@
+"""Chooses how each channel is normalized."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from tachyvox.case import Declared
+from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.recipe import Channel
+
+AIR_HU = (-3100, -900)  # scanners pad with down to -3024
+LEAST_WINDOW_HU = 200
+MASKED_BELOW_SHARE = 0.75
+
+
+def choose_channels(declared: Declared, scans: Sequence[ScanFindings]) -> tuple[Channel, ...]:
+    counts = Counter(scan.channels for scan in scans)
+    commonest = max(counts, key=lambda count: (counts[count], count))
+    names = declared.channels
+    if not names or (scans[0].picture and len(names) != commonest):
+        names = tuple("image" if commonest == 1 else f"image {index}" for index in range(commonest))
+    whole = [scan for scan in scans if scan.channels == len(names)] or scans
+    return tuple(_channel(name, index, whole, is_named=names is declared.channels) for index, name in enumerate(names))
+
+
+def _channel(name: str, index: int, scans: Sequence[ScanFindings], is_named: bool) -> Channel:
+    """nnU-Net's special names are honoured. A channel without a name is CT if it shows air in Hounsfield units."""
+    scans = [scan for scan in scans if index < scan.channels]
+    if name.lower() == "nonorm":
+        return Channel(name, "none")
+    if name.lower() in ("rescale_to_0_1", "rgb_to_0_1"):
+        return Channel(name, "rescale")
+    labelled = np.array([value for scan in scans for value in scan.intensities[index]])
+    if len(labelled) and (name.lower() == "ct" or (not is_named and _looks_like_ct(scans, index))):
+        return _ct_channel(name if is_named else "CT", labelled)
+    masked = scans and np.median([scan.filled_share for scan in scans]) < MASKED_BELOW_SHARE
+    return Channel(name, "zscore_nonzero" if masked else "zscore")
+
+
+def _looks_like_ct(scans: Sequence[ScanFindings], index: int) -> bool:
+    low, high = np.median([scan.ranges[index] for scan in scans], axis=0)
+    return bool(AIR_HU[0] <= low <= AIR_HU[1] and 100 < high < 35000)
+
+
+def _ct_channel(name: str, labelled: np.ndarray) -> Channel:
+    """A window around the labelled tissue, wide enough to show its surroundings even where that tissue is uniform."""
+    low, high = np.percentile(labelled, [0.5, 99.5])
+    margin = max(0, LEAST_WINDOW_HU - (high - low)) / 2
+    low, high = low - margin, high + margin
+    deviation = max(labelled.std(), (high - low) / 6)
+    return Channel(
+        name, "ct", (round(float(low), 1), round(float(high), 1)), *np.round([labelled.mean(), deviation], 1).tolist()
+    )

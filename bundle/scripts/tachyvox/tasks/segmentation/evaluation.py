@@ -1,0 +1,99 @@
+"""Scores segmentations on each scan's own grid, whether a model makes them now or files hold them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tachyvox.case import Case
+from tachyvox.data.entries import Entry, Item
+from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.errors import UserError
+from tachyvox.metrics.lesions import lesion_scores
+from tachyvox.metrics.overlap import overlap_scores
+from tachyvox.metrics.surface import surface_scores
+from tachyvox.report.scores import write_scores
+from tachyvox.settings import Settings
+from tachyvox.tasks.protocol import Assignment
+from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.masks import Masks
+from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.segmenter import Segmenter, read_aloud
+
+SUMMARISED = (
+    *("dice", "jaccard", "precision", "recall", "volume_difference", "hd95", "surface_dice"),
+    *("lesion_detection_rate", "lesion_false_discovery_rate"),
+)
+
+
+class Scoring(Procedure):
+    """Where a class has several raters, the first is the reference."""
+
+    title = "Evaluation"
+
+    def __init__(self, labels: Labels, assignment: Assignment) -> None:
+        self.labels, self.settings = labels, assignment.settings
+        self.items = [Item(case) for case in assignment.collection.cases]
+        self._ignore = (
+            labels.ignore if assignment.collection.declared.ignore is None else assignment.collection.declared.ignore
+        )
+
+    def checked(self, files: Sequence[np.ndarray], what: str) -> list[np.ndarray]:
+        expected = len(self.labels.classes) if self.labels.file_per_class else 1
+        if len(files) != expected:
+            raise UserError(f"{what} comes in {len(files)} file(s), but the model's classes need {expected}.")
+        if files[0].dtype.kind == "f":
+            if not self.labels.are_masks:
+                raise UserError(f"{what} holds fractions, which cannot stand for several classes.")
+        elif unknown := self.labels.unknown(set(np.unique(files[0][files[0] != 0]).tolist()) - {self._ignore}):
+            known = ", ".join(str(value) for one in self.labels.classes for value in one.values)
+            raise UserError(f"{what} holds the value(s) {unknown[:10]}, but the classes are {known}.")
+        return list(files)
+
+    def rows(
+        self, predicted: Callable[[int], np.ndarray], files: list[np.ndarray], spacing_mm: Sequence[float]
+    ) -> list[dict[str, Any]]:
+        counted = None if self._ignore is None else files[0] != self._ignore
+        rows = []
+        for index, reference in enumerate(self.labels.hard_planes(files)):
+            pair = [plane if counted is None else plane & counted for plane in (predicted(index), reference)]
+            one = self.labels.classes[index]
+            rows.append({"label": one.name, "label_value": one.written, **_scores(*pair, spacing_mm, self.settings)})
+        return rows
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        return write_scores([(item.case, rows) for item, rows in results], SUMMARISED, self.settings)
+
+
+class ModelScoring(Scoring):
+    def __init__(self, recipe: Recipe, assignment: Assignment) -> None:
+        super().__init__(recipe.labels, assignment)
+        self._segmenter = Segmenter(recipe, assignment.settings)
+
+    def load(self, item: Item) -> Entry:
+        case: Case = item.case
+        scan = read_aloud(case)
+        files = self.checked([raters[0] for raters in scan.labels], f"The label of {case.name}")
+        entry = self._segmenter.prepare(scan, case)
+        return Entry(entry.arrays, {**entry.meta, "reference": files})
+
+    def predict(self, entry: Entry, model: Model) -> tuple[Masks, dict[str, Any]]:
+        return self._segmenter.predict(entry, model).masks, entry.meta
+
+    def finish(self, item: Item, prediction: tuple[Masks, dict[str, Any]], is_padding: bool) -> list[dict[str, Any]]:
+        geometry, files = prediction[1]["geometry"], prediction[1]["reference"]
+        masks = self._segmenter.cleaned(prediction[0], geometry)
+        return self.rows(masks.plane, [file.transpose(geometry.axes) for file in files], geometry.spacing_mm)
+
+
+def _scores(
+    predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float], settings: Settings
+) -> dict[str, Any]:
+    empty = {(False, False): "both", (True, False): "reference", (False, True): "prediction", (True, True): ""}
+    return {
+        **overlap_scores(predicted, reference, math.prod(spacing_mm)),
+        **surface_scores(predicted, reference, spacing_mm, settings.tolerance_mm),
+        **lesion_scores(predicted, reference, settings.lesion_overlap),
+        "empty": empty[bool(predicted.any()), bool(reference.any())],
+    }

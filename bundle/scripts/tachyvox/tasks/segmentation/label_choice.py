@@ -1,0 +1,116 @@
+"""Chooses the classes from what a dataset declares and what its label files hold, and refuses what fits neither."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from tachyvox.case import Declared
+from tachyvox.errors import UserError, listing
+from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
+
+logger = logging.getLogger(__name__)
+
+Values = Sequence[Collection[int]]  # of one case: for each class's file
+
+OVERLAP_SHARE = 0.02  # below this, two classes only share a sloppy border
+FRACTION_MARGIN = 0.25
+MOST_PICTURE_CLASSES = 24
+MOST_UNDECLARED_CLASSES = 250
+
+
+def choose_labels(declared: Declared, findings: Mapping[str, ScanFindings], soft: bool) -> Labels:
+    values = [found.values for found in findings.values()]
+    if soft:
+        values = [[_soft_values(found, own) for own in found.values] for found in findings.values()]
+    else:
+        _refuse_fractions(declared, findings)
+    labels = classes_of(declared, values)
+    if soft:
+        return replace(labels, activation="relu", soft=True)
+    overlapping = labels.file_per_class and max(found.overlap_share for found in findings.values()) > OVERLAP_SHARE
+    return replace(labels, activation="sigmoid" if overlapping or declared.region_order else "softmax")
+
+
+def classes_of(declared: Declared, values: Sequence[Values]) -> Labels:
+    """Enough to score with: the classes may overlap."""
+    names = _suffix_names(declared.suffixes)
+    if len(names) > 1:
+        tops = [max((value for case in values for value in case[file]), default=1) for file in range(len(names))]
+        classes = [LabelClass(name, (top,), index) for index, (name, top) in enumerate(zip(names, tops), 1)]  # noqa: B905
+        return Labels(tuple(classes), "sigmoid", file_per_class=True)
+    if declared.labels:
+        written = declared.region_order or [own[0] for own in declared.labels.values()]
+        classes = [LabelClass(name, own, value) for (name, own), value in zip(declared.labels.items(), written)]  # noqa: B905
+        return Labels(tuple(classes), "sigmoid" if declared.region_order else "softmax", ignore=declared.ignore)
+    present = sorted({value for case in values for value in case[0]})
+    if not present:
+        raise UserError("Every label is empty, so there is no class to learn or to score.")
+    if set(present) == MASK_VALUES and all(len(case[0]) < 2 for case in values):
+        logger.warning("Some masks were saved with 1 and some with 255; they are taken as one class.")
+        return Labels((LabelClass(names[0] if names else "1", (1, 255), 1),))
+    single = names if names and len(present) == 1 else None
+    return Labels(tuple(LabelClass(single[0] if single else str(value), (value,), value) for value in present))
+
+
+def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
+    files = len(labels.classes) if labels.file_per_class else 1
+    if any(len(found.values) != files for found in findings.values()):
+        raise UserError(f"The plan expects {files} label file(s) for each case; check label_suffix.")
+    if labels.soft:
+        _check_fractions(labels, findings)
+    else:
+        _refuse_fractions(declared, findings)
+    known = {value for own in declared.labels.values() for value in own} | {declared.ignore}
+    problems = []
+    for name, found in findings.items():
+        strict = declared.labels and not labels.soft and not labels.file_per_class
+        if unknown := (strict and sorted(set(found.values[0]) - known)) or labels.unknown(found.values[0]):
+            problems.append(f"{name}: {', '.join(map(str, unknown[:10]))}")
+    if problems:
+        raise UserError(listing("These labels hold values that dataset.json, or the plan, does not declare:", problems))
+
+
+def _has_grey_levels(found: ScanFindings, values: Collection[int]) -> bool:
+    most = MOST_PICTURE_CLASSES if found.picture else MOST_UNDECLARED_CLASSES
+    return len(values) > most
+
+
+def _soft_values(found: ScanFindings, values: Collection[int]) -> Collection[int]:
+    if len(values) > MOST_PICTURE_CLASSES and max(values) <= 255:
+        return (255,)  # fractions, saved in 8 bits
+    return values or ((1,) if found.fractions else ())
+
+
+def _refuse_fractions(declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
+    fractional = [
+        name
+        for name, found in findings.items()
+        if found.fractions or (not declared.labels and any(_has_grey_levels(found, own) for own in found.values))
+    ]
+    if fractional:
+        heading = "These labels hold fractions or grey levels. Add --soft_labels true, or threshold them:"
+        raise UserError(listing(heading, fractional))
+
+
+def _check_fractions(labels: Labels, findings: Mapping[str, ScanFindings]) -> None:
+    ranges = {name: found.fractions for name, found in findings.items() if found.fractions}
+    if ranges and not labels.are_masks:
+        raise UserError(listing("Soft labels need a file per class, but other labels hold several classes:", ranges))
+    outside = {name: max(-low, high - 1) for name, (low, high) in ranges.items() if low < -1e-4 or high > 1 + 1e-4}
+    lines = {name: f"{name}: {ranges[name][0]:.3g} to {ranges[name][1]:.3g}" for name in outside}
+    if far := [lines[name] for name, excess in outside.items() if excess > FRACTION_MARGIN]:
+        raise UserError(listing("Soft labels must lie between 0 and 1:", far))
+    if outside:
+        logger.warning(listing("These soft labels reach a little outside 0 to 1, and are clipped:", lines.values()))
+
+
+def _suffix_names(suffixes: Sequence[Sequence[str]]) -> list[str]:
+    """`_seg-axon-manual` is axon, and `_label-SC_seg` is SC, unless two classes would then share a name."""
+    whole = [raters[0].lstrip("_") for raters in suffixes]
+    short = [
+        match[1] if (match := re.search(r"label-([^_]+)", name)) else re.sub(r"^seg-(?=.+-)|-manual$", "", name)
+        for name in whole
+    ]
+    return short if len(set(short)) == len(short) else whole

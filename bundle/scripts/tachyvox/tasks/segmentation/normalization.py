@@ -1,0 +1,42 @@
+"""Brings a channel's intensities near zero mean and unit deviation, before they are narrowed to half precision."""
+
+import numpy as np
+
+from tachyvox.tasks.segmentation.recipe import Channel
+
+CHUNK_VOXELS = 2**22
+GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
+    """A contiguous float32 copy. A constant image gives zeros."""
+    values = np.array(voxels, np.float32, order="C")
+    if channel.normalization == "none":
+        return values
+    zeros = values == 0 if channel.normalization == "zscore_nonzero" else None
+    if channel.normalization == "ct":
+        np.clip(values, *channel.clip, out=values)
+        offset, scale = channel.mean, channel.deviation
+    elif channel.normalization == "rescale":
+        offset, scale = float(values.min()), float(np.ptp(values))
+    else:
+        offset, scale = _mean_and_deviation(values if zeros is None or zeros.all() else values[~zeros])
+    values -= np.float32(offset)
+    values /= np.float32(scale or 1)
+    if zeros is not None:
+        values[zeros] = 0
+    return values
+
+
+def with_channels(picture: np.ndarray, channels: int) -> np.ndarray:
+    """A grey picture as a colour one, or the reverse. Any other stays as it is."""
+    if (len(picture), channels) == (3, 1):
+        return np.tensordot(GREY_WEIGHTS, picture, 1)[None]
+    return np.broadcast_to(picture, (3, *picture.shape[1:])) if (len(picture), channels) == (1, 3) else picture
+
+
+def _mean_and_deviation(values: np.ndarray) -> tuple[float, float]:
+    flat = values.reshape(-1)
+    mean = float(flat.mean(dtype=np.float64))
+    chunks = (flat[start : start + CHUNK_VOXELS].astype(np.float64) for start in range(0, len(flat), CHUNK_VOXELS))
+    return mean, float(np.sqrt(sum(np.square(chunk - mean).sum() for chunk in chunks) / len(flat)))

@@ -1,0 +1,90 @@
+"""The files that inference writes for a case."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tachyvox.case import Case, Collection
+from tachyvox.data.derivatives import derivative_path, describe_derivatives
+from tachyvox.data.entries import Entry
+from tachyvox.engine.inference import Writer
+from tachyvox.engine.procedure import Model
+from tachyvox.formats.images import is_picture, output_extension, write_image
+from tachyvox.settings import Settings
+from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.masks import Masks
+from tachyvox.tasks.segmentation.native import Prediction
+from tachyvox.tasks.segmentation.preparation import Geometry
+from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.segmenter import Segmenter, read_aloud
+
+
+@dataclass(frozen=True)
+class Output:
+    kind: Literal["dseg", "mask", "probseg", "uncertainty"]
+    index: int = 0  # the class of a mask or a probability map
+
+    def name(self, case: Case, labels: Labels, bids: bool) -> str:
+        """Below the output folder, without extension."""
+        label = labels.classes[self.index].name if self.kind in ("mask", "probseg") else None
+        if bids and self.kind == "uncertainty":
+            return str(derivative_path(case, "probseg", desc="uncertainty"))
+        if bids:
+            return str(derivative_path(case, self.kind, label))
+        if label is None:
+            return f"{case.name}_{'seg' if self.kind == 'dseg' else self.kind}"
+        return f"{case.name}_label-{re.sub(r'[^A-Za-z0-9+-]+', '-', label).strip('-') or self.index + 1}_{self.kind}"
+
+
+class SegmentationWriter(Writer):
+    def __init__(self, recipe: Recipe, collection: Collection, settings: Settings) -> None:
+        labels = self._labels = recipe.labels
+        self._segmenter, self._folder = Segmenter(recipe, settings), settings.output
+        self._bids = collection.layout == "bids"
+        self._soft = settings.probabilities or labels.soft
+        classes = range(len(labels.classes))
+        by_class = labels.file_per_class or (self._bids and labels.soft)
+        self._outputs = [
+            *([] if by_class and self._bids else [Output("dseg")]),
+            *(Output("mask", index) for index in classes if by_class),
+            *(Output("probseg", index) for index in classes if self._soft),
+            *([Output("uncertainty")] if settings.uncertainty else []),
+        ]
+
+    def begin(self) -> None:
+        if self._bids:
+            names = {one.written: one.name for one in self._labels.classes}
+            describe_derivatives(self._folder, names if Output("dseg") in self._outputs else {})
+
+    def paths(self, case: Case) -> list[Path]:
+        extension = output_extension(case.images[0])
+        return [self._folder / f"{output.name(case, self._labels, self._bids)}{extension}" for output in self._outputs]
+
+    def load(self, case: Case) -> Entry:
+        return self._segmenter.prepare(read_aloud(case, with_labels=False), case)
+
+    def predict(self, entry: Entry, model: Model) -> tuple[Prediction, Geometry]:
+        return self._segmenter.predict(entry, model, self._folder if self._soft else None), entry.meta["geometry"]
+
+    def write(self, case: Case, prediction: tuple[Prediction, Geometry]) -> None:
+        result, geometry = prediction
+        masks = self._segmenter.cleaned(result.masks, geometry)
+        for output, path in zip(self._outputs, self.paths(case), strict=True):
+            voxels = self._voxels(output, masks, result, is_picture(case.images[0]))
+            write_image(path, geometry.in_file_order(voxels), case.images[0])
+
+    def _voxels(self, output: Output, masks: Masks, result: Prediction, picture: bool) -> np.ndarray:
+        if output.kind == "dseg":
+            return masks.painted()
+        if output.kind == "mask":
+            on = min(self._labels.classes[output.index].values[0], 255) if picture else 1
+            return masks.plane(output.index) * np.uint8(on)
+        fractions = (
+            result.entropy
+            if result.probabilities is None or output.kind == "uncertainty"
+            else result.probabilities[output.index]
+        )
+        return np.asarray(fractions, np.float32)

@@ -1,0 +1,182 @@
+"""Makes a segmentation plan from the survey, for the kind of device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tachyvox.augment.recipe import Augmentation
+from tachyvox.errors import UserError
+from tachyvox.plan import Network, Plan, Training
+from tachyvox.planning import geometry
+from tachyvox.planning.brief import Brief, clamp
+from tachyvox.records import convert, to_plain
+from tachyvox.settings import SEGMENTATION, Settings
+from tachyvox.tasks.segmentation.architectures import Size, design, nearest_fitting_patch
+from tachyvox.tasks.segmentation.channel_choice import choose_channels
+from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.label_choice import choose_labels
+from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
+from tachyvox.tasks.segmentation.preparation import Preparation
+from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
+
+
+@dataclass(frozen=True)
+class Budget:
+    patch_voxels: float
+    patches_per_scan: float  # a larger scan is made coarser, so that a patch sees enough around it
+    batches: tuple[int, int]  # the least, which fills the device, and the most for small patches
+    size: Size
+    stages: int
+    steps: tuple[int, int]
+    learning_rate: float
+    augmentation: float  # a short run cannot learn as much variety as a long one
+    halve_first: bool = False
+
+
+GPU_3D = Budget(128 * 160 * 160, math.inf, (2, 16), Size(32, 320, 1), 6, (2000, 50_000), 1e-3, 1.0)
+GPU_2D = Budget(512 * 512, math.inf, (12, 64), Size(32, 512, 1), 7, (2000, 50_000), 1e-3, 1.0)
+BUDGETS = {
+    ("cpu", 3): Budget(48**3, 24, (2, 2), Size(16, 128, 1), 4, (500, 6000), 6e-3, 1.0, halve_first=True),
+    ("cpu", 2): Budget(128 * 128, 100, (4, 8), Size(24, 128, 1), 4, (500, 6000), 6e-3, 1.0, halve_first=True),
+    ("small gpu", 3): replace(GPU_3D, patch_voxels=96 * 112 * 112),
+    ("small gpu", 2): replace(GPU_2D, patch_voxels=384 * 384, batches=(8, 32)),
+    ("gpu", 3): GPU_3D,
+    ("gpu", 2): GPU_2D,
+    ("large gpu", 3): replace(GPU_3D, patch_voxels=192**3, size=Size(32, 320, 2)),
+    ("large gpu", 2): replace(GPU_2D, batches=(24, 64), size=Size(32, 512, 2)),
+}
+PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
+MOST_DATA_IN_BATCH = 0.05
+WEIGHT_DECAY = 0.05
+VALIDATION_OVERLAP = 0.25
+AXIS_NAMES = ("sagittal", "coronal", "axial")
+
+
+def make_plan(brief: Brief) -> Plan:
+    settings, scans = brief.settings, list(brief.train.values())
+    base = brief.base and convert(brief.base.recipe, Recipe, "recipe")
+    labels = choose_labels(brief.declared, {**brief.train, **brief.validation}, bool(settings.soft_labels))
+    slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
+    axes = list(working_axes(slice_axis)[slice_axis is not None :])
+    budget = BUDGETS[brief.device, len(axes)]
+    channels = base.channels if base else choose_channels(brief.declared, scans)
+
+    typical, spacing, shape = _choose_spacing(scans, axes, budget, settings.spacing or (base and base.spacing_mm))
+    wanted = settings.patch_size or (base and base.patch) or geometry.fitted_patch(shape, spacing, budget.patch_voxels)
+    network, patch = _choose_network(
+        brief, _per_axis(wanted, axes, "patch_size"), spacing, budget, len(channels), labels
+    )
+    mirror_axes = [axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes]
+    strength = budget.augmentation if settings.augmentation is None else settings.augmentation
+    recipe = Recipe(
+        slice_axis=slice_axis,
+        spacing_mm=tuple(spacing.tolist()),
+        patch=patch,
+        typical_spacing_mm=tuple(typical.tolist()) if scans[0].sized else None,
+        channels=channels,
+        labels=labels,
+        loss=settings.loss_name or ("adaptive_wing" if labels.soft else "dice_ce"),
+        foreground_share=0.33,
+        slice_filter=settings.slice_filter,
+        augmentation=_choose_augmentation(spacing, patch, mirror_axes).scaled(strength),
+    )
+    return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
+
+
+def slice_axis_number(settings: Settings) -> int | None:
+    axis = settings.slice_axis
+    return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
+
+
+def _choose_slice_axis(settings: Settings, scans: Sequence[ScanFindings]) -> int | None:
+    flat = [axis for axis in (2, 1, 0) if all(scan.shape[axis] == 1 for scan in scans)]
+    asked = slice_axis_number(settings)
+    if flat and (settings.spatial_dims == 3 or asked not in (None, *flat)):
+        raise UserError("These images are single slices; leave spatial_dims and slice_axis unset.")
+    if settings.spatial_dims == 3 and asked is not None:
+        raise UserError("slice_axis is for spatial_dims: 2.")
+    if flat or asked is not None:
+        return flat[0] if flat else asked
+    if settings.spatial_dims != 2:
+        return None
+    spacing = np.median([scan.spacing_mm for scan in scans], axis=0)
+    return int(spacing.argmax()) if spacing.max() > 1.5 * np.median(spacing) else 2
+
+
+def _choose_spacing(
+    scans: Sequence[ScanFindings], axes: list[int], budget: Budget, asked: Sequence[float] | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The scans' typical spacing, the one to train at, and a typical scan's shape at that."""
+    spacings = np.array([scan.spacing_mm for scan in scans])[:, axes]
+    shapes = np.array([scan.shape for scan in scans])[:, axes]
+    typical, extent_mm = geometry.typical_spacing(spacings, shapes), np.median(spacings * shapes, axis=0)
+    if asked:
+        spacing = np.array(_per_axis(asked, axes, "spacing"))
+    else:
+        most_voxels = budget.patches_per_scan * budget.patch_voxels
+        spacing = geometry.coarsened(typical, extent_mm, most_voxels, _thinnest_mm(scans)[axes])
+    typical, spacing = (np.array([float(f"{step:.5g}") for step in steps]) for steps in (typical, spacing))
+    return typical, spacing, np.maximum(extent_mm / spacing, 1)
+
+
+def _thinnest_mm(scans: Sequence[ScanFindings]) -> np.ndarray:
+    by_class: dict[tuple[int, int], list[tuple[float, ...]]] = {}
+    for scan in scans:
+        for one in scan.structures:
+            by_class.setdefault((one.file, one.value), []).append(one.thickness_mm)
+    return np.min([np.median(found, axis=0) for found in by_class.values()] or [np.zeros(3)], axis=0)
+
+
+def _per_axis(values: Sequence[float], axes: list[int], name: str) -> list[float]:
+    if len(values) not in (1, len(axes)):
+        raise UserError(f"{name} needs one value or {len(axes)}, as the model is {len(axes)}D; it has {len(values)}.")
+    return list(values) * (len(axes) // len(values))
+
+
+def _choose_network(
+    brief: Brief, patch: list[float], spacing: np.ndarray, budget: Budget, in_channels: int, labels: Labels
+) -> tuple[Network, tuple[int, ...]]:
+    is_asked = brief.settings.patch_size is not None
+    stages = geometry.stages(patch, spacing.tolist(), budget.stages, budget.halve_first, exact=is_asked)
+    name = brief.settings.architecture or "unet"
+    network = design(name, stages, budget.size, in_channels, labels.out_channels)
+    if brief.base is not None:
+        network = Network(
+            brief.base.network.name, {**brief.base.network.arguments, "out_channels": labels.out_channels}
+        )
+    network = brief.overridden(network)
+    if is_asked or brief.base is not None:
+        return network, tuple(map(int, patch))
+    rounded = geometry.rounded_to(patch, geometry.total_stride(stages).tolist())
+    return network, nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
+
+
+def _choose_augmentation(spacing: np.ndarray, patch: Sequence[int], mirror_axes: list[int]) -> Augmentation:
+    """Thick slices, or a patch that is a slab, are rotated only within their plane."""
+    if len(patch) == 2:
+        return Augmentation(rotation_degrees=(180 if len(mirror_axes) == 2 else 20,), mirror_axes=tuple(mirror_axes))
+    extent_mm = spacing * patch
+    thin = [axis for axis in range(3) if extent_mm[axis] * geometry.ANISOTROPY < np.median(extent_mm)]
+    flat = geometry.coarse_axes(spacing.tolist())
+    unmixed = {*flat, *thin}
+    degrees = tuple(20 if unmixed <= {axis} else 0 for axis in range(3))
+    return Augmentation(rotation_degrees=degrees, mirror_axes=tuple(mirror_axes), flat_axes=flat)
+
+
+def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
+    preparation, patch_voxels = Preparation.of(recipe), math.prod(recipe.patch)
+    train, validation = (
+        [preparation.prepared_shape(scan.shape, scan) for scan in part.values()]
+        for part in (brief.train, brief.validation)
+    )
+    patches = sum(max(1, math.prod(shape) / patch_voxels) for shape in train)
+    room = budget.batches[0] * budget.patch_voxels / patch_voxels
+    batch = int(clamp(min(room, MOST_DATA_IN_BATCH * patches), (min(budget.batches[0], 4), budget.batches[1])))
+    steps = clamp(patches * PASSES_OVER_DATA[brief.device] / batch, budget.steps)
+    window = np.array(recipe.window)
+    stride = np.maximum(window * (1 - VALIDATION_OVERLAP), 1)
+    windows = sum(np.prod(np.ceil(np.maximum(np.subtract(shape, window), 0) / stride) + 1) for shape in validation)
+    return brief.training(batch, steps * batch, float(windows) / 3, budget.learning_rate, WEIGHT_DECAY)

@@ -1,0 +1,110 @@
+"""Finds and scores predictions that are already on disk, from any tool."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from tachyvox.case import Case, Collection, Source
+from tachyvox.data.entries import Entry, Item
+from tachyvox.data.prefetch import divide
+from tachyvox.engine.procedure import Model
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.images import image_stem
+from tachyvox.formats.listing import find_images
+from tachyvox.tasks.protocol import Assignment
+from tachyvox.tasks.segmentation.evaluation import Scoring
+from tachyvox.tasks.segmentation.label_choice import classes_of
+from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.outputs import Output
+from tachyvox.tasks.segmentation.scans import label_values
+from tachyvox.tasks.segmentation.segmenter import cleanup_of, read_aloud
+
+SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentation", "_dseg")
+
+
+class FileScoring(Scoring):
+    def __init__(self, assignment: Assignment, labels: Labels | None) -> None:
+        """Without `labels`, the classes are those of the dataset."""
+        collection, group = assignment.collection, assignment.group
+        named = labels or classes_of(collection.declared, [[(1,)] * len(collection.cases[0].labels)])
+        self._files = group.by_lead(lambda: _find_predictions(assignment, named))
+        if labels is None and not named.file_per_class and not collection.declared.labels:
+            sources = [source for case in collection.cases for source in (case.labels[0][0], *self._files[case.name])]
+            values = divide(label_values, sources, group, "Reading the labels")
+            named = classes_of(collection.declared, [[own] for own in values])
+        super().__init__(labels or named, assignment)
+
+    def load(self, item: Item) -> Entry:
+        case, own = item.case, self._files[item.case.name]
+        references = tuple(raters[:1] for raters in case.labels)
+        scan = read_aloud(replace(case, images=case.images[:1], labels=(*references, *((file,) for file in own))))
+        files = [raters[0] for raters in scan.labels]
+        reference = self.checked(files[: len(references)], f"The label of {case.name}")
+        return Entry({}, {"reference": reference, "predicted": files[len(references) :], "spacing": scan.spacing_mm})
+
+    def predict(self, entry: Entry, model: Model) -> dict[str, Any]:
+        return entry.meta
+
+    def finish(self, item: Item, prediction: dict[str, Any], is_padding: bool) -> list[dict[str, Any]]:
+        files, spacing_mm = prediction["predicted"], prediction["spacing"]
+        if self.labels.file_per_class and len(files) == 1:  # one map, with the classes numbered from 1
+            if files[0].dtype.kind == "f" or files[0].max() > len(self.labels.classes):
+                raise UserError(
+                    f"The prediction of {item.case.name} must number its classes from 1, or be a file each."
+                )
+            files = [files[0] == one.written for one in self.labels.classes]
+        if self.settings.threshold:
+            files = [
+                (file >= self.settings.threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files
+            ]
+        planes = self.labels.hard_planes(self.checked(files, f"The prediction of {item.case.name}"))
+        cleanup = cleanup_of(self.settings)
+        return self.rows(
+            lambda _: cleanup.mask(next(planes), math.prod(spacing_mm)), prediction["reference"], spacing_mm
+        )
+
+
+def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[Source]]:
+    folder, collection = assignment.settings.predictions, assignment.collection
+    if folder is None or not folder.exists():
+        raise UserError(f"predictions: {folder} does not exist.")
+    files = find_images(folder)
+    index = {**_by_base_name(files, collection), **files}
+    found = {case.name: _files_of(case, labels, collection, index) for case in collection.cases}
+    if missing := [name for name, own in found.items() if not own]:
+        heading = f"{folder} has no prediction for these cases (looked for NAME, NAME_seg, NAME_pred and the like):"
+        raise UserError(listing(heading, missing))
+    return found
+
+
+def _by_base_name(files: Mapping[str, Source], collection: Collection) -> dict[str, Source]:
+    """Other tools flatten or add folders. A base name stands for a file only where neither side has it twice."""
+    case_names = [PurePosixPath(case.name).name for case in collection.cases]
+    if len(set(case_names)) < len(case_names):
+        return {}
+    owners: dict[str, list[Source]] = {}
+    for name, source in files.items():
+        owners.setdefault(PurePosixPath(name).name, []).append(source)
+    return {name: sources[0] for name, sources in owners.items() if len(sources) == 1}
+
+
+def _files_of(case: Case, labels: Labels, collection: Collection, index: Mapping[str, Source]) -> list[Source]:
+    bids, classes = collection.layout == "bids", range(len(labels.classes))
+    choices = []
+    if labels.are_masks:
+        choices.append([Output("mask", k).name(case, labels, bids) for k in classes])
+        choices.append([f"{case.name}_class-{k}_pred" for k in classes])
+    choices.append([Output("dseg").name(case, labels, bids)])
+    choices.append(
+        [str(PurePosixPath(case.name).with_name(image_stem(raters[0].path) or "_")) for raters in case.labels]
+    )
+    choices += [[case.name + suffix] for suffix in SUFFIXES]
+    for names in choices:
+        sources = [index.get(name) or index.get(PurePosixPath(name).name) for name in names]
+        if all(source is not None and source.path != case.images[0].path for source in sources):
+            return [source for source in sources if source is not None]
+    return []

@@ -1,0 +1,56 @@
+"""Segmentation's part of a plan."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tachyvox.augment.recipe import Augmentation
+from tachyvox.errors import UserError
+from tachyvox.records import Count, Fraction, Positive
+from tachyvox.settings import SliceFilter
+from tachyvox.tasks.segmentation.labels import Labels
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str
+    normalization: Literal["zscore", "zscore_nonzero", "ct", "rescale", "none"]
+    clip: tuple[float, ...] = ()  # for ct, as are the next two
+    mean: float = 0.0
+    deviation: Positive = 1.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Axes are in RAS order; in 2D, the two other than `slice_axis`. A picture's are its rows and columns."""
+
+    slice_axis: Literal[0, 1, 2] | None
+    spacing_mm: tuple[Positive, ...]
+    patch: tuple[Count, ...]
+    typical_spacing_mm: tuple[Positive, ...] | None  # of the training scans; None for pictures without a pixel size
+    channels: tuple[Channel, ...]
+    labels: Labels
+    loss: str
+    foreground_share: Fraction  # of the patches, which are placed on a label
+    slice_filter: SliceFilter
+    augmentation: Augmentation
+
+    def __post_init__(self) -> None:
+        if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:
+            raise UserError(f"The plan's spacing_mm and patch each need {self.spatial_dims} values.")
+        if any(channel.normalization == "ct" and len(channel.clip) != 2 for channel in self.channels):
+            raise UserError("The plan's ct channels need clip: [lowest, highest].")
+        self.augmentation.check_dimensions(self.spatial_dims)
+
+    @property
+    def spatial_dims(self) -> int:
+        return 3 if self.slice_axis is None else 2
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        """The patch with three axes, in the working order."""
+        return (1, *self.patch)[-3:]
+
+
+def working_axes(slice_axis: int | None) -> tuple[int, ...]:
+    """RAS, with the slice axis first: a slice is then one piece of the cache's file."""
+    return (0, 1, 2) if slice_axis is None else (slice_axis, *(axis for axis in range(3) if axis != slice_axis))

@@ -1,0 +1,64 @@
+"""Brings images and labels to another shape. The outer faces of the volume stay where they are."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch.nn import functional
+
+
+def resize(values: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[int]) -> np.ndarray:
+    """Float32 in and out. Linear, averaging where it shrinks; nearest along `stepwise_axes`."""
+    tensor = torch.from_numpy(_nearest(values, shape, stepwise_axes))
+    for axis in sorted(range(3), key=lambda axis: shape[axis] / tensor.shape[axis]):  # shrinking first is least work
+        size, before = shape[axis], tensor.shape
+        if size == before[axis]:
+            continue
+        if axis == 2:
+            flat, target = tensor.reshape(1, 1, -1, before[2]), (before[0] * before[1], size)
+        else:
+            flat = tensor.reshape(1, before[:axis].numel(), before[axis], -1)
+            target = (size, flat.shape[3])
+        resized = functional.interpolate(flat, target, mode="bilinear", antialias=True)
+        tensor = resized.reshape(*before[:axis], size, *before[axis + 1 :])
+    return tensor.numpy()
+
+
+def resize_indices(indices: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[int]) -> np.ndarray:
+    """Each voxel takes the class that covers most of it. A class costs only the box around it."""
+    indices = _nearest(indices, shape, stepwise_axes)
+    if indices.shape == tuple(shape):
+        return indices
+    scale = np.divide(indices.shape, shape)
+    result, best, taken = np.zeros(shape, indices.dtype), np.zeros(shape, np.float16), np.zeros(shape, np.float16)
+    for index, box in enumerate(ndimage.find_objects(indices), 1):
+        if box is None:
+            continue
+        low = np.maximum([axis.start - 1 for axis in box], 0)
+        high = np.minimum([axis.stop + 1 for axis in box], indices.shape)
+        start, stop = np.floor(low / scale).astype(int), np.minimum(np.ceil(high / scale).astype(int), shape)
+        cover = ndimage.affine_transform(
+            (indices[tuple(map(slice, low, high))] == index).view(np.uint8),
+            np.diag(scale),
+            (start + 0.5) * scale - 0.5 - low,
+            tuple(stop - start),
+            np.float32,
+            order=1,
+            mode="nearest",
+        )
+        region = tuple(map(slice, start, stop))
+        result[region][cover > best[region]] = index
+        best[region] = np.maximum(best[region], cover)
+        taken[region] += cover
+    for row in range(len(result)):
+        result[row][best[row].astype(np.float32) + taken[row] < 1] = 0  # the background covers more
+    return result
+
+
+def _nearest(values: np.ndarray, shape: Sequence[int], axes: Collection[int]) -> np.ndarray:
+    for axis in axes:
+        if values.shape[axis] != shape[axis]:
+            centres = (np.arange(shape[axis]) + 0.5) * values.shape[axis] / shape[axis]
+            values = values.take(centres.astype(int), axis)
+    return values

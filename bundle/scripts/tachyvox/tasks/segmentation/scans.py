@@ -1,0 +1,163 @@
+"""Reads a case onto one grid: its first image's, turned to RAS order, so that storage order never matters."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+from nibabel.affines import apply_affine
+from nibabel.orientations import apply_orientation, io_orientation
+from scipy import ndimage
+
+from tachyvox.case import Case, Source
+from tachyvox.data.entries import Entry
+from tachyvox.errors import UserError
+from tachyvox.formats.images import read_image, read_labels
+from tachyvox.formats.volume import Volume
+
+SAME_GRID_VOXELS = 0.05
+SAME_AFFINE = 1.5e-3
+WHOLE_NUMBER = 0.01
+MOST_LOST_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Scan:
+    image: np.ndarray  # (channels, x, y, z), finite
+    labels: list[list[np.ndarray]]  # [class][rater]: integers, or float32 where a file holds fractions
+    spacing_mm: list[float]
+    orientation: list[list[float]]  # nibabel's, from the file's axes to RAS
+    picture: bool
+    sized: bool  # False for a picture whose pixel size nobody gave
+    notes: list[str]
+
+    def to_entry(self) -> Entry:
+        labels = {f"{k} {rater}": array for k, raters in enumerate(self.labels) for rater, array in enumerate(raters)}
+        meta = {**vars(self), "image": None, "labels": [len(raters) for raters in self.labels]}
+        return Entry({"image": self.image, **labels}, meta)
+
+    @staticmethod
+    def from_entry(entry: Entry) -> "Scan":
+        labels = [[entry.arrays[f"{k} {rater}"] for rater in range(n)] for k, n in enumerate(entry.meta["labels"])]
+        return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels})
+
+
+def read_scan(case: Case) -> Scan:
+    if not case.images:
+        raise UserError(f"{case.name} lacks its first channel.")
+    notes: list[str] = []
+    first = _finite(read_image(case.images[0]), case.images[0], notes)
+    orientation = io_orientation(first.affine)
+
+    def on_grid(volume: Volume, source: Source, is_label: bool) -> list[np.ndarray]:
+        aligned = _aligned(volume, first, source, is_label, notes)
+        return [apply_orientation(channel, orientation) for channel in aligned]
+
+    channels = on_grid(first, case.images[0], False)
+    for source in case.images[1:]:
+        channels += on_grid(_finite(read_image(source), source, notes), source, False)
+    if first.picture and len(case.images) == 1 and all(np.array_equal(channels[0], other) for other in channels[1:]):
+        channels = channels[:1]  # grey, saved as colour
+    image = np.empty((len(channels), *channels[0].shape), np.result_type(*channels))
+    for index, channel in enumerate(channels):
+        image[index] = channel
+    labels = [
+        [np.ascontiguousarray(on_grid(_label_volume(source, notes), source, True)[0]) for source in raters]
+        for raters in case.labels
+    ]
+    spacing = [float(f"{first.spacing_mm[axis]:.6g}") for axis in np.argsort(orientation[:, 0])]
+    sized = not first.picture or case.images[0].pixel_size_mm is not None
+    return Scan(image, labels, spacing, orientation.tolist(), first.picture, sized, notes)
+
+
+def label_values(source: Source) -> tuple[int, ...]:
+    """The whole values other than 0 in a label file; fractions count as the value 1."""
+    voxels = _label_volume(source, []).voxels
+    return (1,) if voxels.dtype.kind == "f" else tuple(np.unique(voxels[voxels != 0]).tolist())
+
+
+def _finite(volume: Volume, source: Source, notes: list[str]) -> Volume:
+    voxels = volume.voxels
+    if voxels.dtype.kind == "f" and not np.isfinite([voxels.min(), voxels.max()]).all():
+        finite = np.isfinite(voxels)
+        notes.append(f"{source.path} has {(~finite).sum()} NaN or infinite voxels; they are taken as background.")
+        lowest = voxels[finite].min(initial=0)
+        voxels = np.where(finite, voxels, lowest)
+    if voxels.min() == voxels.max():
+        notes.append(f"{source.path} is constant: every voxel is {voxels.flat[0]}.")
+    return replace(volume, voxels=voxels)
+
+
+def _label_volume(source: Source, notes: list[str]) -> Volume:
+    volume = read_labels(source)
+    voxels = volume.voxels
+    if voxels.dtype.kind == "f":
+        if not np.isfinite([voxels.min(), voxels.max()]).all():
+            notes.append(f"{source.path} has NaN or infinite voxels; they are taken as background.")
+            voxels = np.nan_to_num(voxels, posinf=0, neginf=0)
+        whole = np.rint(voxels)
+        if np.abs(voxels - whole).max() > WHOLE_NUMBER:
+            return replace(volume, voxels=voxels.astype(np.float32, copy=False))
+        voxels = whole
+    narrowest = np.promote_types(np.min_scalar_type(int(voxels.min())), np.min_scalar_type(int(voxels.max())))
+    if narrowest.kind not in "iu":
+        raise UserError(f"{source.path} holds values up to {voxels.max():g}, which are no labels.")
+    return replace(volume, voxels=voxels.astype(narrowest, copy=False))
+
+
+def _aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes: list[str]) -> np.ndarray:
+    to_own = _picture_map(volume, grid, source) if volume.picture or grid.picture else _volume_map(volume, grid)
+    if to_own is None:
+        return volume.voxels
+    lost = _share_outside(volume, grid, to_own, is_label)
+    if lost == 1 or (is_label and lost > MOST_LOST_SHARE and volume.shape == grid.shape):
+        raise UserError(
+            f"{source.path} does not overlap its image in space ({lost:.0%} of it lies outside). "
+            "If it was saved without the image's header, copy the header over."
+        )
+    outside = f"; {lost:.0%} of its labels lie outside the image" if is_label and lost > 0.005 else ""
+    notes.append(f"{source.path} is on another grid than its image, and was brought to the image's{outside}.")
+    stepwise = is_label and volume.voxels.dtype.kind != "f"
+    return np.stack(
+        [
+            ndimage.affine_transform(
+                channel,
+                to_own,
+                output_shape=grid.shape,
+                output=channel.dtype if stepwise else np.float32,
+                order=0 if stepwise else 1,
+                mode="grid-constant",
+            )
+            for channel in volume.voxels
+        ]
+    )
+
+
+def _volume_map(volume: Volume, grid: Volume) -> np.ndarray | None:
+    """From the grid's voxel indices to the volume's; None if they are the same up to rounding."""
+    to_own = np.linalg.solve(volume.affine, grid.affine)
+    corners = np.array(list(itertools.product(*((0, size - 1) for size in grid.shape))))
+    coincide = np.abs(apply_affine(to_own, corners) - corners).max() < SAME_GRID_VOXELS
+    rounded = np.abs(volume.affine - grid.affine).max() < SAME_AFFINE * min(1, 10 * min(grid.spacing_mm))
+    return None if volume.shape == grid.shape and (coincide or rounded) else to_own
+
+
+def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | None:
+    if volume.shape == grid.shape:
+        return None
+    scale = np.divide(volume.shape, grid.shape)
+    if scale[2] != 1 or abs(scale[0] / scale[1] - 1) > 0.01:
+        raise UserError(f"{source.path} has the shape {volume.shape[:2]}, but its image has {grid.shape[:2]}.")
+    to_own = np.diag([*scale, 1])
+    to_own[:3, 3] = (scale - 1) / 2
+    return to_own
+
+
+def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
+    """Of the labelled voxels, or of the whole volume when there are none."""
+    flat = np.flatnonzero(volume.voxels[0]) if is_label else np.empty(0, int)
+    count = len(flat) or volume.voxels[0].size
+    picks = np.random.default_rng(0).integers(count, size=20_000)
+    points = np.transpose(np.unravel_index(flat[picks] if len(flat) else picks, volume.shape))
+    on_grid = apply_affine(np.linalg.inv(to_own), points)
+    reach = 0.5 * np.maximum(1, np.abs(np.linalg.inv(to_own)[:3, :3]).sum(axis=1))  # a voxel's own half-width
+    return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())

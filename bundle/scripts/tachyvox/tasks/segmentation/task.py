@@ -1,0 +1,186 @@
+"""Segmentation, as the workflows see it."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from tachyvox.augment.apply import augment
+from tachyvox.case import Case, Collection, Query
+from tachyvox.data.entries import Item
+from tachyvox.data.loading import Cut
+from tachyvox.data.sampling import Weigh
+from tachyvox.data.store import Store
+from tachyvox.engine.inference import Writer
+from tachyvox.engine.procedure import Procedure
+from tachyvox.errors import UserError, listing
+from tachyvox.networks.losses import SegmentationLoss
+from tachyvox.plan import Plan
+from tachyvox.planning.brief import Brief
+from tachyvox.planning.survey import Surveyor
+from tachyvox.records import convert
+from tachyvox.settings import Settings
+from tachyvox.tasks.protocol import Assignment, Task
+from tachyvox.tasks.segmentation import planner
+from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
+from tachyvox.tasks.segmentation.evaluation import ModelScoring
+from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor
+from tachyvox.tasks.segmentation.label_choice import check_labels
+from tachyvox.tasks.segmentation.outputs import SegmentationWriter
+from tachyvox.tasks.segmentation.patches import PatchCutter
+from tachyvox.tasks.segmentation.prediction_files import FileScoring
+from tachyvox.tasks.segmentation.preparation import Preparation
+from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.validation import Validation
+from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
+
+logger = logging.getLogger(__name__)
+
+
+class Segmentation(Task):
+    key_score = "dice"
+    architectures = ARCHITECTURES
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
+
+    @classmethod
+    def surveyor(cls, store: Store | None) -> Surveyor:
+        return ScanSurveyor(store)
+
+    @classmethod
+    def make_plan(cls, brief: Brief) -> Plan:
+        _require_one_kind({**brief.train, **brief.validation})
+        return planner.make_plan(brief)
+
+    def check(self, brief: Brief) -> None:
+        recipe, findings = self.recipe, {**brief.train, **brief.validation}
+        _require_one_kind(findings)
+        self._check_scans(findings)
+        self._check_settings(brief.settings)
+        check_labels(recipe.labels, brief.declared, findings)
+        self.loss()
+        if reason := misfit(self.plan.network, recipe.patch, len(recipe.channels), recipe.labels.out_channels):
+            raise UserError(
+                f"The network '{self.plan.network.name}' does not fit patches of {_times(recipe.patch)} with "
+                f"{len(recipe.channels)} channel(s) in and {recipe.labels.out_channels} out: {reason}"
+            )
+
+    def describe(self) -> list[str]:
+        recipe, labels = self.recipe, self.recipe.labels
+        slices = "3D" if recipe.slice_axis is None else f"2D, on {planner.AXIS_NAMES[recipe.slice_axis]} slices"
+        kind = "soft" if labels.soft else "exclusive" if labels.exclusive else "overlapping"
+        unit = "mm" if recipe.typical_spacing_mm else "of the pictures' pixels"
+        return [
+            f"{slices}; patches of {_times(recipe.patch)} at a spacing of {_times(recipe.spacing_mm)} {unit}",
+            "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
+            f"{kind} classes: {', '.join(one.name for one in labels.classes)}; loss {recipe.loss}",
+            f"mirrored axes: {', '.join(map(str, recipe.augmentation.mirror_axes)) or 'none'}",
+        ]
+
+    def classes(self) -> Any:
+        return [one.name for one in self.recipe.labels.classes], self.recipe.labels.exclusive
+
+    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
+        preparation = Preparation.of(self.recipe)
+        items = [Item(case, None, findings[case.name], preparation.entry_bytes(findings[case.name])) for case in cases]
+        if training and self.recipe.spatial_dims == 2 and self.recipe.slice_filter in ("empty_mask", "absent_class"):
+            return [item for item in items if item.findings.structures]
+        return items
+
+    def preparation(self, store: Store | None) -> Preparation:
+        return Preparation.of(self.recipe, store)
+
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+        return PatchCutter(self.recipe, 0.5 / _labelled_weight(items) if balance_by == "label" else None)
+
+    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
+        return _weigh_by_label if balance_by == "label" else super().weigh(items, balance_by)
+
+    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        image, label = augment(batch["image"], batch["label"], batch["augmentation"], self.recipe.patch)
+        return image, label.float()
+
+    def loss(self) -> nn.Module:
+        labels = self.recipe.labels
+        return SegmentationLoss(self.recipe.loss, labels.activation, labels.ignore is not None)
+
+    def validation(self, items: Sequence[Item]) -> Procedure:
+        return Validation(self.recipe, items)
+
+    def query(self, query: Query) -> Query:
+        return replace(query, channels=len(self.recipe.channels))
+
+    def inferer(self, settings: Settings | None = None) -> Callable:
+        return SlidingWindowInferer(self.recipe.window, settings.overlap if settings else planner.VALIDATION_OVERLAP)
+
+    def writer(self, collection: Collection, settings: Settings) -> Writer:
+        return SegmentationWriter(self.recipe, collection, settings)
+
+    def evaluation(self, assignment: Assignment) -> Procedure:
+        return ModelScoring(self.recipe, assignment)
+
+    @classmethod
+    def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
+        return FileScoring(assignment, plan and cls(plan).recipe.labels)
+
+    def _check_scans(self, findings: Mapping[str, ScanFindings]) -> None:
+        expected, preparation = len(self.recipe.channels), Preparation.of(self.recipe)
+        odd = [
+            f"{name}: {found.channels}"
+            for name, found in findings.items()
+            if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
+        ]
+        if odd:
+            raise UserError(listing(f"The plan takes {expected} channel(s), but these cases have other numbers:", odd))
+        for name, found in findings.items():
+            preparation.require_sane(name, preparation.prepared_shape(found.shape, found), found.spacing_mm)
+
+    def _check_settings(self, settings: Settings) -> None:
+        """A plan that was given, or a model to fine-tune, has already settled these."""
+        recipe = self.recipe
+        pairs: dict[str, tuple[Any, Any]] = {
+            "spatial_dims": (settings.spatial_dims, recipe.spatial_dims),
+            "slice_axis": (planner.slice_axis_number(settings), recipe.slice_axis),
+            "soft_labels": (settings.soft_labels, recipe.labels.soft),
+            "architecture": (settings.architecture, self.plan.network.name),
+            "loss_name": (settings.loss_name, recipe.loss),
+            "slice_filter": (settings.given().get("slice_filter"), recipe.slice_filter),
+            "spacing": (settings.spacing, recipe.spacing_mm),
+            "patch_size": (settings.patch_size, recipe.patch),
+        }
+        for name, (asked, planned) in pairs.items():
+            if asked is not None and not _agree(asked, planned):
+                raise UserError(f"{name} is {asked}, but the plan has {planned}. Leave it out, or edit the plan.")
+
+
+def _agree(asked: Any, planned: Any) -> bool:
+    if isinstance(asked, tuple):
+        return len(asked) in (1, len(planned)) and bool(np.allclose(asked, planned, rtol=1e-4, atol=0))
+    return bool(asked == planned)
+
+
+def _require_one_kind(findings: Mapping[str, ScanFindings]) -> None:
+    kinds = {(found.picture, found.sized): name for name, found in findings.items()}
+    if len(kinds) > 1:
+        examples = " and ".join(kinds.values())
+        raise UserError(f"The data mixes volumes, pictures, or pictures with a pixel size, such as {examples}.")
+
+
+def _labelled_weight(items: Sequence[Item]) -> float:
+    """The share of samples from cases with labels: at least the half that is to show a label."""
+    return max(0.5, sum(bool(item.findings.structures) for item in items) / len(items))
+
+
+def _weigh_by_label(items: Sequence[Item]) -> list[float]:
+    labelled = [bool(item.findings.structures) for item in items]
+    weight, count = _labelled_weight(items), sum(labelled)
+    return [weight / count if has_labels else (1 - weight) / (len(items) - count) for has_labels in labelled]
+
+
+def _times(values: Sequence[float]) -> str:
+    return "×".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)

@@ -1,0 +1,94 @@
+"""Sliding-window inference that hands over each row of the volume as soon as no later window touches it.
+
+MONAI's inferer holds every class's probability for the whole volume, which for a large CT is many gigabytes.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.inferers import Inferer
+from torch.nn import functional
+
+BATCH_VOXELS = {"cpu": 2**18, "cuda": 2**22}
+FULL_PRECISION_BYTES = 2**30
+SLAB_VOXELS = 2**20
+
+
+class SlidingWindowInferer(Inferer):
+    def __init__(self, roi_size: Sequence[int], overlap: float = 0.5) -> None:
+        self.roi_size, self.overlap = tuple(roi_size), float(overlap)
+
+    def __call__(self, inputs: torch.Tensor, network: Callable, *args: Any, **kwargs: Any) -> Iterator[torch.Tensor]:
+        """From (1, channels, x, y, z), the blended output in order, as slabs of (classes, some rows, y, z)."""
+        shape = inputs.shape[2:]
+        before = [max(0, window - size) // 2 for window, size in zip(self.roi_size, shape, strict=True)]
+        after = [max(0, window - size) - pad for window, size, pad in zip(self.roi_size, shape, before, strict=True)]
+        if any(after):
+            inputs = functional.pad(inputs, [pad for axis in (2, 1, 0) for pad in (before[axis], after[axis])])
+        row = -before[0]
+        for slab in self._blend(inputs[0], network):
+            rows = slice(max(0, -row), max(0, shape[0] - row))
+            kept = slab[:, rows, before[1] : before[1] + shape[1], before[2] : before[2] + shape[2]]
+            row += slab.shape[1]
+            if kept.numel():
+                yield kept
+
+    def _blend(self, volume: torch.Tensor, network: Callable) -> Iterator[torch.Tensor]:
+        """The rows under way are a ring, one window deep."""
+        shape, depth = volume.shape[1:], self.roi_size[0]
+        weights = [
+            self._weights(size, window, volume.device) for size, window in zip(shape, self.roi_size, strict=True)
+        ]
+        ring, done = None, 0
+        for (x, y, z), output in self._outputs(volume, network, list(itertools.product(*weights))):
+            if ring is None:
+                ring = _ring((len(output), depth, *shape[1:]), output.device)
+            yield from _drain(ring, done, x)
+            done = x
+            weighted = output * (weights[0][x][:, None, None] * weights[1][y][:, None] * weights[2][z])
+            region = ring[:, :, y : y + self.roi_size[1], z : z + self.roi_size[2]]
+            turn, weighted = x % depth, weighted.to(ring.device)
+            region[:, turn:] += weighted[:, : depth - turn]
+            region[:, :turn] += weighted[:, depth - turn :]
+        assert ring is not None
+        yield from _drain(ring, done, shape[0])
+
+    def _outputs(
+        self, volume: torch.Tensor, network: Callable, starts: list[tuple[int, ...]]
+    ) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
+        size = max(1, BATCH_VOXELS[volume.device.type] // math.prod(self.roi_size))
+        for first in range(0, len(starts), size):
+            batch = starts[first : first + size]
+            windows = [volume[(..., *map(slice, start, np.add(start, self.roi_size)))] for start in batch]
+            yield from zip(batch, network(torch.stack(windows).float()), strict=True)
+
+    def _weights(self, size: int, window: int, device: torch.device) -> dict[int, torch.Tensor]:
+        """For each start along one axis, a Gaussian divided by the sum of all. A window's weight is their product."""
+        count = math.ceil((size - window) / max(1, window * (1 - self.overlap))) + 1
+        starts = np.linspace(0, size - window, count).round().astype(int).tolist()
+        gaussian = torch.exp(-0.5 * ((torch.arange(window) - (window - 1) / 2) / (window / 8)) ** 2)
+        total = torch.zeros(size)
+        for start in starts:
+            total[start : start + window] += gaussian
+        return {start: (gaussian / total[start : start + window]).to(device) for start in starts}
+
+
+def _ring(shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    dtype = torch.float32 if 4 * math.prod(shape) <= FULL_PRECISION_BYTES else torch.float16
+    crowds_gpu = (
+        device.type == "cuda" and 2 * math.prod(shape) > torch.cuda.get_device_properties(device).total_memory / 3
+    )
+    return torch.zeros(shape, dtype=dtype, device="cpu" if crowds_gpu else device)
+
+
+def _drain(ring: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
+    depth, most = ring.shape[1], max(1, SLAB_VOXELS // ring[0, 0].numel())
+    while start < stop:
+        rows = ring[:, start % depth : start % depth + min(most, stop - start)]
+        yield rows.to(torch.float32, copy=True)
+        rows.zero_()
+        start += rows.shape[1]
