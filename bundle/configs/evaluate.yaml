@@ -1,0 +1,101 @@
+# python -m monai.bundle run evaluation --config_file evaluate.yaml --model RUN --dataset_dir TEST --output_dir SCORES
+
+# Settings. `--help` explains each; null leaves the choice to the model's plan.
+dataset_dir: null
+output_dir: null
+model: null
+task: auto
+amp: true
+gpu_ids: null
+num_workers: auto
+
+# For segmentation.
+contrasts: null
+multichannel: null
+label_suffix: null
+threshold: null
+keep_largest: null
+fill_holes: null
+remove_small_mm3: null
+overlap: 0.5
+mirror: false
+tolerance_mm: 1.0
+lesion_overlap: 3
+
+# For reconstruction.
+accelerations: null
+center_fractions: null
+mask_type: null
+
+# What to score.
+predictions: null
+subset: null
+group_by: null
+
+# The wiring. Every node is real: overriding one changes the run.
+evaluation:
+  _target_: tachyvox.workflows.runner.run  # builds request, group and job, then runs the engine
+  engine: evaluator
+run: "@evaluation"
+
+bundle_root:
+  _target_: tachyvox.workflows.config.find_bundle_root
+request:  # the settings above, converted and checked
+  _target_: tachyvox.workflows.config.read_request
+  workflow: evaluation
+group:  # this process among those that torchrun started, or alone
+  _target_: tachyvox.distributed.join
+  gpu_ids: $@request.settings.gpu_ids
+  device: $@request.device
+device: $@group.device
+trained:  # the model's plan and weights
+  _target_: tachyvox.workflows.trained.open_model
+  model: $@request.settings.model
+  bundle_root: "@bundle_root"
+  predictions: $@request.settings.predictions
+job:
+  _target_: tachyvox.workflows.applying.EvaluationJob
+  request: "@request"
+  group: "@group"
+  trained: "@trained"
+
+network_def:
+  _target_: tachyvox.workflows.trained.planned_network
+  trained: "@trained"
+network:
+  _target_: tachyvox.workflows.trained.with_weights
+  network: "@network_def"
+  trained: "@trained"
+  device: $@group.device
+inferer:  # for segmentation, a sliding window with Gaussian weights
+  _target_: tachyvox.workflows.applying.planned_inferer
+  job: "@job"
+
+dataset:
+  _target_: monai.data.Dataset
+  data: $@job.procedure.items
+  transform: $@job.procedure.load
+sampler:  # pads, so that all processes take equal steps
+  _target_: monai.data.DistributedSampler
+  dataset: "@dataset"
+  num_replicas: $@group.size
+  rank: $@group.rank
+  shuffle: false
+dataloader:
+  _target_: tachyvox.data.sweep.SweepLoader
+  dataset: "@dataset"
+  sampler: "@sampler"
+  group: "@group"
+  num_workers: $@job.settings.num_workers
+handlers:
+  - _target_: tachyvox.engine.handlers.ProgressBar
+evaluator:
+  _target_: tachyvox.engine.evaluator.SupervisedEvaluator
+  device: $@group.device
+  val_data_loader: "@dataloader"
+  network: "@network"
+  procedure: $@job.procedure
+  group: "@group"
+  inferer: "@inferer"
+  val_handlers: "@handlers"
+  amp: $@job.settings.amp

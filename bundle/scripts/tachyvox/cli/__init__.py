@@ -1,0 +1,89 @@
+"""The `tachyvox` command. It imports torch and MONAI only once it has work for them, so help and typos are instant."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import fire
+
+from tachyvox import __version__
+from tachyvox.cli import tools
+from tachyvox.cli.workflows import run_workflow
+from tachyvox.errors import BAD_INPUT_STATUS, UserError, suggestion
+from tachyvox.logs import logging_of_process
+from tachyvox.workflows.help import workflow_help
+
+PROCESSES = "\n--processes N starts N processes through torchrun, as --gpu_ids does for several GPUs."
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    run: Callable[..., None]
+    help: Callable[[], str]
+
+
+def _workflow(name: str, workflow: str, arguments: str, summary: str) -> Command:
+    return Command(
+        summary,
+        partial(run_workflow, workflow),
+        lambda: workflow_help(workflow, f"tachyvox {name} {arguments}") + PROCESSES,
+    )
+
+
+def _tool(function: Callable[..., None]) -> Command:
+    summary, _, details = tools.documentation(function).partition("\n\n")
+    return Command(summary, partial(tools.call, function), lambda: details)
+
+
+COMMANDS = {
+    "train": _workflow("train", "training", "DATA --output_dir RUN", "Train a model, or continue a run."),
+    "predict": _workflow("predict", "inference", "SCANS --model RUN --output_dir OUT", "Apply a model."),
+    "evaluate": _workflow(
+        "evaluate",
+        "evaluation",
+        "TEST --model RUN --output_dir SCORES",
+        "Score a model, or another tool's predictions.",
+    ),
+    "cache": _tool(tools.cache),
+    "simulate": _tool(tools.simulate),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("--help", "-h", "help"):
+            print(_overview())
+        elif name == "--version":
+            print(__version__)
+        elif name not in COMMANDS:
+            raise UserError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
+        elif {"--help", "-h"} & set(rest):
+            print(f"{COMMANDS[name].summary}\n\n{COMMANDS[name].help()}")
+        else:
+            _run(COMMANDS[name], rest)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(BAD_INPUT_STATUS) from error
+
+
+def _run(command: Command, arguments: list[str]) -> None:
+    @fire.decorators.SetParseFn(str)  # or Fire would read the folder 1e3 as a number, and cut a#b at the #
+    def collect(*positional: str, **flags: str) -> None:
+        parsed.update(positional=positional, flags=flags)
+
+    parsed: dict[str, Any] = {}
+    fire.Fire(collect, arguments, "tachyvox")
+    with logging_of_process(0):
+        command.run(parsed["positional"], parsed["flags"])
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items())
+    return (
+        "tachyvox trains, applies and scores medical-imaging models.\n\n"
+        f"Usage: tachyvox COMMAND ...\n\n{commands}\n\n`tachyvox COMMAND --help` lists a command's settings."
+    )

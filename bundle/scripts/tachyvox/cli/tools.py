@@ -1,0 +1,83 @@
+"""The commands that are no workflows. A docstring is the command's help, and annotations check its arguments."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, get_type_hints
+
+from tachyvox.errors import UserError, suggestion
+from tachyvox.records import Count, Index, NonNegative, convert
+
+
+def documentation(function: Callable[..., None]) -> str:
+    return inspect.getdoc(function) or ""
+
+
+def call(function: Callable[..., None], positional: Sequence[str], flags: Mapping[str, str]) -> None:
+    signature, kinds = inspect.signature(function), get_type_hints(function, include_extras=True)
+    for name in flags.keys() - signature.parameters.keys():
+        raise UserError(f"There is no setting '{name}'. {suggestion(name, signature.parameters)}")
+    try:
+        given = signature.bind(*positional, **flags).arguments
+    except TypeError as error:
+        raise UserError(f"{str(error).capitalize()}. See --help.") from None
+    function(**{name: convert(value, kinds[name], name) for name, value in given.items()})
+
+
+def cache(
+    action: Literal["show", "clear"] = "show", dataset_dir: Path | None = None, *, cache_dir: Path | None = None
+) -> None:
+    """Show or clear the prepared data that training has stored.
+
+    Usage: tachyvox cache [show | clear] [DATA] [--cache_dir FOLDER]
+
+    With DATA, only that dataset's entries. Clearing is safe at any time: a run rebuilds what it needs.
+    """
+    from tachyvox.data.store import Store
+    from tachyvox.machine import default_cache_dir
+
+    store = Store(cache_dir or default_cache_dir())
+    contents = {
+        name: files
+        for name, files in store.contents().items()
+        if dataset_dir is None or str(dataset_dir) in name.split(", ")
+    }
+    print(
+        f"{'Clearing' if action == 'clear' else 'The cache in'} {store.folder}:"
+        if contents
+        else f"Nothing is stored in {store.folder}."
+    )
+    for dataset, files in contents.items():
+        prepared = sum(path.parents[1].name == "prepared" for path in files)
+        print(f"  {sum(path.stat().st_size for path in files) / 1e6:10.1f} MB  {prepared:6} entries  {dataset}")
+        for path in files if action == "clear" else ():
+            path.unlink(missing_ok=True)
+
+
+def simulate(
+    dataset_dir: Path,
+    *,
+    output_dir: Path,
+    coils: Count | None = None,
+    size: Count | None = None,
+    slices: Count | None = None,
+    noise: NonNegative | None = None,
+    seed: Index | None = None,
+) -> None:
+    """Make k-space files in fastMRI's layout from MR volumes.
+
+    Usage: tachyvox simulate VOLUMES --output_dir FOLDER [--SETTING VALUE ...]
+
+      --coils   Receiver coils; 1 gives single-coil files. Default: 8.
+      --size    Pixels along each side of a slice. Default: the volume's own.
+      --slices  The most slices to take from a volume. Default: all that are not empty.
+      --noise   The noise's deviation, as a share of the signal.
+      --seed    Seeds the coils, the phase and the noise. Default: 0.
+    """
+    from tachyvox import simulate as simulation
+
+    options = {"coils": coils, "size": size, "slices": slices, "noise": noise, "seed": seed}
+    files = simulation.simulate(
+        dataset_dir, output_dir, **{name: value for name, value in options.items() if value is not None}
+    )
+    print(f"Wrote {len(files)} simulated file(s) to {output_dir}")

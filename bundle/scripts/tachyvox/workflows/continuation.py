@@ -1,0 +1,113 @@
+"""Decides whether a command starts a run, continues it or is refused, and keeps other commands out meanwhile."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tachyvox.draws import digest
+from tachyvox.engine.run_folder import RunFolder, RunRecord
+from tachyvox.errors import UserError, listing
+from tachyvox.plan import Plan
+from tachyvox.settings import Settings
+
+LOCK_SECONDS = 5  # the processes of a run that was just killed need a moment to end
+LIMITS = ("epochs", "max_minutes")
+
+
+class Claim:
+    """The system releases the lock when its process dies, however it dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
+
+    def take(self) -> None:
+        if self._lock.is_locked:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another run is using {self._folder} now. Wait for it, or choose another output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to output_dir {self._folder}: {error.strerror}.") from error
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            if [path.name for path in self._folder.iterdir()] == [".lock"]:  # a refused command leaves nothing
+                with suppress(OSError):
+                    (self._folder / ".lock").unlink()
+                    self._folder.rmdir()
+            self._lock.release()
+
+
+def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
+    """None if there is nothing to lose: the folder holds no run, or one that ended before it saved anything."""
+    if folder.record.exists():
+        record = folder.read_record()
+        if folder.checkpoint.exists() or record.result:
+            return record
+        if not folder.weights.exists():
+            return None
+    ours = (folder.weights, folder.checkpoint, folder.history, folder.plan, folder.split, folder.log)
+    if present := [str(path) for path in ours if path.exists() and path != given_plan]:
+        raise UserError(listing("output_dir holds another run, which cannot be continued. Choose a new one:", present))
+    return None
+
+
+def with_schedule(plan: Plan, settings: Settings) -> Plan:
+    """A length that the user gives replaces the plan's, in both its measures."""
+    given = settings.given()
+    changes = {name: given[name] for name in ("batch_size", "steps_per_epoch", "learning_rate") if name in given}
+    if given.keys() & set(LIMITS):
+        changes.update({name: given.get(name) for name in LIMITS})
+    return replace(plan, training=replace(plan.training, **changes))
+
+
+def plan_fingerprint(plan: Plan) -> str:
+    return digest(_fixed_part(plan))
+
+
+def plan_differences(earlier: Plan, now: Plan) -> list[str]:
+    """Only the limits may change, and only upwards."""
+    lines = list(differences(_fixed_part(earlier), _fixed_part(now)))
+    for name in LIMITS:
+        before, after = getattr(earlier.training, name), getattr(now.training, name)
+        if before != after and (before is None or after is None or after < before):
+            lines.append(f"{name}: was {before or 'unset'}, is now {after or 'unset'} (it can only be raised)")
+    return lines
+
+
+def case_differences(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [
+        f"the case {name} " + ("is new" if name not in earlier else "is gone" if name not in now else "has changed")
+        for name in sorted(earlier.keys() | now.keys())
+        if earlier.get(name) != now.get(name)
+    ]
+
+
+def differences(earlier: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in sorted(earlier.keys() | now.keys()):
+        before, after = earlier.get(key, "unset"), now.get(key, "unset")
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            yield from differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            yield f"{prefix}{key}: was {str(before)[:120]}, is now {str(after)[:120]}"
+
+
+def refuse_if_any(folder: RunFolder, lines: list[str]) -> None:
+    if lines:
+        heading = f"{folder.path} holds another run. To continue it, undo these; or choose a new output_dir:"
+        raise UserError(listing(heading, lines))
+
+
+def _fixed_part(plan: Plan) -> dict[str, Any]:
+    plain = plan.to_plain()
+    training = {name: value for name, value in plain["training"].items() if name not in LIMITS}
+    return {"network": plain["network"], "recipe": plain["recipe"], **training}

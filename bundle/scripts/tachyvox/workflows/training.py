@@ -1,0 +1,256 @@
+"""What training gathers before its first step: cases, survey, split, plan and cache, new or from an earlier sitting."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from tachyvox.atomic import write_json
+from tachyvox.data.caching import choose_cache, open_store
+from tachyvox.data.split import hold_out
+from tachyvox.distributed import Group
+from tachyvox.engine.checkpointer import publish
+from tachyvox.engine.progress import Limits
+from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
+from tachyvox.engine.trainer import SupervisedTrainer
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.documents import read_json
+from tachyvox.logs import write_log_to
+from tachyvox.plan import Plan
+from tachyvox.planning.brief import Brief, device_kind
+from tachyvox.planning.survey import survey, twins
+from tachyvox.records import to_plain
+from tachyvox.tasks import task_named
+from tachyvox.workflows import continuation
+from tachyvox.workflows.cases import collect, layout_defaults
+from tachyvox.workflows.config import Request
+from tachyvox.workflows.splitting import choose_split
+from tachyvox.workflows.trained import TrainedModel
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingJob:
+    """The lead process decides and writes; the others are told. Nothing is written before `run`."""
+
+    def __init__(self, request: Request, group: Group) -> None:
+        self.group, self._request = group, request
+        self.folder = RunFolder(request.settings.output)
+        self._claim = continuation.Claim(self.folder.path)
+        self.result: dict[str, Any] | None = None
+        self.checkpoint: Checkpoint | None = None
+        try:
+            self._gather()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def epochs_done(self) -> int:
+        return self.checkpoint.progress.epochs if self.checkpoint else 0
+
+    def initialized(self, network: nn.Module) -> nn.Module:
+        """With the weights of the model to fine-tune, if there is one."""
+        if self._base is None:
+            return network
+        same_classes = self._base.task.classes() == self.task.classes()
+        if self.group.is_lead:
+            head = "" if same_classes else ", with a new last layer for the other classes"
+            logger.info("Fine-tuning %s%s.", self._base.folder.path, head)
+        return self._base.load_into(network, frozenset() if same_classes else self._base.last_layer())
+
+    def run(self, trainer: SupervisedTrainer) -> None:
+        self.group.by_lead(self._write_start)
+        write_log_to(self.folder.log)
+        trainer.run()
+        progress = trainer.progress
+        scores = progress.history[(progress.best_epoch or 1) - 1]
+        self.result = {
+            "best_epoch": progress.best_epoch,
+            "best_score": progress.best_score,
+            "scores": {name.removeprefix("val_"): value for name, value in scores.items() if name.startswith("val_")},
+            "epochs": progress.epochs,
+            "steps": progress.steps,
+            "limits": to_plain(self.limits),
+        }
+        logger.info("Process %d has finished.", self.group.rank)
+        self.group.barrier()  # so that the best score is the last line
+        self.group.by_lead(lambda: self._write_end(trainer.limits.out_of_patience(progress)))
+
+    def close(self) -> None:
+        self._claim.release()
+
+    def _gather(self) -> None:
+        given, group = self._request.settings, self.group
+        self._given_plan = given.plan and read_plan(given.plan)
+        self._base = given.model and TrainedModel(given.model)
+        self.settings = settings = given.inheriting(self._given_plan.defaults) if self._given_plan else given
+        self._collection = collection = collect(given, settings, True, group)
+        kind = task_named(collection.task)
+        cases, test = hold_out(collection.cases, settings.hold_out) if settings.hold_out else (collection.cases, [])
+        self._earlier = group.by_lead(self._find_earlier_run)
+
+        store = open_store(settings)
+        self._findings = survey(cases, kind.surveyor(store), store, group)
+        self.split = group.by_lead(lambda: choose_split(collection, cases, test, twins(self._findings), settings))
+        self.plan = group.by_lead(self._make_plan)
+        self.task = task = kind(self.plan)
+        training = self.plan.training
+        self.limits = Limits(
+            training.steps_per_epoch,
+            task.key_score,
+            training.epochs,
+            training.max_minutes,
+            settings.patience,
+            settings.min_improvement,
+        )
+        self.result, self.checkpoint = group.by_lead(self._read_earlier_state)
+        if self.result is not None:
+            return
+        by_name = {case.name: case for case in cases}
+        self.train_items = task.items([by_name[name] for name in self.split.train], self._findings, training=True)
+        self.validation_items = task.items(
+            [by_name[name] for name in self.split.validation], self._findings, training=False
+        )
+        if not self.train_items:
+            raise UserError("No training case is left to draw samples from.")
+        self.preparation = task.preparation(store)
+        self.weigh = task.weigh(self.train_items, settings.balance_by) if settings.balance_by else None
+        self.cut = task.cut(self.train_items, settings.balance_by)
+        items, earlier_mode = self.train_items + self.validation_items, self._earlier and self._earlier.cache
+        self.cache = choose_cache(settings, items, self.preparation, store, group, task.worth_caching, earlier_mode)
+        torch.manual_seed(settings.seed)  # for a network of the user's, which the config builds next
+
+    def _find_earlier_run(self) -> RunRecord | None:
+        """A finished run is only looked at. What can be refused without a survey is refused here."""
+        if not (self.folder.record.exists() and self.folder.read_record().result):
+            self._claim.take()
+        earlier = continuation.earlier_run(self.folder, self.settings.plan)
+        if earlier is not None:
+            lines = [
+                *continuation.differences(earlier.settings, self._request.settings.given(free=False)),
+                *continuation.differences(earlier.overrides, self._request.overrides),
+            ]
+            if earlier.fine_tuned_from != (self._base and self._base.fingerprint):
+                lines.append("model: the run started from other weights")
+            if self.settings.cache != "auto" and (earlier.cache == "smart") != (self.settings.cache == "smart"):
+                lines.append(f"cache: was {earlier.cache}, is now {self.settings.cache}")
+            continuation.refuse_if_any(self.folder, lines)
+        return earlier
+
+    def _make_plan(self) -> Plan:
+        if notes := [note for found in self._findings.values() for note in found.notes]:
+            logger.warning(listing("The survey noticed:", notes))
+        parts = ({name: self._findings[name] for name in names} for names in (self.split.train, self.split.validation))
+        base = self._base and self._base.plan
+        for other in (base, self._given_plan):
+            if other and other.task != self._collection.task:
+                raise UserError(
+                    f"The given plan or model is for {other.task}, but the data is for {self._collection.task}."
+                )
+        brief = Brief(
+            self.settings,
+            self._collection.declared,
+            *parts,
+            device_kind(self.group.device),
+            self.group.size,
+            base,
+            self._request.network,
+        )
+        kind = task_named(self._collection.task)
+        plan = self._given_plan or (read_plan(self.folder.plan) if self._earlier else kind.make_plan(brief))
+        defaults = {
+            **plan.defaults,
+            **layout_defaults(self._collection, self.settings),
+            **self.settings.given(kept=True),
+        }
+        plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults)
+        plan = continuation.with_schedule(plan, self.settings)
+        if self._earlier:
+            self._refuse_changes(self._earlier, plan)
+        kind(plan).check(brief)
+        return plan
+
+    def _refuse_changes(self, earlier: RunRecord, plan: Plan) -> None:
+        stored = read_plan(self.folder.plan)
+        lines = continuation.case_differences(earlier.cases, self._fingerprints())
+        if not lines and read_json(self.folder.split) != self.split.to_json():
+            lines.append("split: the cases fall on other sides than in split.json")
+        if continuation.plan_fingerprint(stored) != earlier.plan:
+            lines.append("plan.yaml was edited after the run began")
+        continuation.refuse_if_any(self.folder, lines + continuation.plan_differences(stored, plan))
+
+    def _read_earlier_state(self) -> tuple[dict[str, Any] | None, Checkpoint | None]:
+        if self._earlier and self._earlier.result.get("limits") == to_plain(self.limits):
+            logger.info("This run has already finished, so nothing was changed. Raise epochs to extend it.")
+            self._announce(self._earlier.result)
+            return self._earlier.result, None
+        self._claim.take()
+        checkpoint = self._earlier and self.folder.read_checkpoint()
+        if checkpoint:
+            logger.info("Continuing the run from step %d.", checkpoint.progress.steps)
+        self._describe()
+        return None, checkpoint
+
+    def _describe(self) -> None:
+        training, split = self.plan.training, self.split
+        test = f", {len(split.test)} held out" if split.test else ""
+        logger.info(
+            "Split: %d case(s) to train on, %d to validate on%s.", len(split.train), len(split.validation), test
+        )
+        limits = [f"{training.epochs} epoch(s)"] if training.epochs else []
+        limits += [f"{training.max_minutes:g} minute(s)"] if training.max_minutes else []
+        schedule = (
+            f"{self.plan.network.name}; batches of {training.batch_size}; {training.steps_per_epoch} steps an epoch, "
+            f"for {' or '.join(limits)}; learning rate {training.learning_rate:g}"
+        )
+        logger.info(listing(f"Plan for {self.plan.task}:", [*self.task.describe(), schedule]))
+
+    def _fingerprints(self) -> dict[str, str]:
+        return {name: self._findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
+
+    def _record(self) -> RunRecord:
+        return RunRecord(
+            settings=self._request.settings.given(free=False),
+            overrides=self._request.overrides,
+            plan=continuation.plan_fingerprint(self.plan),
+            cases=self._fingerprints(),
+            cache=self.cache.mode,
+            fine_tuned_from=self._base and self._base.fingerprint,
+            result=self.result or {},
+        )
+
+    def _write_start(self) -> None:
+        self.folder.remove_partial_files()
+        self.folder.write_record(self._record())
+        self.folder.write_plan(self.plan)
+        write_json(self.folder.split, self.split.to_json())
+        if self.checkpoint:
+            publish(self.checkpoint, self.folder)
+
+    def _write_end(self, stopped_early: bool) -> None:
+        self.folder.write_record(self._record())
+        if stopped_early:
+            logger.info("Stopped early: %d epoch(s) brought no better score.", self.limits.patience)
+        self._announce(self.result or {})
+
+    def _announce(self, result: dict[str, Any]) -> None:
+        if result["best_score"] is None:
+            logger.info(
+                "No validation score; the weights of epoch %d are in %s", result["best_epoch"], self.folder.weights
+            )
+        else:
+            best = self.task.key_score, result["best_score"], result["best_epoch"], self.folder.weights
+            logger.info("Best validation %s %.4f at epoch %d; its weights are in %s", *best)
+
+
+def seeded_network(job: TrainingJob, **_changes: Any) -> nn.Module:
+    """Further arguments change the plan's; `job` has already taken them into its plan."""
+    torch.manual_seed(job.settings.seed)
+    return job.task.network()
+
+
+def planned_loss(job: TrainingJob) -> nn.Module:
+    return job.task.loss()
