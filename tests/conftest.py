@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+from commands import train
+from phantoms import write_dataset
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test touches the user's cache, or takes a scheduler's scratch folder for its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_", "LSB_", "LOCAL_SCRATCH"))]:
+            patch.delenv(name)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Shared, so only to be read."""
+    return write_dataset(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def short_run(data, tmp_path_factory):
+    """What a few steps with default settings give, for other runs to be compared with."""
+    return train(data, tmp_path_factory.mktemp("short") / "run")
+
+
+@pytest.fixture(scope="session")
+def model(data, tmp_path_factory):
+    """Trained for long enough to find the phantoms."""
+    return train(data, tmp_path_factory.mktemp("model") / "run", epochs=2, steps_per_epoch=60)
