@@ -160,6 +160,9 @@ train:
       folder: $@job.folder
       resume_from: $@job.checkpoint
       minutes: 9
+    - _target_: tachyvox.engine.trackers.handler.Trackers
+      settings: $@job.settings
+      plan: $@job.plan
     - _target_: tachyvox.engine.handlers.SmartCacheHandler
       dataset: "@train::dataset"
     - _target_: tachyvox.engine.handlers.ProgressBar
