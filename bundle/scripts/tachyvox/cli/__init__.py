@@ -47,6 +47,7 @@ COMMANDS = {
         "TEST --model RUN --output_dir SCORES",
         "Score a model, or another tool's predictions.",
     ),
+    "import": _tool(tools.import_configuration),
     "cache": _tool(tools.cache),
     "simulate": _tool(tools.simulate),
 }

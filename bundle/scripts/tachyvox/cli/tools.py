@@ -54,6 +54,19 @@ def cache(
             path.unlink(missing_ok=True)
 
 
+def import_configuration(config: Path, *, output: Path | None = None) -> None:
+    """Turn an ivadomed configuration into a settings file for train.
+
+    Usage: tachyvox import CONFIG.json [--output FILE.yaml]
+
+    Writes CONFIG.yaml in the current directory, unless it exists, and lists each key that has no equal here.
+    Relative paths in the configuration count from the current directory, as in ivadomed.
+    """
+    from tachyvox import ivadomed
+
+    print(ivadomed.import_configuration(config, output or Path.cwd() / f"{config.stem}.yaml"))
+
+
 def simulate(
     dataset_dir: Path,
     *,
