@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from tachyvox.atomic import atomic_path
 from tachyvox.errors import UserError
 
 PROJECT = "tachyvox"
@@ -71,13 +72,10 @@ class MLflow:
 
     def __init__(self, run: TrackedRun) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        if not os.environ.get("MLFLOW_TRACKING_URI"):
-            os.chdir(run.folder)  # MLflow roots its artifacts in the working directory
-            os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///mlflow.db"
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
-        self._client = MlflowClient()
+        self._client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or self._local_store(run.folder))
         stored = self._find_or_create(run)
         self._id, first = stored.info.run_id, stored.data.params
         self._client.update_run(self._id, "RUNNING")
@@ -103,6 +101,18 @@ class MLflow:
     def close(self, ending: Ending) -> None:
         self._client.set_terminated(self._id, ending)
 
+    @staticmethod
+    def _local_store(folder: Path) -> str:
+        from mlflow import MlflowClient
+
+        os.chdir(folder)  # MLflow roots its artifacts in the working directory
+        os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"  # keeps no file open
+        database = folder / "mlflow.db"
+        if not database.exists():
+            with atomic_path(database) as partial:  # making the tables takes seconds, and half of them are useless
+                MlflowClient(f"sqlite:///{partial.name}").search_experiments()
+        return f"sqlite:///{database.name}"
+
     def _find_or_create(self, run: TrackedRun) -> Any:
         """By a tag, since MLflow chooses its own ids, and a kill could come before we had saved one."""
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
@@ -125,7 +135,11 @@ class WeightsAndBiases:
         import wandb
 
         # A git remote's address may hold a token, and the rest would describe this process, not the training.
-        settings = wandb.Settings(disable_git=True, x_disable_meta=True, x_disable_stats=True, console="off")
+        settings = wandb.Settings(
+            disable_git=True, x_disable_meta=True, x_disable_stats=True, x_save_requirements=False, console="off"
+        )
+        if "@" in wandb.setup().settings.base_url:
+            raise UserError("wandb would copy the login in its server's address to its logs; use WANDB_API_KEY")
         self._run = wandb.init(id=run.id, resume="allow", settings=settings)
         self._run.config.update(run.parameters, allow_val_change=True)
         self.last_epoch = 0 if self._run.offline else self._run.step - 1
