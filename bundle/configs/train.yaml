@@ -183,11 +183,12 @@ train:
     max_gradient_norm: $@job.task.max_gradient_norm
 
 validate:
+  preprocessing: "@train::preprocessing"
   procedure: $@job.task.validation(@job.validation_items)
   dataset:
     _target_: $@datasets[@job.cache.validation_mode]
     data: $@job.validation_items
-    transform: "@train::preprocessing"
+    transform: "@validate::preprocessing"
   sampler:  # pads, so that all processes take equal steps
     _target_: monai.data.DistributedSampler
     dataset: "@validate::dataset"

@@ -54,7 +54,7 @@ def open_store(settings: Settings) -> Store | None:
 
 def entry_key(item: Item, preparation: Callable) -> str:
     """Covers the case's content and the preparation, whose repr lists all that it depends on."""
-    return digest(item.findings.fingerprint, item.slice, repr(preparation), __version__)
+    return digest(item.findings.cache_key, item.slice, repr(preparation), __version__)
 
 
 def choose_cache(
@@ -68,7 +68,8 @@ def choose_cache(
 ) -> Cache:
     """`smart` draws other samples than the other modes, so `auto` never takes a continued run into or out of it."""
     machine_ram = int(settings.cache_gb * GB) if settings.cache_gb else available_memory_bytes() // 2
-    missing = _missing_bytes(items, preparation, store) if store else 0
+    may_persist = settings.cache == "persistent" or (settings.cache == "auto" and worth_caching)
+    missing = _missing_bytes(items, preparation, store) if store and may_persist else 0
     offers = group.gather((machine_ram // group.local_size, _has_room(store, missing, machine_ram)))
     ram, on_disk = min(ram for ram, _ in offers), all(room for _, room in offers)
     total = sum(item.nbytes for item in items)

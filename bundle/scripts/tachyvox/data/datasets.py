@@ -67,6 +67,9 @@ class MemoryDataset(monai.data.CacheDataset):
         rounds = (group.gather(own[turn : turn + 1]) for turn in range(math.ceil(len(data) / group.size)))
         self._cache = [entry for shares in rounds for share in shares for entry in share]
 
+    def _transform(self, index: int) -> Entry:
+        return self._cache[index]
+
 
 class SmartCacheDataset(monai.data.SmartCacheDataset):
     """A window over this process's own cases. Where it stands follows from the epoch, so a resumed run finds it."""
@@ -111,9 +114,12 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
         super().update_cache()
         self._raise_loading_error()
 
+    def _transform(self, index: int) -> Entry:
+        return self._cache[index]
+
     def _load_cache_item(self, idx: int) -> Any:
         try:
-            return super()._load_cache_item(idx)
+            return self.transform(self.data[idx])
         except Exception as error:  # it would end MONAI's thread, and the next update would wait for ever
             self._error = error
             return None

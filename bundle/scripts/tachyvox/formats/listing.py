@@ -23,7 +23,7 @@ def find_images(root: Path) -> dict[str, Source]:
     if not os.path.lexists(root):
         raise UserError(f"{root} does not exist.")
     if root.is_dir():
-        folders = _walk(root, "", frozenset())
+        folders = walk(root, "", frozenset())
         own_name = Path(os.path.abspath(root)).name  # noqa: PTH100 - resolving would give a link's target's name
         found = [
             image
@@ -43,7 +43,7 @@ def find_images(root: Path) -> dict[str, Source]:
     return dict(sorted(images.items()))
 
 
-def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[Path, str, list[str]]]:
+def walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[Path, str, list[str]]]:
     """Yields each folder, its path below the root, and the names of its visible files."""
     real = folder.resolve()
     if any(ancestor.is_relative_to(real) for ancestor in above):  # a link that leads back up
@@ -53,7 +53,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[P
     yield folder, prefix, [name for name, is_folder in entries if not is_folder]
     for name, is_folder in entries:
         if is_folder and name not in SKIPPED_FOLDERS:
-            yield from _walk(folder / name, f"{prefix}{name}/", above | {real})
+            yield from walk(folder / name, f"{prefix}{name}/", above | {real})
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

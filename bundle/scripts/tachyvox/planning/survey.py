@@ -23,6 +23,11 @@ class Findings:
     notes: tuple[str, ...] = ()
     stamp: str = ""
 
+    @property
+    def cache_key(self) -> str:
+        """Changes whenever anything that a preparation reads does."""
+        return self.fingerprint
+
 
 class Surveyor(ABC):
     """Its repr is part of the key of its findings, so it lists all that they depend on."""

@@ -37,6 +37,7 @@ class Task(ABC):
 
     key_score: ClassVar[str]  # the validation score that picks the best weights; higher is better
     architectures: ClassVar[Mapping[str, type[nn.Module]]]
+    untrained_models: ClassVar[Mapping[str, Plan]] = {}  # baselines without weights, which `model` can name
     samples_stack: ClassVar[bool] = True  # whether all samples have one shape
     worth_caching: ClassVar[bool] = True
     max_gradient_norm: ClassVar[float] = 12.0
@@ -76,7 +77,10 @@ class Task(ABC):
 
     @abstractmethod
     def preparation(self, store: Store | None) -> Callable[[Item], Entry]:
-        """Must pickle, and its repr must list all that its result depends on: it is part of the cache's key."""
+        """A MONAI Transform, or MONAI's datasets would not cache its result.
+
+        It must pickle, and its repr must list all that its result depends on: that is part of the cache's key.
+        """
 
     @abstractmethod
     def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:

@@ -33,9 +33,10 @@ class ApplyingJob:
         _ = self.settings.output  # refused before any work if it is not set
         self.collection = collect(given, self.settings, labelled, group, *([trained.task.query] if trained else []))
         if trained and trained.plan.task != self.collection.task:
+            baselines = "".join(f" or {name}" for name in task_named(self.collection.task).untrained_models)
             raise UserError(
-                f"The model in {trained.folder.path} is for {trained.plan.task}, but the data is for "
-                f"{self.collection.task}. Give another with --model."
+                f"The model {trained.name} is for {trained.plan.task}, but the data is for "
+                f"{self.collection.task}. Give a run{baselines} as --model."
             )
 
     def run(self, evaluator: SupervisedEvaluator) -> None:
@@ -54,7 +55,7 @@ class InferenceJob(ApplyingJob):
         writer = trained.task.writer(self.collection, self.settings)
         recipe = digest(trained.fingerprint, self.settings.given(free=False), request.overrides)
         if group.is_lead:
-            logger.info("Model: %s", trained.folder.path)
+            logger.info("Model: %s", trained.name)
         self.procedure = Inference(writer, self.collection.cases, self.settings.output, recipe, group)
 
 
@@ -71,7 +72,7 @@ class EvaluationJob(ApplyingJob):
         else:
             self.procedure = trained.task.evaluation(assignment)
             if group.is_lead:
-                logger.info("Model: %s", trained.folder.path)
+                logger.info("Model: %s", trained.name)
 
 
 def planned_inferer(job: ApplyingJob) -> Any:

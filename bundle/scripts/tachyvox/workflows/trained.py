@@ -14,28 +14,33 @@ from tachyvox.engine.run_folder import RunFolder, load_tensors, read_plan
 from tachyvox.errors import UserError, listing
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Network
-from tachyvox.tasks import task_named
+from tachyvox.tasks import TASKS, task_named
 
 
 class TrainedModel:
     def __init__(self, path: Path) -> None:
-        if not path.exists():
-            raise UserError(f"model: {path} does not exist. Give the output_dir of a training run, or a bundle.")
-        self.weights_file = path if path.is_file() and path.suffix != ".yaml" else None
+        """`path` is a run, a bundle, a weights file in either, or the name of a baseline that has no weights."""
         folder = path.parent if path.is_file() else path
         self.folder = RunFolder(folder.parent if folder.name == "models" else folder)
-        self.weights_file = self.weights_file or self.folder.weights
-        plans = (self.folder.plan, self.folder.weights.with_name("plan.yaml"))  # a run's, a bundle's
-        plan_file = next((plan for plan in plans if plan.is_file()), None)
-        if plan_file is None or not self.weights_file.is_file():
-            lacking = "plan.yaml" if plan_file is None else "models/model.pt"
-            raise UserError(f"model: {path} holds no trained model: it has no {lacking}.")
-        self.plan = read_plan(plan_file)
+        self.weights_file = path if path.is_file() and path.suffix != ".yaml" else self.folder.weights
+        baselines = {name: plan for task in TASKS.values() for name, plan in task.untrained_models.items()}
+        is_baseline = path.name in baselines and not self.weights_file.exists()
+        self.name = path.name if is_baseline else str(self.folder.path)
+        self.plan = baselines[path.name] if is_baseline else read_plan(self._plan_file(path))
         self.task = task_named(self.plan.task)(self.plan)
+        self.weights = {} if is_baseline else self._read_weights()
 
-    @cached_property
-    def weights(self) -> dict[str, torch.Tensor]:
-        assert self.weights_file is not None
+    def _plan_file(self, path: Path) -> Path:
+        if not path.exists():
+            raise UserError(f"model: {path} does not exist. Give the output_dir of a training run, or a bundle.")
+        plans = (self.folder.plan, self.folder.weights.with_name("plan.yaml"))  # a run's, a bundle's
+        plan = next((plan for plan in plans if plan.is_file()), None)
+        if plan is None or not self.weights_file.is_file():
+            lacking = "models/model.pt" if plan else "plan.yaml"
+            raise UserError(f"model: {path} holds no trained model: it has no {lacking}.")
+        return plan
+
+    def _read_weights(self) -> dict[str, torch.Tensor]:
         weights = load_tensors(self.weights_file)
         if not isinstance(weights, dict) or not all(isinstance(value, torch.Tensor) for value in weights.values()):
             raise UserError(f"{self.weights_file} is not a plain state_dict.")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from tachyvox.case import Case, Collection, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceLabels, read_labels
-from tachyvox.formats.listing import _walk, find_images
+from tachyvox.formats.listing import walk, find_images
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def read(root: Path, query: Query) -> Collection:
 
 
 def _files(root: Path) -> dict[str, Path]:
-    folders = _walk(root, "", frozenset()) if root.is_dir() else [(root.parent, "", [root.name])]
+    folders = walk(root, "", frozenset()) if root.is_dir() else [(root.parent, "", [root.name])]
     files: dict[str, Path] = {}
     for folder, prefix, names in folders:
         for path in (folder / name for name in names if name.lower().endswith(EXTENSIONS)):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from monai.transforms import Transform
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
 from tachyvox.data.entries import Entry, Item
@@ -45,7 +46,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preparation(Transform):
     slice_axis: int | None
     spacing_mm: tuple[float, ...]
     typical_spacing_mm: tuple[float, ...] | None

@@ -54,11 +54,11 @@ def raw_files(path: Path) -> Iterator[File]:
     if root == path:
         for subject in _entries(root)[0] if root.is_dir() else []:
             if subject.startswith("sub-"):
-                yield from _walk(root, subject)
+                yield from walk(root, subject)
         return
     below = Path(os.path.relpath(path, root))
     if path.is_dir():
-        yield from _walk(root, below.as_posix())
+        yield from walk(root, below.as_posix())
     elif file := _file(root, below.parent.as_posix(), below.name):
         yield file
 
@@ -67,18 +67,18 @@ def derived_files(folder: Path, depth: int = PIPELINE_DEPTH) -> Iterator[File]:
     """The images of every pipeline below a derivatives/ folder."""
     for name in _entries(folder)[0] if folder.is_dir() else []:
         if name.startswith("sub-"):
-            yield from _walk(folder, name)
+            yield from walk(folder, name)
         elif depth and name != "sourcedata":
             yield from derived_files(folder / name, depth - 1)
 
 
-def _walk(root: Path, folder: str) -> Iterator[File]:
+def walk(root: Path, folder: str) -> Iterator[File]:
     folders, files = _entries(f"{root}/{folder}")
     yield from filter(None, (_file(root, folder, name) for name in files))
     if folder.count("/") < SUBJECT_DEPTH:
         for name in folders:
             if name not in NEVER_INPUT:
-                yield from _walk(root, f"{folder}/{name}")
+                yield from walk(root, f"{folder}/{name}")
 
 
 def _entries(folder: Path | str) -> tuple[list[str], list[str]]:

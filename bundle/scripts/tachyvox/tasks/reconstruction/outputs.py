@@ -1,0 +1,40 @@
+"""Reconstructs whole files, a slice at a time, and writes them in fastMRI's submission format."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tachyvox.case import Case
+from tachyvox.data.entries import Entry
+from tachyvox.data.prefetch import prefetched
+from tachyvox.engine.inference import Writer
+from tachyvox.engine.procedure import Model
+from tachyvox.formats.fastmri import KspaceHeader, read_header, write_reconstruction
+from tachyvox.formats.nifti import write_with_affine
+from tachyvox.settings import Settings
+from tachyvox.tasks.reconstruction.masking import Masking
+from tachyvox.tasks.reconstruction.slices import read_entry
+
+
+class ReconstructionWriter(Writer):
+    def __init__(self, settings: Settings) -> None:
+        self._masking, self._folder = Masking.of(settings), settings.output
+        self._extensions = (".h5", ".nii.gz") if settings.nifti else (".h5",)
+
+    def paths(self, case: Case) -> list[Path]:
+        return [self._folder / f"{case.name}{extension}" for extension in self._extensions]
+
+    def load(self, case: Case) -> Entry:
+        return Entry({}, {"path": case.images[0].path, "header": read_header(case.images[0].path)})
+
+    def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, KspaceHeader]:
+        path, header = entry.meta["path"], entry.meta["header"]
+        measurements = prefetched(lambda index: self._masking.measure(read_entry(path, index, header)), range(header.slices), 1)
+        return np.stack([measurement.reconstructed_by(model) for measurement in measurements]), header
+
+    def write(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader]) -> None:
+        (volume, header), (submission, *nifti) = prediction, self.paths(case)
+        write_reconstruction(submission, volume)
+        for path in nifti:  # the files hold voxel sizes, but no position in the patient
+            spacing_mm = (*(header.pixel_size_mm or (1, 1)), header.slice_thickness_mm or 1)
+            write_with_affine(path, volume.transpose(1, 2, 0), np.diag([*spacing_mm, 1]))

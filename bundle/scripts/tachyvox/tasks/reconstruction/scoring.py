@@ -1,0 +1,146 @@
+"""Scores slices where they are reconstructed, and volumes from their slices' sums, as validation and evaluation do."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from tachyvox.case import Case
+from tachyvox.data.entries import Entry, Item
+from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.fastmri import EXTENSIONS, KspaceHeader, read_reconstruction
+from tachyvox.metrics.reconstruction import SliceSums, slice_sums, volume_scores
+from tachyvox.networks.reconstruction import SsimLoss, ZeroFilled
+from tachyvox.report.scores import write_scores
+from tachyvox.settings import Settings
+from tachyvox.tasks.reconstruction.masking import Masking, Measurement
+from tachyvox.tasks.reconstruction.slices import SliceReader, read_entry
+
+METRICS = ("ssim", "psnr", "nmse", "zero_filled_ssim", "zero_filled_psnr", "zero_filled_nmse")
+
+
+@dataclass(frozen=True)
+class SliceScore:
+    """What processes exchange: a few numbers, never an image."""
+
+    model: SliceSums
+    zero_filled: SliceSums
+    loss: float = math.nan
+
+
+class Validation(Procedure):
+    title = "Validation"
+
+    def __init__(self, items: Sequence[Item], masking: Masking) -> None:
+        self.items, self.masking = items, masking
+
+    def load(self, item: Item) -> Entry:
+        return SliceReader()(item)
+
+    def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, Measurement, np.ndarray]:
+        measurement = self.masking.measure(entry)
+        return measurement.reconstructed_by(model), measurement, entry.arrays["target"]
+
+    def finish(self, item: Item, prediction: Any, is_padding: bool) -> list[SliceScore]:
+        image, measurement, target = prediction
+        header: KspaceHeader = item.findings.header
+        pair = (torch.from_numpy(one / np.float32(header.maximum or 1))[None] for one in (image, target))
+        return [SliceScore(*_sums(image, measurement, target, header), float(SsimLoss()(*pair)))]
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        if not results:
+            return {}
+        volumes = [scores for _, scores in volume_rows(results)]
+        losses = [score.loss for _, scores in results for score in scores]
+        means = {name: _mean([volume[name] for volume in volumes]) for name in METRICS}
+        return {**means, "loss": math.fsum(losses) / len(losses)}
+
+
+class ModelScoring(Validation):
+    title = "Evaluation"
+
+    def __init__(self, items: Sequence[Item], settings: Settings) -> None:
+        super().__init__(items, Masking.of(settings))
+        self.settings = settings
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        return write_scores([(case, [scores]) for case, scores in volume_rows(results)], METRICS, self.settings)
+
+
+class FileScoring(ModelScoring):
+    """An item is a whole volume here, as a file is."""
+
+    def __init__(self, items: Sequence[Item], settings: Settings, files: Mapping[str, Path]) -> None:
+        super().__init__(items, settings)
+        self._files = files
+
+    def load(self, item: Item) -> Entry:
+        path, slices = self._files[item.case.name], item.findings.header.slices
+        volume = read_reconstruction(path)
+        if len(volume) != slices:
+            raise UserError(f"{path} has {len(volume)} slices, but {item.case.name} has {slices}.")
+        if not np.isfinite(volume).all():
+            raise UserError(f"{path} holds NaN or infinite values.")
+        return Entry({"volume": volume})
+
+    def predict(self, entry: Entry, model: Model) -> Any:
+        return entry.arrays["volume"]
+
+    def finish(self, item: Item, prediction: Any, is_padding: bool) -> list[SliceScore]:
+        header, scores = item.findings.header, []
+        for index, image in enumerate(prediction):
+            entry = read_entry(item.case.images[0].path, index, header)
+            try:
+                scores.append(SliceScore(*_sums(image, self.masking.measure(entry), entry.arrays["target"], header)))
+            except UserError as error:
+                raise UserError(f"{self._files[item.case.name]}: {error}") from error
+        return scores
+
+
+def volume_rows(results: Results) -> list[tuple[Case, dict[str, float]]]:
+    rows = []
+    for _, grouped in groupby(results, key=lambda result: result[0].case.name):
+        own = list(grouped)
+        item, slices = own[0][0], [score for _, scores in own for score in scores]
+        data_range = item.findings.header.square_maximum
+        baseline = volume_scores([score.zero_filled for score in slices], data_range)
+        scores = volume_scores([score.model for score in slices], data_range)
+        rows.append((item.case, {**scores, **{f"zero_filled_{name}": value for name, value in baseline.items()}}))
+    return rows
+
+
+def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]:
+    """Under the case's own name; or, where that is unambiguous, its base name. The knee leaderboard adds `_v2`."""
+    if not folder.exists():
+        raise UserError(f"predictions: {folder} does not exist.")
+    bases = Counter(PurePosixPath(case.name).name for case in cases)
+
+    def find(case: Case) -> Path | None:
+        base = PurePosixPath(case.name).name
+        if folder.is_file():
+            return folder if len(cases) == 1 else None
+        names = [case.name, *([base] if bases[base] == 1 else [])]
+        paths = (folder / f"{name}{ending}{extension}" for name in names for ending in ("", "_v2") for extension in EXTENSIONS)
+        return next((path for path in paths if path.is_file()), None)
+
+    found = {case.name: find(case) for case in cases}
+    if missing := [name for name, path in found.items() if path is None]:
+        raise UserError(listing(f"{folder} has no NAME.h5 for these cases:", missing))
+    return {name: path for name, path in found.items() if path}
+
+
+def _sums(image: np.ndarray, measurement: Measurement, target: np.ndarray, header: KspaceHeader) -> tuple[SliceSums, SliceSums]:
+    zero_filled, data_range = ZeroFilled()(*measurement.batched())[0].numpy(), header.square_maximum or 0.0
+    return slice_sums(image, target, data_range), slice_sums(zero_filled, target, data_range)
+
+
+def _mean(values: Sequence[float]) -> float:
+    defined = [value for value in values if math.isfinite(value)]
+    return math.fsum(defined) / len(defined) if defined else math.nan

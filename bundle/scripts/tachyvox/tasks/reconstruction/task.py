@@ -1,0 +1,119 @@
+"""Reconstruction, as the workflows see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from monai.inferers import SimpleInferer
+from torch import nn
+
+from tachyvox.case import Case, Collection
+from tachyvox.data.entries import Item
+from tachyvox.data.loading import Cut
+from tachyvox.data.store import Store
+from tachyvox.engine.inference import Writer
+from tachyvox.engine.procedure import Procedure
+from tachyvox.errors import UserError
+from tachyvox.networks.reconstruction import ReconstructionUNet, SsimLoss, ZeroFilled
+from tachyvox.networks.varnet import VarNet
+from tachyvox.plan import Network, Plan, Training
+from tachyvox.planning.brief import Brief
+from tachyvox.planning.survey import Surveyor, survey
+from tachyvox.settings import RECONSTRUCTION, Settings
+from tachyvox.tasks.protocol import Assignment, Task
+from tachyvox.tasks.reconstruction import planner
+from tachyvox.tasks.reconstruction.masking import Masking
+from tachyvox.tasks.reconstruction.outputs import ReconstructionWriter
+from tachyvox.tasks.reconstruction.scoring import FileScoring, ModelScoring, Validation, find_reconstructions
+from tachyvox.tasks.reconstruction.slices import KspaceFindings, KspaceSurveyor, SliceReader, slice_items
+
+
+class Reconstruction(Task):
+    key_score = "ssim"
+    architectures: ClassVar[Mapping[str, type[nn.Module]]] = {
+        "varnet": VarNet,
+        "unet": ReconstructionUNet,
+        "zero_filled": ZeroFilled,
+    }
+    untrained_models: ClassVar[Mapping[str, Plan]] = {
+        "zero_filled": Plan(RECONSTRUCTION, Network("zero_filled"), Training(1, 1, 1.0, 0.0, epochs=1))
+    }
+    samples_stack = False
+    worth_caching = False  # a slice is stored uncompressed in its file, and is read as quickly from there
+    max_gradient_norm = 1.0
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.masking = Masking.of(Settings().inheriting(plan.defaults))
+
+    @classmethod
+    def surveyor(cls, store: Store | None) -> Surveyor:
+        return KspaceSurveyor()
+
+    @classmethod
+    def make_plan(cls, brief: Brief) -> Plan:
+        return planner.make_plan(brief)
+
+    def check(self, brief: Brief) -> None:
+        _check_masks(self.masking, {**brief.train, **brief.validation})
+        asked, name = brief.settings.architecture, self.plan.network.name
+        if asked and asked.removesuffix(planner.PUBLISHED) != name:
+            raise UserError(f"architecture is {asked}, but the plan has {name}. Leave it out, or edit the plan.")
+        network, trial = self.network(), torch.ones(1, 2, 32, 32, dtype=torch.complex64)
+        try:
+            network(trial, torch.ones(1, 32, dtype=torch.bool), torch.tensor([4]), (16, 16)).sum().backward()
+        except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"The network '{name}' cannot learn as network(kspace, mask, centre_lines, crop): {error}") from error
+
+    def describe(self) -> list[str]:
+        sizes = ", ".join(f"{name} {value}" for name, value in self.plan.network.arguments.items())
+        pairs = zip(self.masking.accelerations, self.masking.center_fractions, strict=True)
+        masks = ", ".join(f"{factor:g}× with a centre of {fraction:.3g}" for factor, fraction in pairs)
+        return [f"{self.masking.mask_type} masks: {masks}", f"network sizes: {sizes}; loss 1 − SSIM"]
+
+    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
+        return slice_items(cases, findings)
+
+    def preparation(self, store: Store | None) -> SliceReader:
+        return SliceReader()
+
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+        return self.masking
+
+    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        crop = tuple(batch["host"]["crop"][0].tolist())
+        return batch["kspace"], batch["target"], batch["mask"], batch["centre_lines"], crop
+
+    def loss(self) -> nn.Module:
+        return SsimLoss()
+
+    def validation(self, items: Sequence[Item]) -> Procedure:
+        return Validation(items, self.masking)
+
+    def inferer(self, settings: Settings | None = None) -> Callable:
+        return SimpleInferer()
+
+    def writer(self, collection: Collection, settings: Settings) -> Writer:
+        return ReconstructionWriter(settings)
+
+    def evaluation(self, assignment: Assignment) -> Procedure:
+        return ModelScoring(slice_items(assignment.collection.cases, _index(assignment)), assignment.settings)
+
+    @classmethod
+    def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
+        cases, folder = assignment.collection.cases, assignment.settings.predictions
+        assert folder is not None
+        files, findings = assignment.group.by_lead(lambda: find_reconstructions(folder, cases)), _index(assignment)
+        return FileScoring([Item(case, None, findings[case.name]) for case in cases], assignment.settings, files)
+
+
+def _index(assignment: Assignment) -> dict[str, KspaceFindings]:
+    findings = survey(assignment.collection.cases, KspaceSurveyor(), None, assignment.group)
+    _check_masks(Masking.of(assignment.settings), findings)
+    return findings
+
+
+def _check_masks(masking: Masking, findings: Mapping[str, KspaceFindings]) -> None:
+    for columns in {found.header.shape[1] for found in findings.values() if not found.header.has_mask}:
+        masking.draw(columns, np.random.RandomState(0))
