@@ -12,12 +12,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def own_environment(tmp_path_factory):
     """No test touches the user's cache, or takes a scheduler's scratch folder for its own."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_", "LSB_", "LOCAL_SCRATCH"))]:
             patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Tiny networks gain nothing from threads, and equal threads give equal bits in every process.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
         yield
 
 
