@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+
 from commands import train
 from phantoms import write_dataset
 

@@ -1,12 +1,12 @@
 import os
 import shutil
 
-import faults
 import numpy as np
 import pytest
+
+import faults
 from commands import largest_difference, last_weights, refusal, run, train
 from phantoms import save, voxels, write_dataset
-
 from tachyvox import machine
 from tachyvox.data import caching, store
 from tachyvox.data.entries import Entry, read_entry, write_entry

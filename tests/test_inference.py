@@ -1,16 +1,16 @@
 import json
 import shutil
 
-import faults
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from commands import evaluate, predict, refusal, rows, train
 from nibabel.orientations import axcodes2ornt, ornt_transform
-from phantoms import save, voxels, write_dataset
 from scipy.spatial.transform import Rotation
 
+import faults
+from commands import evaluate, predict, refusal, rows, train
+from phantoms import save, voxels, write_dataset
 from tachyvox.metrics.overlap import dice
 from tachyvox.phantom import make_phantom
 

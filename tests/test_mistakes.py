@@ -3,9 +3,9 @@ import shutil
 
 import numpy as np
 import pytest
+
 from commands import SHORT, Process, arguments, evaluate, largest_difference, last_weights, predict, refusal, run, train
 from phantoms import save, voxels, write_dataset
-
 from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.settings import parse_settings
 

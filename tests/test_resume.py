@@ -2,14 +2,14 @@ import os
 import shutil
 import signal
 
-import faults
 import pytest
+
+import faults
 from commands import SHORT, column, largest_difference, last_weights, refusal, rows, start, train, weights
 from phantoms import save, voxels
-from test_cache import ROOM_FOR_THREE_CASES_GB
-
 from tachyvox.engine import checkpointer
 from tachyvox.workflows import continuation
+from test_cache import ROOM_FOR_THREE_CASES_GB
 
 REPEATABLE = ("epoch", "step", "val_dice")
 

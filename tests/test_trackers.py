@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -40,6 +41,9 @@ def elsewhere(tmp_path, monkeypatch):
     folder = tmp_path / "elsewhere"
     folder.mkdir()
     monkeypatch.chdir(folder)
+    mlflow = Path(sys.prefix, "mlflow")  # where `make test` keeps it, out of the other tests' way
+    monkeypatch.setattr(sys, "path", [*sys.path, str(mlflow)])
+    monkeypatch.setenv("PYTHONPATH", str(mlflow), prepend=os.pathsep)
     environment = {"HOME": folder, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": KEY}
     for name, value in {**environment, "MLFLOW_DISABLE_TELEMETRY": "true", "no_proxy": "127.0.0.1"}.items():
         monkeypatch.setenv(name, str(value))

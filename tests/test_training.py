@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from monai.bundle import ConfigWorkflow
+
 from commands import (
     SHORT,
     Process,
@@ -17,9 +19,7 @@ from commands import (
     train,
     weights,
 )
-from monai.bundle import ConfigWorkflow
 from phantoms import voxels, write_dataset
-
 from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.settings import settings_of
 

@@ -35,7 +35,7 @@ class Settings:
     output_dir: Path | None = setting(
         None, ALL, "Where results go. Nothing is written anywhere else, the cache aside.", free=True)
     model: Path | None = setting(
-        None, ALL, "A run or bundle folder, or zero_filled: the model to apply (default: this bundle's) or to fine-tune.",
+        None, ALL, "A run, a bundle or zero_filled: the model to apply (default: this bundle's), or to fine-tune.",
         free=True)
     task: Literal["auto", "segmentation", "reconstruction"] = setting(
         "auto", ALL, "What to do with the data; auto tells from the layout.", free=True)

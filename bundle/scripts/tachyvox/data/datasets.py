@@ -29,6 +29,7 @@ class PersistentDataset(monai.data.PersistentDataset):
             raise UserError("A persistent dataset needs a cache folder: use --cache persistent.")
         super().__init__(data, transform, cache.store.folder)
         self.store, self.preparation = cache.store, transform
+        self._keys = {item.identity: entry_key(item, transform) for item in data}
         verify = sum(item.nbytes for item in data) <= VERIFIED_BYTES
         work_through(lambda item: self._build(item, verify), self._own_share(group), group, "Preparation")
 
@@ -45,7 +46,7 @@ class PersistentDataset(monai.data.PersistentDataset):
         self.store.discard("decoded", item.findings.fingerprint)
 
     def _cachecheck(self, item_transformed: Item, verify: bool = False) -> Entry:
-        key = entry_key(item_transformed, self.preparation)
+        key = self._keys[item_transformed.identity]
         entry = self.store.load("prepared", key, verify)
         if entry is None:
             if self.store.size("prepared", key):

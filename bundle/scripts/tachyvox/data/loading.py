@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import monai.data
@@ -20,10 +21,15 @@ from tachyvox.data.sampling import Deal
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError
+from tachyvox.machine import free_disk_bytes
 from tachyvox.signals import STOP_SIGNALS
 
 Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
 MOST_WORKERS = 12
+BURST_SAMPLES = 16
+SMALL_DATASET_BYTES = 2**27
+SHARED_MEMORY = Path("/dev/shm")  # where workers put their batches; a container's default is 64 MB
+SHARED_BYTES_PER_WORKER = 2**28
 
 
 class Order(NamedTuple):
@@ -66,15 +72,20 @@ class StepLoader:
         num_workers: int | str,
     ) -> None:
         self.dataset, self.sampler, self.deal = dataset, sampler, deal
-        self.workers = _auto_workers(dataset, deal.group) if num_workers == "auto" else int(num_workers)
+        self.processes, self.threads = _divide_labour(dataset, deal.group, num_workers)
         self._steps = Steps(dataset, cut, seed)
         self._pin = deal.group.device.type == "cuda"
         self._orders: list[Order] = []
-        self._processes: DataLoader | None = None
+        self._workers: DataLoader | None = None
         self._epoch = self._skipped = 0
 
     def __len__(self) -> int:
         return self.deal.steps_per_epoch
+
+    def __str__(self) -> str:
+        if self.processes or self.threads:
+            return f"{self.processes} worker process(es)" if self.processes else f"{self.threads} thread(s)"
+        return "no workers"
 
     def seek(self, epoch: int, steps_done: int) -> None:
         self._epoch, self._skipped = epoch, steps_done
@@ -88,9 +99,9 @@ class StepLoader:
 
     def close(self) -> None:
         # Workers ignore SIGTERM, so they must be told to end before Python's exit tries that on them.
-        if self._processes is not None and self._processes._iterator is not None:
-            self._processes._iterator._shutdown_workers()  # type: ignore[attr-defined]
-        self._processes = None
+        if self._workers is not None and self._workers._iterator is not None:
+            self._workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        self._workers = None
 
     def _make_orders(self) -> Iterator[Order]:
         if hasattr(self.sampler, "set_epoch"):
@@ -100,21 +111,26 @@ class StepLoader:
             yield Order(step, [[(slot, int(next(indices))) for slot in slots] for slots in self.deal.own_slots])
 
     def _loaded(self) -> Iterable[list[Pass] | UserError]:
-        # A worker process would need its own copy of what is held in RAM; threads share it.
-        if self.workers == 0 or isinstance(self.dataset, monai.data.CacheDataset):
-            return prefetched(self._load_here, self._orders, self.workers)
-        if self._processes is None:
-            self._processes = DataLoader(
+        if self.processes == 0:
+            # Several steps at once, where they are cheap: each return to the loader's code finds the CPU's caches cold.
+            samples = sum(max(1, len(slots)) for slots in self.deal.own_slots)
+            size = max(1, BURST_SAMPLES // samples) if _is_cached(self.dataset) and not self._pin else 1
+            bursts = (self._orders[start : start + size] for start in range(0, len(self._orders), size))
+            return chain.from_iterable(
+                prefetched(lambda burst: list(map(self._load_here, burst)), bursts, self.threads)
+            )
+        if self._workers is None:
+            self._workers = DataLoader(
                 self._steps,
                 batch_size=None,
                 sampler=self._orders,
-                num_workers=self.workers,
+                num_workers=self.processes,
                 pin_memory=self._pin,
                 persistent_workers=True,
                 worker_init_fn=_start_worker,
                 generator=torch.Generator(),
             )
-        return self._processes
+        return self._workers
 
     def _load_here(self, order: Order) -> list[Pass] | UserError:
         step = self._steps[order]
@@ -128,12 +144,25 @@ def _pinned(value: Any) -> Any:
     return value.pin_memory() if isinstance(value, torch.Tensor) else value
 
 
-def _auto_workers(dataset: monai.data.Dataset, group: Group) -> int:
-    """On a CPU the step needs the cores more than a cached patch does. A GPU's step needs one."""
-    if group.device.type == "cuda":
-        return min(max(1, group.cores - 1), MOST_WORKERS)
-    is_cached = isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
-    return min(group.cores // (16 if is_cached else 4), MOST_WORKERS)
+def _is_cached(dataset: monai.data.Dataset) -> bool:
+    return isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
+
+
+def _divide_labour(dataset: monai.data.Dataset, group: Group, num_workers: int | str) -> tuple[int, int]:
+    """How many worker processes, or else threads. Each process would need its own copy of what is held in RAM."""
+    in_ram = isinstance(dataset, monai.data.CacheDataset)
+    if num_workers != "auto":
+        return (0, int(num_workers)) if in_ram else (int(num_workers), 0)
+    # A GPU's step needs one core. A CPU's needs them more than a cached patch does.
+    spare = (
+        max(1, group.cores - 1) if group.device.type == "cuda" else group.cores // (16 if _is_cached(dataset) else 4)
+    )
+    workers = min(spare, MOST_WORKERS)
+    if workers == 0:  # a thread takes a little from the step, so it pays only where there is a disk to wait for
+        return 0, int(not in_ram and sum(item.nbytes for item in dataset.data) > SMALL_DATASET_BYTES)
+    needed = workers * group.local_size * SHARED_BYTES_PER_WORKER
+    cramped = SHARED_MEMORY.is_dir() and free_disk_bytes(SHARED_MEMORY) < needed
+    return (0, workers) if in_ram or cramped else (workers, 0)
 
 
 def _start_worker(_worker_id: int) -> None:

@@ -66,4 +66,4 @@ class Store:
             yield from (self.folder / kind).glob(f"*/*{SUFFIX}")
 
     def _path(self, kind: Kind, key: str) -> Path:
-        return self.folder / kind / key[:2] / f"{key}{SUFFIX}"
+        return self.folder / f"{kind}/{key[:2]}/{key}{SUFFIX}"

@@ -94,6 +94,9 @@ class Inference(Procedure):
         stale = [item for item in remaining if present.issuperset(self._paths(item))]
         if stale:
             logger.warning("Replacing %d prediction(s) of another model, other settings or changed scans.", len(stale))
+        append_line(
+            self._journal, ""
+        )  # shows now whether the folder can be written, and ends a line that was cut short
         self._writer.begin()
         return remaining, len(cases)
 
@@ -112,7 +115,7 @@ class Inference(Procedure):
         for line in lines:
             try:
                 entry = json.loads(line)
-            except ValueError:  # cut short by a full disk, before its files were written
+            except ValueError:  # empty, or cut short by a full disk, before its files were written
                 continue
             origins.update(dict.fromkeys(entry["files"], entry["origin"]))
         return origins

@@ -38,9 +38,11 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_channels_last(network: nn.Module) -> nn.Module:
-    for module in network.modules():
-        if isinstance(module, nn.modules.conv._ConvNd):
-            module.weight.data = channels_last(module.weight.data)
+    """Except for the parts that say `channels_first = True`."""
+    if isinstance(network, nn.modules.conv._ConvNd):
+        network.weight.data = channels_last(network.weight.data)
+    for child in () if getattr(network, "channels_first", False) else network.children():
+        to_channels_last(child)
     return network
 
 

@@ -86,7 +86,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
     def run(self) -> None:
         torch.backends.cudnn.benchmark = True  # every step has the same shapes
         if self.group.is_lead:
-            logger.info("Precision: %s. Loader workers per process: %d.", self.precision, self.loader.workers)
+            logger.info("Precision: %s. Loading with %s.", self.precision, self.loader)
         try:
             monai.engines.Workflow.run(self)  # MONAI's trainer would make a new scaler, and for CUDA only
         finally:

@@ -17,7 +17,6 @@ from tachyvox.errors import UserError, suggestion
 ACTIVATIONS = ("softmax", "sigmoid", "relu")
 SMOOTHING_VOXELS = 1e-5
 ABSENT_CLASS_SHARE = 0.01
-SMALLEST_PEAK = 1e-6
 SMALLEST_BASE = 1e-12
 RELU_LOG_FLOOR = 1e-3
 WING_THETA, WING_ALPHA, WING_OMEGA = 0.5, 2.1, 14.0
@@ -26,7 +25,8 @@ WING_THETA, WING_ALPHA, WING_OMEGA = 0.5, 2.1, 14.0
 def activate(logits: Tensor, activation: str) -> Tensor:
     """Probabilities in fp32 from (batch, classes, ...) logits.
 
-    `relu` divides each sample by its own maximum over classes and voxels; a sample with nothing positive gives zeros.
+    `relu` divides each sample by its own maximum over classes and voxels, where that is above 1. SoftSeg divides by
+    any maximum, which in a patch without the structure turns the faintest response into a certain object.
     """
     _check_name("activation", activation, ACTIVATIONS)
     logits = logits.float()
@@ -36,8 +36,7 @@ def activate(logits: Tensor, activation: str) -> Tensor:
 
 
 def _peak(logits: Tensor) -> Tensor:
-    peak = logits.amax(dim=tuple(range(1, logits.ndim)), keepdim=True)
-    return torch.where(peak > SMALLEST_PEAK, peak, 1.0)
+    return logits.amax(dim=tuple(range(1, logits.ndim)), keepdim=True).clamp_min(1)
 
 
 def _check_name(kind: str, name: str, valid: tuple[str, ...]) -> None:
@@ -63,7 +62,7 @@ class _Comparison:
         # but lets the gradient through wherever the target is positive.
         fixed = self.logits.detach()
         missed = fixed.clone().le_(0).mul_(self.truth.sign())  # as floats, which the CPU handles quicker than booleans
-        return probabilities.addcmul(self.logits - fixed, missed.div_(_peak(fixed).clamp_min(1)))
+        return probabilities.addcmul(self.logits - fixed, missed.div_(_peak(fixed)))
 
     @cached_property
     def cross_entropy(self) -> Tensor:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from tachyvox.crop import centre_crop
 from tachyvox.errors import UserError
 from tachyvox.networks.fourier import coil_images, root_sum_of_squares, standardize
-from tachyvox.networks.reconstruction_unet import CorrectionUNet
+from tachyvox.networks.reconstruction_unet import CorrectionUNet, set_smooth
 
 SSIM_WINDOW = 7
 
@@ -37,9 +37,10 @@ class ZeroFilled(nn.Module):
 class ReconstructionUNet(nn.Module):
     """Corrects the zero-filled magnitude, which it equals before training. The defaults are the published sizes."""
 
-    def __init__(self, filters: int = 32, poolings: int = 4) -> None:
+    def __init__(self, filters: int = 32, poolings: int = 4, smooth: bool = False) -> None:
         super().__init__()
         self.unet = CorrectionUNet(1, filters, poolings)
+        set_smooth(self, smooth)
 
     def forward(self, kspace: Tensor, mask: Tensor, centre_lines: Tensor, crop: tuple[int, int]) -> Tensor:
         image, scale = _zero_filled(kspace, crop)

@@ -15,10 +15,20 @@ def require_count(name: str, value: int, least: int) -> None:
 
 
 class NormalizeAndActivate(nn.Module):
-    """Instance norm and a leaky ReLU. As a group norm with a group per channel it is faster on a CPU."""
+    """Instance norm and the activation. As a group norm with a group per channel it is faster on a CPU."""
+
+    smooth = False
 
     def forward(self, features: Tensor) -> Tensor:
-        return functional.leaky_relu(functional.group_norm(features, features.shape[1]), NEGATIVE_SLOPE, inplace=True)
+        features = functional.group_norm(features, features.shape[1])
+        return functional.silu(features) if self.smooth else functional.leaky_relu_(features, NEGATIVE_SLOPE)
+
+
+def set_smooth(network: nn.Module, smooth: bool) -> None:
+    """SiLU in place of the published leaky ReLU, whose kink amplifies rounding differences between runs."""
+    for module in network.modules():
+        if isinstance(module, NormalizeAndActivate):
+            module.smooth = smooth
 
 
 def _convolutions(channels_in: int, channels_out: int) -> nn.Sequential:
@@ -44,6 +54,8 @@ class UpLevel(nn.Module):
 
 class CorrectionUNet(nn.Module):
     """Predicts a correction to (B, channels, H, W) images of any size, in their precision. It starts as zero."""
+
+    channels_first = True  # with so few channels, channels-last loses more in the norms than it gains in convolutions
 
     def __init__(self, channels: int, filters: int, poolings: int) -> None:
         super().__init__()
@@ -72,5 +84,4 @@ class CorrectionUNet(nn.Module):
     def _padded(self, images: Tensor) -> Tensor:
         """Padded so that every pooling halves evenly and the coarsest level has several pixels to normalize."""
         below, right = (max(-size % self.stride, 2 * self.stride - size) for size in images.shape[-2:])
-        # Channels-first: with so few channels, channels-last loses more in the norms than it gains in convolutions.
         return functional.pad(images, (0, right, 0, below)).contiguous()

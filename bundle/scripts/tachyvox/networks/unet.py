@@ -1,10 +1,15 @@
-"""A residual U-Net whose stages each have their own stride and kernel, as anisotropic scans need."""
+"""A residual U-Net whose stages each have their own stride and kernel, as anisotropic scans need.
+
+Its activation is smooth. ReLU's gradient jumps at 0, which turns the rounding differences between numbers of
+processes into visibly different weights within a few steps.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 Norm = Literal["batch", "instance"]
 
@@ -39,9 +44,9 @@ class Down(nn.Module):
         self.refine = nn.ModuleList(layers.normed(outputs, outputs, kernel) for _ in range(depth))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        features = torch.relu_(self.enter(features))
+        features = functional.silu(self.enter(features))
         for layer in self.refine:
-            features = torch.relu_(layer(features) + features)
+            features = functional.silu(layer(features) + features)
         return features
 
 
@@ -53,7 +58,7 @@ class Up(nn.Module):
 
     def forward(self, features: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
         features = self.enlarge(features) + skip
-        return torch.relu_(self.refine(features) + features)
+        return functional.silu(self.refine(features) + features)
 
 
 class ResidualUNet(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tachyvox.crop import centre_crop
 from tachyvox.networks.fourier import PLANE, coil_images, measured_part, root_sum_of_squares, standardize
-from tachyvox.networks.reconstruction_unet import CorrectionUNet, require_count
+from tachyvox.networks.reconstruction_unet import CorrectionUNet, require_count, set_smooth
 
 SENSITIVITY_FLOOR = 1e-3  # of the slice's root mean square; where there is less signal, the maps fade to zero
 
@@ -88,6 +88,7 @@ class VarNet(nn.Module):
         poolings: int = 4,
         sensitivity_filters: int = 8,
         sensitivity_poolings: int = 4,
+        smooth: bool = False,
     ) -> None:
         super().__init__()
         require_count("cascades", cascades, 1)
@@ -95,6 +96,7 @@ class VarNet(nn.Module):
         require_count("sensitivity_poolings", sensitivity_poolings, 0)
         self.sensitivities = Sensitivities(sensitivity_filters, sensitivity_poolings)
         self.cascades = nn.ModuleList(Cascade(filters, poolings) for _ in range(cascades))
+        set_smooth(self, smooth)
 
     def forward(self, kspace: Tensor, mask: Tensor, centre_lines: Tensor, crop: tuple[int, int]) -> Tensor:
         batch, _, height, width = kspace.shape

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from tachyvox.case import Case, Collection, Query
+from tachyvox.case import Case, Collection, Declared, Query
 from tachyvox.data.entries import Entry, Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.sampling import Weigh, balancing_weights
@@ -49,7 +49,7 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def surveyor(cls, store: Store | None) -> Surveyor: ...
+    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor: ...
 
     @classmethod
     @abstractmethod

@@ -93,7 +93,7 @@ class TrainingJob:
         self._earlier = group.by_lead(self._find_earlier_run)
 
         store = open_store(settings)
-        self._findings = survey(cases, kind.surveyor(store), store, group)
+        self._findings = survey(cases, kind.surveyor(collection.declared, store), store, group)
         self.split = group.by_lead(lambda: choose_split(collection, cases, test, twins(self._findings), settings))
         self.plan = group.by_lead(self._make_plan)
         self.task = task = kind(self.plan)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from tachyvox.case import Case, Collection, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceLabels, read_labels
-from tachyvox.formats.listing import walk, find_images
+from tachyvox.formats.listing import find_images, walk
 
 logger = logging.getLogger(__name__)
 

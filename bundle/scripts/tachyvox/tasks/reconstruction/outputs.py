@@ -29,7 +29,9 @@ class ReconstructionWriter(Writer):
 
     def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, KspaceHeader]:
         path, header = entry.meta["path"], entry.meta["header"]
-        measurements = prefetched(lambda index: self._masking.measure(read_entry(path, index, header)), range(header.slices), 1)
+        measurements = prefetched(
+            lambda index: self._masking.measure(read_entry(path, index, header)), range(header.slices), 1
+        )
         return np.stack([measurement.reconstructed_by(model) for measurement in measurements]), header
 
     def write(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader]) -> None:

@@ -14,21 +14,24 @@ SMALL_IMAGE_PIXELS = 160
 def make_plan(brief: Brief) -> Plan:
     network, learning_rate = _design(brief)
     network = brief.base.network if brief.base else network
-    train, validation = (sum(found.header.slices for found in part.values()) for part in (brief.train, brief.validation))
+    train, validation = (
+        sum(found.header.slices for found in part.values()) for part in (brief.train, brief.validation)
+    )
     samples = clamp(PASSES_OVER_DATA * train, SAMPLES[brief.device])
     training = brief.training(1, samples, validation / 2, learning_rate, weight_decay=0.0)
     return Plan(RECONSTRUCTION, network, training, defaults={"accelerations": [4], "mask_type": "random"})
 
 
 def _design(brief: Brief) -> tuple[Network, float]:
-    """With its learning rate. A CPU's U-Nets get one more pooling for larger images, whose aliases lie further apart."""
+    """With its learning rate. A CPU's U-Nets pool once more for larger images, whose aliases lie further apart."""
     wider = int(max(min(found.header.crop) for found in brief.train.values()) > SMALL_IMAGE_PIXELS)
     published = {"varnet": (_varnet(12, 18, 4, 8, 4), 3e-4), "unet": (_unet(32, 4), 1e-3)}
     sized = {
         "cpu": {"varnet": (_varnet(6, 8, 1 + wider, 2, 0), 4e-3), "unet": (_unet(16, 2 + wider), 3e-3)},
         "small gpu": {**published, "varnet": (_varnet(8, 12, 3, 4, 3), 1e-3)},
     }.get(brief.device, published)
-    choices = {**sized, **{name + PUBLISHED: design for name, design in published.items()}}
+    smooth = {name: (Network(name, {**one.arguments, "smooth": True}), rate) for name, (one, rate) in sized.items()}
+    choices = {**smooth, **{name + PUBLISHED: design for name, design in published.items()}}
     name = brief.settings.architecture or "varnet"
     if name == "zero_filled":
         raise UserError("Zero-filling needs no training: give --model zero_filled to predict or evaluate.")

@@ -127,7 +127,12 @@ def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]
         if folder.is_file():
             return folder if len(cases) == 1 else None
         names = [case.name, *([base] if bases[base] == 1 else [])]
-        paths = (folder / f"{name}{ending}{extension}" for name in names for ending in ("", "_v2") for extension in EXTENSIONS)
+        paths = (
+            folder / f"{name}{ending}{extension}"
+            for name in names
+            for ending in ("", "_v2")
+            for extension in EXTENSIONS
+        )
         return next((path for path in paths if path.is_file()), None)
 
     found = {case.name: find(case) for case in cases}
@@ -136,7 +141,9 @@ def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]
     return {name: path for name, path in found.items() if path}
 
 
-def _sums(image: np.ndarray, measurement: Measurement, target: np.ndarray, header: KspaceHeader) -> tuple[SliceSums, SliceSums]:
+def _sums(
+    image: np.ndarray, measurement: Measurement, target: np.ndarray, header: KspaceHeader
+) -> tuple[SliceSums, SliceSums]:
     zero_filled, data_range = ZeroFilled()(*measurement.batched())[0].numpy(), header.square_maximum or 0.0
     return slice_sums(image, target, data_range), slice_sums(zero_filled, target, data_range)
 

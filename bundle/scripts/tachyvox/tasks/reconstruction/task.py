@@ -8,7 +8,7 @@ import torch
 from monai.inferers import SimpleInferer
 from torch import nn
 
-from tachyvox.case import Case, Collection
+from tachyvox.case import Case, Collection, Declared
 from tachyvox.data.entries import Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.store import Store
@@ -48,7 +48,7 @@ class Reconstruction(Task):
         self.masking = Masking.of(Settings().inheriting(plan.defaults))
 
     @classmethod
-    def surveyor(cls, store: Store | None) -> Surveyor:
+    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
         return KspaceSurveyor()
 
     @classmethod
@@ -64,7 +64,9 @@ class Reconstruction(Task):
         try:
             network(trial, torch.ones(1, 32, dtype=torch.bool), torch.tensor([4]), (16, 16)).sum().backward()
         except (RuntimeError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"The network '{name}' cannot learn as network(kspace, mask, centre_lines, crop): {error}") from error
+            raise UserError(
+                f"The network '{name}' cannot learn as network(kspace, mask, centre_lines, crop): {error}"
+            ) from error
 
     def describe(self) -> list[str]:
         sizes = ", ".join(f"{name} {value}" for name, value in self.plan.network.arguments.items())

@@ -35,9 +35,13 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
         raise UserError(f"There is no architecture '{name}' for segmentation. {suggestion(name, ARCHITECTURES)}")
     features = [min(size.width * 2**level, size.widest) for level in range(len(stages))]
     strides, kernels = [list(stage.stride) for stage in stages], [list(stage.kernel) for stage in stages]
+    halvings = [stride for stride in strides if max(stride) > 1]
     own = {
         "unet": {"features": features, "strides": strides, "kernels": kernels, "depth": size.depth, "norm": "batch"},
-        "attention_unet": {"channels": [size.width // 2, *features], "strides": [2] * len(features)},
+        "attention_unet": {
+            "channels": [*[size.width // 2] * (len(halvings) == len(stages)), *features],
+            "strides": halvings,
+        },
         "segresnet": {"init_filters": size.width // 2},
         "swin_unetr": {"feature_size": 12 if size.width < 32 else 48},
     }[name]

@@ -21,6 +21,7 @@ class Structure:
     file: int  # which of the case's label files it is in
     value: int
     centre: tuple[float, ...]  # from 0 to 1 along each axis of the scan
+    spread: tuple[float, ...]  # the deviation of its voxels' positions, in the same measure
     thickness_mm: tuple[float, ...]  # the mean length of a line through it, along each axis
 
 
@@ -48,11 +49,12 @@ class ScanFindings(Findings):
 class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
+    ignore: int | None  # the label value that marks no structure
     revision: int = 1
 
     def __call__(self, case: Case) -> ScanFindings:
         scan = read_scan(case)
-        found = _findings(case, scan)
+        found = _findings(case, scan, self.ignore)
         if self.store:
             self.store.leave_decoded(found.fingerprint, scan.to_entry())
         return found
@@ -76,19 +78,19 @@ def sampled(flat: np.ndarray, most: int) -> np.ndarray:
     return flat if len(flat) <= most else flat[np.sort(np.random.default_rng(0).choice(len(flat), most, replace=False))]
 
 
-def locations_by_value(labels: np.ndarray) -> dict[int, np.ndarray]:
-    """A sample of flat indices for each value other than 0."""
-    flat = np.flatnonzero(labels)
+def locations_by_value(labels: np.ndarray, ignore: int | None) -> dict[int, np.ndarray]:
+    """A sample of flat indices for each value other than 0 and `ignore`."""
+    flat = np.flatnonzero(labels if ignore is None else (labels != 0) & (labels != ignore))
     values = labels.reshape(-1)[flat]
     return {int(value): sampled(flat[values == value], SAMPLED_VOXELS) for value in np.unique(values)}
 
 
-def _findings(case: Case, scan: Scan) -> ScanFindings:
+def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
     files = [array for raters in scan.labels for array in raters]
     fractional = [array for array in files if array.dtype.kind == "f"]
     values = tuple(_values(raters, case) for raters in scan.labels)
     maps = [raters[0] >= 0.5 if raters[0].dtype.kind == "f" else raters[0] for raters in scan.labels]
-    locations = [locations_by_value(labels) for labels in maps]
+    locations = [locations_by_value(labels, ignore) for labels in maps]
     labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat in by_value.values())])
     shape = tuple(axis.stop - axis.start for axis in nonzero_box(scan.image))
     image_fingerprint = digest(scan.image)
@@ -117,7 +119,8 @@ def _findings(case: Case, scan: Scan) -> ScanFindings:
 
 def _values(raters: list[np.ndarray], case: Case) -> tuple[int, ...]:
     whole = [array for array in raters if array.dtype.kind != "f"]
-    values = sorted({value for array in whole for value in np.unique(array[array != 0]).tolist()})
+    each = {tuple(np.unique(array[array != 0]).tolist()) for array in whole} - {()}
+    values = [255] if each == {(1,), (255,)} else sorted(set().union(*each))  # raters' tools save masks differently
     if len(values) > MOST_VALUES:
         raise UserError(f"The label of {case.name} has {len(values)} different values; is it an image?")
     return tuple(values)
@@ -139,7 +142,9 @@ def _structure(file: int, value: int, flat: np.ndarray, labels: np.ndarray, spac
         neighbours = labels[tuple(points + step[:, None] * ~at_edge)]
         leaving = max(1, int((at_edge | (neighbours != value)).sum()))
         thickness.append(spacing_mm[axis] * len(flat) / leaving)
-    return Structure(file, value, tuple(((points.mean(axis=1) + 0.5) / labels.shape).tolist()), tuple(thickness))
+    positions = (points.T + 0.5) / labels.shape
+    centre, spread = (tuple(moment.tolist()) for moment in (positions.mean(axis=0), positions.std(axis=0)))
+    return Structure(file, value, centre, spread, tuple(thickness))
 
 
 def _overlap_share(maps: list[np.ndarray]) -> float:

@@ -19,21 +19,20 @@ def mirrorable_axes(scans: Sequence[ScanFindings], labels: Labels) -> list[int]:
     if any(SIDED_NAME.search(one.name) for one in labels.classes):
         return []  # any single mirror makes a left organ the shape of a right one
     keys = sorted({(one.file, one.value) for scan in scans for one in scan.structures})
-    centres = np.full((len(scans), len(keys) + 1, 3), np.nan)
-    centres[:, -1] = 0.5
+    places = np.full((3, len(keys) + 1, 2, len(scans)), np.nan)  # axis, structure, (centre, spread), scan
+    places[:, -1] = [[0.5], [np.inf]]
     column = {key: index for index, key in enumerate(keys)}
     for row, scan in enumerate(scans):
         for one in scan.structures:
-            centres[row, column[one.file, one.value]] = one.centre
-    pairs = list(itertools.combinations(range(len(keys) + 1), 2))
-    return [
-        axis for axis in range(3) if not any(_is_sided(centres[:, a, axis] - centres[:, b, axis]) for a, b in pairs)
-    ]
+            places[:, column[one.file, one.value], :, row] = np.transpose([one.centre, one.spread])
+    return [axis for axis in range(3) if not any(_are_sided(*pair) for pair in itertools.combinations(places[axis], 2))]
 
 
-def _is_sided(offsets: np.ndarray) -> bool:
-    offsets = offsets[~np.isnan(offsets)]
-    if not len(offsets):
+def _are_sided(first: np.ndarray, second: np.ndarray) -> bool:
+    """Small structures, such as the cord's two horns, are apart when they are so by their own measure."""
+    both = ~np.isnan(first[0] - second[0])
+    if not both.any():
         return False
+    offsets, spread = (first[0] - second[0])[both], np.median(np.maximum(first[1], second[1])[both])
     usual = max((offsets > 0).mean(), (offsets < 0).mean()) >= USUAL_SHARE
-    return bool(usual and abs(np.median(offsets)) > LEAST_OFFSET)
+    return bool(usual and abs(np.median(offsets)) > min(LEAST_OFFSET, spread / 2))

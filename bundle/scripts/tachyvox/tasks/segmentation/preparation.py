@@ -153,7 +153,7 @@ class Preparation(Transform):
 
     def _locations(self, label: np.ndarray) -> dict[int, np.ndarray]:
         if self.labels.exclusive:
-            return {k: flat for k, flat in locations_by_value(label[0]).items() if k != self.labels.out_channels}
+            return locations_by_value(label[0], self.labels.ignore and self.labels.out_channels)
         found = (sampled(np.flatnonzero(plane >= 0.5), SAMPLED_VOXELS) for plane in label)
         return {index: flat for index, flat in enumerate(found) if len(flat)}
 

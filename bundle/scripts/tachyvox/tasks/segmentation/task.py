@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, Collection, Query
+from tachyvox.case import Case, Collection, Declared, Query
 from tachyvox.data.entries import Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.sampling import Weigh
@@ -49,8 +49,8 @@ class Segmentation(Task):
         self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
 
     @classmethod
-    def surveyor(cls, store: Store | None) -> Surveyor:
-        return ScanSurveyor(store)
+    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
+        return ScanSurveyor(store, declared.ignore)
 
     @classmethod
     def make_plan(cls, brief: Brief) -> Plan:

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet
+TORCH_KIND := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
+CPU_TORCH := torch==2.13.0
+
+.PHONY: install demo test lint
+
+install: .venv/installed-$(TORCH_KIND)
+
+demo: install
+	rm -rf demo
+	$(BIN)/python -m tachyvox.phantom demo/data
+	$(BIN)/tachyvox train demo/data/train --output_dir demo/run --max_minutes 0.4 --cache memory
+	$(BIN)/tachyvox predict demo/data/test --model demo/run --output_dir demo/predictions
+	$(BIN)/tachyvox evaluate demo/data/test --predictions demo/predictions --output_dir demo/scores
+	@echo "Look in demo/: run/ has the model, its plan and its history; predictions/ the segmentations of"
+	@echo "data/test/images, to open in any NIfTI viewer; scores/ has metrics.csv and summary.json."
+
+test: lint
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: install .venv/test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The CPU build is several gigabytes smaller. It comes from wherever pip is set to look, else from PyTorch's index.
+# On macOS the plain release is the CPU build.
+.venv/installed-cpu: setup.cfg | $(BIN)/python
+	$(PIP) install "$(CPU_TORCH)+cpu" 2>/dev/null \
+		|| $(PIP) install "$(CPU_TORCH)" --index-url https://download.pytorch.org/whl/cpu \
+		|| $(PIP) install "$(CPU_TORCH)"
+	$(PIP) install --editable .
+	touch $@
+
+.venv/installed-cuda: setup.cfg | $(BIN)/python
+	$(BIN)/python -c "import torch; assert torch.version.cuda" 2>/dev/null || $(PIP) install --force-reinstall torch
+	$(PIP) install --editable .
+	touch $@
+
+# MONAI imports MLflow whenever it finds it, which costs every command seconds. Only the trackers' tests see it.
+.venv/test-tools: setup.cfg | install
+	$(PIP) install --editable ".[test]"
+	$(PIP) install --upgrade --no-warn-conflicts --target .venv/mlflow "mlflow-skinny>=3" alembic sqlalchemy
+	touch $@

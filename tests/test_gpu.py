@@ -1,0 +1,47 @@
+"""The CUDA and NCCL paths, against the CPU's."""
+
+import pytest
+import torch
+
+import faults
+from commands import SHORT, column, evaluate, launch, train
+from kspace_files import write_kspace_file
+from test_resume import stop
+
+pytestmark = pytest.mark.gpu
+ON_GPU = {"device": "cuda", "amp": True}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_gpu_learns_and_its_model_scores_alike_on_a_cpu(workers, data, tmp_path):
+    run = train(data, tmp_path / "run", epochs=2, steps_per_epoch=150, num_workers=workers, **ON_GPU)
+    on_gpu, on_cpu = (evaluate(data, tmp_path / str(index), model=run, **how) for index, how in enumerate((ON_GPU, {})))
+    assert on_gpu["metrics"]["dice"]["mean"] == pytest.approx(on_cpu["metrics"]["dice"]["mean"], abs=0.01)
+    assert on_gpu["metrics"]["dice"]["mean"] > 0.75
+
+
+def test_fp16s_loss_scale_survives_a_stop(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("tachyvox.engine.precision._fastest_dtype", lambda device: torch.float16)
+    stop("SIGTERM:0:1", monkeypatch, data, tmp_path, **ON_GPU, **faults.in_training())
+    assert torch.load(tmp_path / "checkpoint.pt")["loss_scaler"]["scale"] > 1
+    assert column(train(data, tmp_path, **ON_GPU, **faults.in_training()) / "history.csv", "step") == [3, 6]
+
+
+def test_varnet_keeps_tiny_kspace_under_mixed_precision(tmp_path):
+    for seed in range(3):
+        write_kspace_file(tmp_path / "data" / f"{seed}.h5", seed=seed, unit=1e-7)
+    history = train(tmp_path / "data", tmp_path / "run", steps_per_epoch=50, recompute=True, **ON_GPU) / "history.csv"
+    assert column(history, "val_ssim")[-1] > column(history, "val_zero_filled_ssim")[-1]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("parallel", ["data", "model"])
+def test_two_gpus_follow_one(parallel, data, tmp_path):
+    settings = {**SHORT, "device": "cuda", "batch_size": 3}
+    launch("train", data, output_dir=tmp_path / "two", gpu_ids="1,0", parallel=parallel, **settings)
+    losses = (
+        column(run / "history.csv", "train_loss")
+        for run in (tmp_path / "two", train(data, tmp_path / "one", **settings))
+    )
+    assert next(losses) == pytest.approx(next(losses), abs=5e-3)  # TF32 rounds coarsely
+    assert "Process 0 of 2: cuda:1" in (tmp_path / "two" / "train.log").read_text()

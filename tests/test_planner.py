@@ -1,0 +1,97 @@
+"""Plans for scans that would be too large to generate, from their findings alone."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tachyvox.case import Declared
+from tachyvox.planning.brief import Brief
+from tachyvox.settings import Settings
+from tachyvox.tasks.segmentation.findings import ScanFindings, Structure
+from tachyvox.tasks.segmentation.task import Segmentation
+
+MIDDLE = (0.5, 0.5, 0.5)
+
+
+def planned(
+    shape, spacing, device="cpu", centres=(MIDDLE,), thickness=60.0, low=0.0, names=(), processes=1, **settings
+):
+    found = ScanFindings(
+        fingerprint="",
+        image_fingerprint="",
+        shape=shape,
+        filled_share=1,
+        spacing_mm=spacing,
+        picture=False,
+        sized=True,
+        ranges=((low, 1500.0),),
+        intensities=(tuple(np.linspace(-100, 300, 100)),),
+        values=(tuple(range(1, len(centres) + 1)),),
+        fractions=(),
+        overlap_share=0,
+        raters=1,
+        structures=tuple(
+            Structure(0, value, centre, (0.01,) * 3, (thickness,) * 3) for value, centre in enumerate(centres, 1)
+        ),
+    )
+    declared = Declared(labels={name: (value,) for value, name in enumerate(names, 1)})
+    cases = {str(index): found for index in range(40)}
+    return Segmentation(Segmentation.make_plan(Brief(Settings(**settings), declared, cases, {}, device, processes)))
+
+
+def test_a_larger_device_gets_a_larger_plan_and_only_a_cpu_coarsens():
+    tasks = [planned((512, 512, 400), (0.8, 0.8, 1.0), device) for device in ("cpu", "small gpu", "gpu", "large gpu")]
+    patches = [math.prod(task.recipe.patch) for task in tasks]
+    assert patches == sorted(set(patches))
+    assert [task.recipe.spacing_mm == (0.8, 0.8, 1.0) for task in tasks] == [False, True, True, True]
+    assert tasks[0].plan.network.arguments["features"][-1] < tasks[-1].plan.network.arguments["features"][-1]
+
+
+def test_a_thin_structure_is_not_coarsened_away():
+    assert planned((512, 512, 400), (0.8, 0.8, 1.0), thickness=3.0).recipe.spacing_mm == (0.8, 0.8, 1.0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_thick_slices_are_treated_as_such(device):
+    task = planned((20, 320, 320), (4.0, 0.5, 0.5), device, thickness=4.0)
+    network, augmentation = task.plan.network.arguments, task.recipe.augmentation
+    assert network["kernels"][0] == [1, 3, 3]
+    assert [stride[0] for stride in network["strides"][:3]] == [1, 1, 1]
+    assert (augmentation.rotation_degrees[1:], augmentation.flat_axes) == ((0, 0), (0,))
+    assert not (np.array(task.recipe.patch) % np.prod(network["strides"], axis=0)).any()
+
+
+@pytest.mark.parametrize(
+    ("centres", "names", "axes"),
+    [
+        ((MIDDLE,), (), (0, 1, 2)),
+        (((0.3, 0.5, 0.5), (0.7, 0.5, 0.5)), (), (1, 2)),
+        (((0.49, 0.5, 0.5), (0.51, 0.5, 0.5)), (), (1, 2)),
+        (((0.3, 0.5, 0.5),), (), (1, 2)),
+        ((MIDDLE, MIDDLE), ("Kidney_L", "Kidney_R"), ()),
+        ((MIDDLE, MIDDLE), ("liver", "tumour"), (0, 1, 2)),
+    ],
+)
+def test_no_axis_is_mirrored_along_which_labels_have_sides(centres, names, axes):
+    assert planned((40, 40, 40), (1, 1, 1), centres=centres, names=names).recipe.augmentation.mirror_axes == axes
+
+
+def test_ct_is_recognised_by_its_air():
+    (ct,), (mri,) = (planned((40, 40, 40), (1, 1, 1), low=low).recipe.channels for low in (-1024.0, 0.0))
+    assert (ct.normalization, mri.normalization) == ("ct", "zscore")
+    assert (*ct.clip, ct.mean) == pytest.approx((-100, 300, 100), abs=3)
+
+
+def test_processes_and_batch_change_neither_network_nor_patch():
+    one, many, asked = (
+        planned((300, 300, 200), (1, 1, 1), "gpu", **how) for how in ({}, {"processes": 8}, {"batch_size": 7})
+    )
+    assert (one.plan.network, one.recipe) == (many.plan.network, many.recipe) == (asked.plan.network, asked.recipe)
+    assert [task.plan.training.batch_size for task in (one, many, asked)] == [2, 16, 7]
+
+
+@pytest.mark.parametrize("patch", [(128, 128, 16), (50, 30, 7), (3, 3, 3)])
+def test_the_network_fits_any_patch_that_is_asked_for(patch):
+    strides = planned((200, 200, 40), (1, 1, 1), patch_size=patch).plan.network.arguments["strides"]
+    assert not (np.array(patch) % np.prod(strides, axis=0)).any()
