@@ -25,8 +25,8 @@ def main(folder: str | None = None) -> None:
                 shifted = np.roll(voxels, index // 8, axis=0)
                 write_with_affine(work / f"data{cases}" / kind / f"{index}.nii.gz", shifted, np.eye(4))
         run, settings = work / f"run{cases}", {"cache": "persistent", "spacing": 1, "epochs": 1, "steps_per_epoch": 200}
-        measured = tachyvox("train", work / f"data{cases}", output_dir=run, watch=True, folds=16, **settings)
-        peaks.append(measured.peak_private_mb)
+        measured = tachyvox("train", work / f"data{cases}", output_dir=run, watch=True, **settings)
+        peaks.append(measured.private_mb[0])
         wait = statistics.mean(history(run, "data_wait"))
         lines.append(f"{cases} volumes: peak private memory {peaks[-1]:.0f} MB, data wait {wait:.1%}")
     print(*lines, f"Growth: {peaks[1] / peaks[0] - 1:+.1%}", sep="\n")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,8 @@ import psutil
 @dataclass(frozen=True)
 class Measured:
     seconds: float
-    peak_private_mb: float  # of the largest process: memory that no file backs, so not the page cache
-    peak_resident_mb: float
+    private_mb: list[float]  # each process's peak, largest first: memory that no file backs, so not the page cache
+    resident_mb: float  # the largest process's peak, mapped files included
 
 
 def command(*arguments: object, **settings: object) -> list[str]:
@@ -29,18 +30,18 @@ def command(*arguments: object, **settings: object) -> list[str]:
 def tachyvox(*arguments: object, threads: int | None = None, watch: bool = False, **settings: object) -> Measured:
     """`watch` samples the memory twenty times a second."""
     environment = {**os.environ, **({"OMP_NUM_THREADS": str(threads)} if threads else {})}
-    started, private, resident = time.perf_counter(), 0, 0
+    started, private, resident = time.perf_counter(), {}, 0
     process = psutil.Popen(command(*arguments, **settings), env=environment)
     while watch and process.poll() is None:
-        try:
-            for memory in [member.memory_info() for member in (process, *process.children(recursive=True))]:
-                private, resident = max(private, memory.rss - memory.shared), max(resident, memory.rss)
-        except psutil.NoSuchProcess:
-            pass
+        with suppress(psutil.NoSuchProcess):
+            for member in (process, *process.children(recursive=True)):
+                memory = member.memory_info()
+                private[member.pid] = max(private.get(member.pid, 0), (memory.rss - memory.shared) / 1e6)
+                resident = max(resident, memory.rss / 1e6)
         time.sleep(0.05)
     if process.wait():
         raise subprocess.CalledProcessError(process.returncode, process.args)
-    return Measured(time.perf_counter() - started, private / 1e6, resident / 1e6)
+    return Measured(time.perf_counter() - started, sorted(private.values(), reverse=True), resident)
 
 
 def workspace(folder: str | None) -> Path:

@@ -69,7 +69,7 @@ def test_masks_in_each_style(tmp_path, caplog):
     for name, image, value in [
         ("palette.png", palette, 2),
         ("grey.bmp", np.dstack([MASK * 7] * 3), 7),
-        ("colour.png", MASK[..., None] * np.uint8([255, 128, 1, 255]), 0xFF8001),
+        ("colour.png", MASK[..., None] * np.uint8([255, 128, 1, 255]), 0x1FF8001),
         ("blurred.jpg", MASK * 255, 255),
     ]:
         np.testing.assert_array_equal(pixels(read_labels(saved(image, tmp_path / name))), MASK.astype(int) * value)
@@ -113,7 +113,7 @@ def test_stacks_and_oversized_pictures_are_refused_but_previews_are_not(tmp_path
     [
         (np.int64(3), "L", 3),
         (np.int32(300), "I;16", 300),
-        (np.int32(0xFF8001), "RGB", 0xFF8001),
+        (np.int32(0x1FF8001), "RGB", 0x1FF8001),
         (np.float32(0.2), "L", 51),
     ],
 )

@@ -213,3 +213,21 @@ def test_scores_match_values_worked_out_by_hand(tmp_path):
     assert (summary["cases"], summary["metrics"]["dice"]["mean"]) == (4, 0.25)
     (tmp_path / "other" / "missed.nii").unlink()
     assert "missed" in refusal(evaluate, tmp_path / "data", tmp_path / "scores", predictions=tmp_path / "other")
+
+
+def test_the_reference_never_stands_in_for_a_prediction(data, predicted, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "data")
+    assert evaluate(copy, tmp_path / "itself", predictions=copy / "labels")["metrics"]["dice"]["mean"] == 1
+    shutil.copytree(predicted, copy / "predicted")
+    assert evaluate(copy, tmp_path / "scores", predictions=copy)["metrics"]["dice"]["mean"] < 1
+    (copy / "predicted" / "case_3_seg.nii.gz").unlink()
+    assert "case_3" in refusal(evaluate, copy, tmp_path / "scores", predictions=copy)
+
+
+def test_an_output_that_is_not_finite_is_an_error_and_not_background(data, model, tmp_path):
+    broken = shutil.copytree(model, tmp_path / "models")
+    weights = torch.load(broken / "models" / "model.pt")
+    weights["head.bias"][0] = torch.nan
+    torch.save(weights, broken / "models" / "model.pt")
+    assert "case_0: the network's output is not finite" in refusal(predict, data, tmp_path / "out", model=broken)
+    assert not list((tmp_path / "out").glob("*_seg*"))

@@ -150,3 +150,22 @@ def test_itks_formats_go_through_and_keep_their_format(extension, data, model, t
     assert np.array_equal(itk.array_from_matrix(found.GetDirection()), itk.array_from_matrix(scan.GetDirection()))
     expected = voxels(predict(data / "images" / "case_0.nii.gz", tmp_path / "nifti", model=model) / "case_0_seg.nii.gz")
     assert np.array_equal(itk.array_from_image(found).T, expected)
+
+
+def test_colour_masks_keep_one_class_per_colour_and_come_back_in_colour(tmp_path):
+    for index, palette in enumerate(
+        [[(0, 0, 0), (255, 255, 255), (0, 0, 255)], [(0, 0, 0), (255, 255, 255), (0, 0, 0)]]
+    ):
+        image, labels = (array[..., 2] for array in make_phantom(index, (40, 32, 5)))
+        for kind, pixels in {"images": np.uint8(image // 2), "masks": np.uint8(palette)[labels]}.items():
+            (tmp_path / "data" / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / "data" / kind / f"{index}.png")
+    run = train(tmp_path / "data", tmp_path / "run", fold="all", **LEARN)
+    assert [one["name"] for one in recipe_of(run)["labels"]["classes"]] == ["255", "#0000ff"]
+    picture = Image.open(predict(tmp_path / "data", tmp_path / "out", model=run) / "0_seg.png").convert("RGB")
+    assert {colour for _, colour in picture.getcolors()} <= {(0, 0, 0), (255, 255, 255), (0, 0, 255)}
+
+
+def test_soft_labels_saved_in_a_few_8_bit_levels_are_one_class(tmp_path):
+    data = write_dataset(tmp_path / "data", cases=2, relabel=lambda labels: np.uint8([0, 64, 255])[labels])
+    assert len(recipe_of(train(data, tmp_path / "run", soft_labels=True))["labels"]["classes"]) == 1

@@ -117,6 +117,10 @@ def test_dice_is_lowest_at_the_fractions_themselves():
     assert SegmentationLoss("dice", "sigmoid")(target.logit(), target) == pytest.approx(0, abs=1e-6)
 
 
+def test_relu_does_not_scale_up_a_faint_response():
+    assert activate(planes([1e-3, 0, -1]), "relu").max() == pytest.approx(1e-3)
+
+
 def test_relu_is_normalized_per_sample():
     logits = torch.cat([planes([2.0, 1, -1]), planes([8.0, 2, 0]), planes([-1.0, 0, -3])]).half().requires_grad_()
     probabilities = activate(logits, "relu")

@@ -169,3 +169,18 @@ def test_nan_voxels_constant_scans_and_twins_are_noted_and_trained_on(tmp_path):
     shutil.copy(data / "images" / "case_2.nii.gz", data / "images" / "case_3.nii.gz")
     log = (train(data, tmp_path / "run", fold="all") / "train.log").read_text()
     assert all(note in log for note in ("case_0.nii.gz has 2 NaN", "case_1.nii.gz is constant", "case_2 = case_3"))
+
+
+def test_signs_that_monai_or_fire_would_interpret_stay_text_in_paths(data, short_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(data, "Study #3, é")
+    train("Study #3, é", "@1e3#x")
+    assert largest_difference(last_weights(tmp_path / "@1e3#x"), last_weights(short_run)) == 0
+
+
+def test_a_dataset_that_numbers_the_models_classes_otherwise_is_refused(tmp_path):
+    data = write_dataset(tmp_path / "data", cases=2)
+    (data / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "organ": 1, "lesion": 2}}))
+    model = train(data, tmp_path / "run", epochs=1)
+    (data / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "organ": 2, "lesion": 1}}))
+    assert "'organ' is [1] to the model" in refusal(evaluate, data, tmp_path / "scores", model=model)

@@ -95,3 +95,16 @@ def test_processes_and_batch_change_neither_network_nor_patch():
 def test_the_network_fits_any_patch_that_is_asked_for(patch):
     strides = planned((200, 200, 40), (1, 1, 1), patch_size=patch).plan.network.arguments["strides"]
     assert not (np.array(patch) % np.prod(strides, axis=0)).any()
+
+
+def test_many_classes_get_a_smaller_patch_on_a_gpu():
+    few, many = (planned((400, 400, 400), (1, 1, 1), "gpu", centres=(MIDDLE,) * count) for count in (2, 104))
+    assert math.prod(many.recipe.patch) < math.prod(few.recipe.patch) / 2
+
+
+@pytest.mark.parametrize(("cost", "cases"), [(80, None), (40_000, 2)])
+def test_validation_takes_about_a_tenth_however_much_there_is(cost, cases):
+    brief = Brief(Settings(), Declared(), {}, dict.fromkeys(range(200)), "cpu", 1)
+    training = brief.training(2, 12_000, cost, 1e-3, 0)
+    assert training.validation_cases == cases
+    assert cost * (cases or 200) / 200 / (2 * training.steps_per_epoch) == pytest.approx(0.1, abs=0.03)

@@ -2,6 +2,8 @@
 
 from typing import Any, TypeVar
 
+SSIM_WINDOW = 7  # so also the smallest crop that can be scored
+
 Images = TypeVar("Images", bound=Any)
 
 

@@ -7,7 +7,7 @@ LISTED_AT_MOST = 20
 BAD_INPUT_STATUS = 2
 INTERRUPTED_STATUS = 75  # EX_TEMPFAIL: try again
 MEMORY_ADVICE = (
-    "for training, try --recompute true, then --accumulation 2 or a smaller batch_size, "
+    "for training, try --recompute true; for segmentation then --accumulation 2 or a smaller patch_size; "
     "then --parallel model on several devices."
 )
 

@@ -37,7 +37,8 @@ class Screen(logging.Handler):
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
         prefix = {logging.WARNING: "Note: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         with suppress(OSError):  # a closed terminal must not end a run
-            tqdm.write(prefix + self.format(record), stream)
+            encoding = stream.encoding or "utf-8"
+            tqdm.write((prefix + self.format(record)).encode(encoding, "backslashreplace").decode(encoding), stream)
             stream.flush()
 
 

@@ -24,6 +24,7 @@ class Training:
     weight_decay: NonNegative
     epochs: Count | None = None  # None leaves the length to max_minutes
     max_minutes: Positive | None = None
+    validation_cases: Count | None = None  # how many are scored after each epoch; None for all
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.max_minutes is None:

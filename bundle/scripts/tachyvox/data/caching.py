@@ -3,8 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tachyvox import __version__
 from tachyvox.data.entries import Item
@@ -21,10 +22,22 @@ DISK_SHARE = 0.9  # checkpoints may be on the same disk
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheChoice:
+    """What a run remembers of its cache."""
+
     mode: str  # persistent, memory, smart or none
+    machine_ram_bytes: int
+
+
+@dataclass(frozen=True)
+class Cache:
+    choice: CacheChoice
     store: Store | None
     ram_bytes: int  # what one process may hold
+
+    @property
+    def mode(self) -> str:
+        return self.choice.mode
 
     @property
     def validation_mode(self) -> str:
@@ -64,10 +77,12 @@ def choose_cache(
     store: Store | None,
     group: Group,
     worth_caching: bool,
-    earlier_mode: str | None,
+    earlier: CacheChoice | None,
 ) -> Cache:
-    """`smart` draws other samples than the other modes, so `auto` never takes a continued run into or out of it."""
-    machine_ram = int(settings.cache_gb * GB) if settings.cache_gb else available_memory_bytes() // 2
+    """`smart` draws other samples than the other modes, so a continued run keeps it, or keeps out of it."""
+    earlier_mode = earlier and earlier.mode
+    usual = earlier.machine_ram_bytes if earlier and earlier.mode == "smart" else available_memory_bytes() // 2
+    machine_ram = int(settings.cache_gb * GB) if settings.cache_gb else usual
     may_persist = settings.cache == "persistent" or (settings.cache == "auto" and worth_caching)
     missing = _missing_bytes(items, preparation, store) if store and may_persist else 0
     offers = group.gather((machine_ram // group.local_size, _has_room(store, missing, machine_ram)))
@@ -92,13 +107,18 @@ def choose_cache(
             f"cache: persistent needs {missing / GB:.3g} GB more, and {store and store.folder} has no room for it. "
             "Choose another cache_dir, free some with `tachyvox cache clear`, or use --cache smart."
         )
-    if store and mode != "persistent":
-        for fingerprint in {item.findings.fingerprint for item in items}:
-            store.discard("decoded", fingerprint)
     if group.is_lead:
         where = f" in {store.folder}" if store and mode == "persistent" else ""
         logger.info("Cache: %s%s (%.3g GB of prepared data).", mode, where, total / GB)
-    return Cache(mode, store, ram)
+    return Cache(CacheChoice(mode, ram * group.local_size), store, ram)
+
+
+def discard_unused(cache: Cache, surveyed: Iterable[Any], items: Sequence[Item]) -> None:
+    """Removes the decoded cases that the survey left, and that no preparation is about to take."""
+    wanted = {item.findings.fingerprint for item in items if cache.mode == "persistent"}
+    for fingerprint in {findings.fingerprint for findings in surveyed} - wanted:
+        if cache.store:
+            cache.store.discard("decoded", fingerprint)
 
 
 def _missing_bytes(items: Sequence[Item], preparation: Callable, store: Store) -> int:

@@ -13,8 +13,9 @@ from tachyvox.data.entries import Entry, Item
 from tachyvox.data.prefetch import reader_threads, work_through
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
-from tachyvox.errors import UserError
+from tachyvox.errors import Interrupted, UserError
 from tachyvox.machine import GB
+from tachyvox.signals import stop_requested
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +66,11 @@ class MemoryDataset(monai.data.CacheDataset):
     def __init__(self, data: Sequence[Item], transform: Callable[[Item], Entry], group: Group) -> None:
         super().__init__(data, transform, copy_cache=False, as_contiguous=False, runtime_cache="threads")
         own = work_through(transform, group.share(data), group, "Preparation")
-        rounds = (group.gather(own[turn : turn + 1]) for turn in range(math.ceil(len(data) / group.size)))
-        self._cache = [entry for shares in rounds for share in shares for entry in share]
+        self._cache = []
+        for turn in range(math.ceil(len(data) / group.size)):  # a case at a time, so that no second copy builds up
+            shares = group.gather(own[turn : turn + 1])
+            shares[group.rank] = own[turn : turn + 1]
+            self._cache += [entry for share in shares for entry in share]
 
     def _transform(self, index: int) -> Entry:
         return self._cache[index]
@@ -89,6 +93,7 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
         own = list(group.share(shuffled)) or [shuffled[group.rank % len(shuffled)]]
         window, replaced = _window_sizes(own, max(item.nbytes for item in data), cache.ram_bytes, epochs)
         start = epochs_done * replaced % len(own)
+        self.epoch, self._is_closed = epochs_done, False
         self._error: Exception | None = None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "cache_num is greater or equal")
@@ -104,6 +109,8 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
                 copy_cache=False,
                 as_contiguous=False,
             )
+        if any(group.gather(stop_requested.is_set())):
+            raise Interrupted
         self._raise_loading_error()
         logger.info("The smart window holds %d of %d cases, and replaces %d each epoch.", window, len(own), replaced)
 
@@ -113,12 +120,19 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
 
     def update_cache(self) -> None:
         super().update_cache()
+        self.epoch += 1
         self._raise_loading_error()
+
+    def shutdown(self) -> None:
+        self._is_closed = True
+        super().shutdown()
 
     def _transform(self, index: int) -> Entry:
         return self._cache[index]
 
     def _load_cache_item(self, idx: int) -> Any:
+        if self._is_closed or stop_requested.is_set():
+            return None
         try:
             return self.transform(self.data[idx])
         except Exception as error:  # it would end MONAI's thread, and the next update would wait for ever

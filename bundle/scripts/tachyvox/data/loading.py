@@ -102,6 +102,8 @@ class StepLoader:
         if self._workers is not None and self._workers._iterator is not None:
             self._workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
         self._workers = None
+        if isinstance(self.dataset, monai.data.SmartCacheDataset):
+            self.dataset.shutdown()
 
     def _make_orders(self) -> Iterator[Order]:
         if hasattr(self.sampler, "set_epoch"):

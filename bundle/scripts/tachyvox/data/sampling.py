@@ -30,6 +30,8 @@ class Deal:
     @staticmethod
     def of(batch_size: int, steps_per_epoch: int, accumulation: int, stackable: bool, group: Group) -> "Deal":
         """Samples that are not `stackable` differ in shape, so each gets a pass of its own."""
+        if accumulation > 1 and not stackable:
+            raise UserError("accumulation would save nothing: these samples already go through one at a time.")
         if accumulation > batch_size:
             raise UserError(f"accumulation ({accumulation}) cannot exceed batch_size ({batch_size}).")
         passes = accumulation if stackable else math.ceil(batch_size / group.size)

@@ -10,7 +10,7 @@ from tachyvox.data.prefetch import attempt, prefetched, reader_threads
 from tachyvox.distributed import Group
 from tachyvox.errors import UserError
 
-MOST_READERS = 4
+MOST_READERS = 2  # each may hold two gigabytes of a large CT
 
 
 class Work(NamedTuple):

@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -40,11 +41,13 @@ INTERRUPTION = Failure(INTERRUPTED_STATUS, "Stopped by a signal. Nothing is lost
 
 
 class Lifeline:
-    def __init__(self, prefix: str, rank: int, size: int) -> None:
+    def __init__(self, prefix: str, rank: int, size: int, one_machine: bool) -> None:
         # A connection of its own: the group's is blocked while it waits for the others.
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._store = dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=20)))
         self._rank, self._size = rank, size
+        # On one machine torchrun sees a death itself, so a library that holds the GIL for long need not look like one.
+        self._most_missed = PULSES_TO_START if one_machine else MISSED_PULSES
         self._released = threading.Event()
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="lifeline", daemon=True)
@@ -77,7 +80,7 @@ class Lifeline:
                     self._end(Failure(**json.loads(self._store.get("failure"))))
                 pulse = self._pulse(neighbour)
                 last_pulse, missed = pulse, missed + 1 if pulse == last_pulse else 0
-                if missed >= (MISSED_PULSES if pulse else PULSES_TO_START):
+                if missed >= (self._most_missed if pulse else PULSES_TO_START):
                     self._end(self._death_of(neighbour))
         except dist.DistError:
             cause = "torchrun, or the machine of process 0, has gone: it was killed or the network failed."
@@ -127,5 +130,6 @@ def record_outcome(failure: Failure) -> None:
     for variable, content in ((OUTCOME_VARIABLE, asdict(failure)), ("TORCHELASTIC_ERROR_FILE", {"message": summary})):
         if os.environ.get(variable):
             partial = Path(f"{os.environ[variable]}.{os.getpid()}")
-            partial.write_text(json.dumps(content))
-            partial.replace(os.environ[variable])
+            with suppress(OSError):  # a full disk may be the very cause
+                partial.write_text(json.dumps(content))
+                partial.replace(os.environ[variable])

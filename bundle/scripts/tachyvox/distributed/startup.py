@@ -89,7 +89,7 @@ def _connect(take_device: Callable[[], torch.device], rank: int, size: int, loca
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=STARTUP_PATIENCE))
     # torchrun keeps its store when it restarts the processes.
     attempt = f"tachyvox/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    lifeline = Lifeline(attempt, rank, size)
+    lifeline = Lifeline(attempt, rank, size, one_machine=size == local_size)
     try:
         device = take_device()
     except UserError as error:  # the other machines may have their GPUs, and must not wait

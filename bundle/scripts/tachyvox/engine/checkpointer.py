@@ -1,5 +1,6 @@
 """Saves a run so that it can continue exactly, on any number of processes."""
 
+import torch
 from ignite.engine import Events
 
 from tachyvox.engine import optimizer
@@ -38,7 +39,8 @@ class Checkpointer:
         checkpoint.optimizer.clear()
 
     def _save_if_due(self, trainer: SupervisedTrainer) -> None:
-        if trainer.progress.seconds - self._saved_at >= 60 * self.minutes:
+        minutes = min(1, self.minutes) if trainer.epoch_is_over() else self.minutes  # validation may be long, or fail
+        if trainer.progress.seconds - self._saved_at >= 60 * minutes:
             self._save(trainer)
 
     def _save_if_interrupted(self, trainer: SupervisedTrainer, error: BaseException) -> None:
@@ -48,7 +50,7 @@ class Checkpointer:
 
     def _save(self, trainer: SupervisedTrainer) -> None:
         trainer.settle()
-        states = trainer.network.plain_state(), optimizer.plain_state(trainer.optimizer)
+        states = trainer.network.plain_state(), optimizer.plain_state(trainer.optimizer, trainer.group)
         checkpoint = Checkpoint(trainer.progress, *states, trainer.loss_scaler.state_dict())
 
         def write() -> None:
@@ -64,5 +66,8 @@ def publish(checkpoint: Checkpoint, folder: RunFolder) -> None:
     progress = checkpoint.progress
     if progress.epochs and progress.open_epoch.steps == 0:
         if progress.best_epoch == progress.epochs:
-            save_tensors(folder.weights, checkpoint.network)
+            weights = {
+                name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in checkpoint.network.items()
+            }
+            save_tensors(folder.weights, weights)
         write_rows(folder.history, progress.history)

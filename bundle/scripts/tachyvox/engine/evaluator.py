@@ -81,7 +81,9 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         raise_if_stop_requested()
         prediction = entry if isinstance(entry, UserError) else attempt(self.procedure.predict, entry, self._model)
         if isinstance(prediction, UserError):
-            self._results[item.identity] = prediction
+            self._results[item.identity] = (
+                prediction if prediction is entry else UserError(f"{item.case.name}: {prediction}")
+            )
         else:
             self._collect(leaving=self._finishers - 1)
             future = self._pool.submit(attempt, self.procedure.finish, item, prediction, is_padding)

@@ -4,14 +4,14 @@ import logging
 import math
 from typing import Any
 
-import monai.data
-import monai.handlers
 from ignite.engine import Engine, Events
 from tqdm.auto import tqdm
 
+from tachyvox.data.datasets import SmartCacheDataset
 from tachyvox.engine.evaluator import SupervisedEvaluator
 from tachyvox.engine.progress import OpenEpoch
 from tachyvox.engine.trainer import SupervisedTrainer
+from tachyvox.errors import Interrupted
 
 logger = logging.getLogger(__name__)
 
@@ -80,14 +80,27 @@ class History:
 
 
 class SmartCacheHandler:
-    """Moves a smart window on after each epoch; other datasets have none, and MONAI's handler refuses them."""
+    """Moves a smart window on before each epoch; other datasets have none.
+
+    MONAI's moves it after each, the last included, and the wait for it would not count as data wait.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
     def attach(self, trainer: SupervisedTrainer) -> None:
-        if isinstance(self.dataset, monai.data.SmartCacheDataset):
-            monai.handlers.SmartCacheHandler(self.dataset).attach(trainer)
+        if isinstance(self.dataset, SmartCacheDataset):
+            trainer.add_event_handler(Events.STARTED, self.dataset.start)
+            trainer.add_event_handler(Events.EPOCH_STARTED, self._move)
+
+    def _move(self, trainer: SupervisedTrainer) -> None:
+        while self.dataset.epoch < trainer.progress.epochs:
+            self.dataset.update_cache()
+        waited = trainer.tick()
+        trainer.progress.open_epoch.waiting_seconds += waited
+        trainer.progress.open_epoch.training_seconds += waited
+        if trainer.stopping:  # the window may be only half loaded
+            raise Interrupted
 
 
 class ProgressBar:

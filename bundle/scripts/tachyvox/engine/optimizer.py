@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tachyvox.engine.parallel import laid_out_like, whole
+from tachyvox.distributed import Group
+from tachyvox.engine.parallel import for_lead, laid_out_like
 
 
 class AdamW(torch.optim.AdamW):
@@ -22,10 +23,10 @@ class AdamW(torch.optim.AdamW):
         super().__init__(params, float(lr), betas, float(eps), float(weight_decay), fused=True)
 
 
-def plain_state(optimizer: torch.optim.Optimizer) -> dict[int, dict[str, Any]]:
+def plain_state(optimizer: torch.optim.Optimizer, group: Group) -> dict[int, dict[str, Any]]:
     """By the parameters' order, whatever the number of processes. Every process must call this."""
     return {
-        index: {name: whole(value) if torch.is_tensor(value) else value for name, value in state.items()}
+        index: {name: for_lead(value, group) if torch.is_tensor(value) else value for name, value in state.items()}
         for index, state in optimizer.state_dict()["state"].items()
     }
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ class ParallelNetwork(nn.Module):
         super().__init__()
         self._group = group
         self._is_sharded = parallel == "model" and not group.is_alone
-        self._spare = [copy.deepcopy(network)] if self._is_sharded else []  # in a list, so that it is no submodule
+        # In lists, so that they are no submodules.
+        self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
         self._norms = [] if group.is_alone else synchronize_norms(network)
         if group.is_lead and not group.is_alone and any(_drops_out(module) for module in network.modules()):
@@ -50,8 +52,8 @@ class ParallelNetwork(nn.Module):
             yield
 
     def plain_state(self) -> dict[str, torch.Tensor]:
-        """Every process must call this."""
-        return {name: whole(tensor) for name, tensor in self._inner[0].state_dict().items()}
+        """Every process must call this; only the lead gets the values."""
+        return {name: for_lead(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
         current = self._inner[0].state_dict()
@@ -63,12 +65,14 @@ class ParallelNetwork(nn.Module):
         if not self._is_sharded:
             yield self._inner[0]
             return
-        spare = self._spare[0]
-        spare.load_state_dict(self.plain_state())
+        spare, sharded = self._spare[0], self._inner[0]
+        tensors = dict(chain(sharded.named_parameters(), sharded.named_buffers()))
+        for name, tensor in chain(spare.named_parameters(), spare.named_buffers()):
+            tensor.data = _whole(tensors[name])
         try:
-            yield to_channels_last(spare.to(self._group.device))
+            yield to_channels_last(spare)
         finally:
-            spare.cpu()
+            _hollowed(spare)
 
     def _replicate(self, network: nn.Module) -> nn.Module:
         to_channels_last(network.to(self._group.device))
@@ -91,10 +95,22 @@ class ParallelNetwork(nn.Module):
         return network
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous copy on the host, gathered from all processes if the tensor is sharded."""
-    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """On the host, gathered from all processes if it is sharded. The others help, and keep nothing."""
+    tensor = _whole(tensor)
+    return tensor.cpu() if group.is_lead else torch.empty(0)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _hollowed(network: nn.Module) -> nn.Module:
+    """The same layers, holding no memory."""
+    for tensor in chain(network.parameters(), network.buffers()):
+        tensor.data = tensor.new_empty(0)
+    return network
 
 
 def laid_out_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

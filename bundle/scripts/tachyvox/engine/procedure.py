@@ -10,6 +10,7 @@ from torch import nn
 
 from tachyvox.data.entries import Entry, Item
 from tachyvox.engine.precision import Precision, channels_last
+from tachyvox.errors import UserError
 from tachyvox.signals import raise_if_stop_requested
 
 Results = list[tuple[Item, Any]]
@@ -31,6 +32,12 @@ class Model:
         raise_if_stop_requested()  # a large scan takes longer than a scheduler waits
         with self.precision.autocast():
             return self.network(channels_last(inputs.to(self.device, non_blocking=True)), *extras)
+
+
+def require_finite(output: torch.Tensor) -> torch.Tensor:
+    if not output.sum().isfinite():
+        raise UserError("the network's output is not finite. Try --amp false; if that fails too, its weights are bad.")
+    return output
 
 
 class Procedure(ABC):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tachyvox.atomic import PARTIAL_PREFIX, atomic_path, write_json
+from tachyvox.data.caching import CacheChoice
 from tachyvox.engine.progress import Progress
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json, read_yaml, write_yaml
@@ -27,7 +28,7 @@ class RunRecord:
     overrides: dict[str, Any]
     plan: str  # a digest
     cases: dict[str, str]  # name -> fingerprint of the content
-    cache: str
+    cache: CacheChoice
     fine_tuned_from: str | None = None  # a digest of the weights
     result: dict[str, Any] = field(default_factory=dict)  # once it has finished
 

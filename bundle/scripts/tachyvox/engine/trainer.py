@@ -84,7 +84,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
 
     def run(self) -> None:
-        torch.backends.cudnn.benchmark = True  # every step has the same shapes
+        torch.backends.cudnn.benchmark = True  # the same few shapes come again and again
         if self.group.is_lead:
             logger.info("Precision: %s. Loading with %s.", self.precision, self.loader)
         try:
@@ -158,7 +158,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         """Puts ignite where the progress stands, and closes an epoch that was stopped in its validation."""
         self.group.barrier()
         self._last_tick = time.perf_counter()
-        if self._epoch_is_over():
+        if self.epoch_is_over():
             self.state.epoch = self.progress.epochs + 1
             self.fire_event(Events.EPOCH_COMPLETED)
         self.state.epoch = self.progress.epochs
@@ -166,7 +166,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         if self.limits.reached(self.progress):
             self.terminate()
 
-    def _epoch_is_over(self) -> bool:
+    def epoch_is_over(self) -> bool:
         steps = self.progress.open_epoch.steps
         return steps == self.state.epoch_length or (steps > 0 and self.limits.share_done(self.progress) >= 1)
 
@@ -183,7 +183,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
     def _after_step(self) -> None:
         if self.stopping:
             raise Interrupted
-        if self._epoch_is_over() and self.progress.open_epoch.steps < self.state.epoch_length:
+        if self.epoch_is_over() and self.progress.open_epoch.steps < self.state.epoch_length:
             self.terminate_epoch()
 
     def _after_epoch(self) -> None:

@@ -44,7 +44,7 @@ def read_image(source: Source) -> Volume:
 
 
 def read_labels(source: Source) -> Volume:
-    """As `read_image`, with one channel: a palette gives its indices, and colours give 0xRRGGBB."""
+    """As `read_image`, with one channel: a palette gives its indices, and colours give 0x1RRGGBB."""
     format = _format_of(source)
     volume = _checked(format.read_labels or format.read, source)
     if len(volume.voxels) > 1:

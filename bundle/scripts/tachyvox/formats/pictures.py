@@ -18,6 +18,7 @@ from tachyvox.formats.volume import MAX_VALUES, Volume, check_size
 logger = logging.getLogger(__name__)
 
 Image.MAX_IMAGE_PIXELS = MAX_VALUES  # Pillow's own limit is below the size of a stitched micrograph
+COLOUR = 0x1000000  # added to a mask's 0xRRGGBB. Greys keep their value, so white is 255 in every file and blue is not.
 MAX_MASK_COLOURS = 256
 PAGES_CHECKED = 32
 REDUCED_PAGE = 1  # a bit of TIFF's NewSubfileType
@@ -47,9 +48,10 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     (pixels,) = np.moveaxis(voxels, 2, 0)
     if pixels.dtype.kind == "f":
         pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
-    elif pixels.min() < 0 or pixels.max() > 0xFFFFFF:
+    elif pixels.min() < 0 or 0xFFFF < pixels.max() < COLOUR or pixels.max() >= 2 * COLOUR:
         raise ValueError(f"A PNG cannot hold values from {pixels.min()} to {pixels.max()}.")
-    elif pixels.max() > 0xFFFF:
+    elif pixels.max() >= COLOUR:
+        pixels = np.where(pixels < COLOUR, pixels * 0x010101, pixels)
         pixels = np.stack([(pixels >> shift).astype(np.uint8) for shift in (16, 8, 0)], axis=-1)
     else:
         pixels = pixels.astype(np.uint16 if pixels.max() > 0xFF else np.uint8)
@@ -147,7 +149,7 @@ def _one_value_per_colour(pixels: np.ndarray) -> np.ndarray:
     if Image.fromarray(pixels).getcolors(MAX_MASK_COLOURS) is None:
         raise ValueError(f"it has over {MAX_MASK_COLOURS} colours, so it is not a mask, or its edges were smoothed")
     red, green, blue = np.split(pixels.astype(np.int32), 3, axis=2)
-    return red << 16 | green << 8 | blue
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
 
 def _as_volume(pixels: np.ndarray, source: Source) -> Volume:

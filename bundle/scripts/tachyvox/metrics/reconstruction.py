@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from tachyvox.crop import centre_crop, square_crop
+from tachyvox.crop import SSIM_WINDOW, centre_crop, square_crop
 from tachyvox.errors import UserError
-
-SSIM_WINDOW = 7
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tachyvox.crop import centre_crop
+from tachyvox.crop import SSIM_WINDOW, centre_crop
 from tachyvox.errors import UserError
 from tachyvox.networks.fourier import coil_images, root_sum_of_squares, standardize
 from tachyvox.networks.reconstruction_unet import CorrectionUNet, set_smooth
-
-SSIM_WINDOW = 7
 
 
 def _zero_filled(kspace: Tensor, crop: tuple[int, int]) -> tuple[Tensor, Tensor]:

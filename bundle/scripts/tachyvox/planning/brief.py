@@ -14,6 +14,8 @@ from tachyvox.settings import Settings
 DeviceKind = Literal["cpu", "small gpu", "gpu", "large gpu"]
 
 VALIDATION_SHARE = 0.1
+LEAST_VALIDATION_SAMPLES = 500  # under a minute on a CPU; always affordable
+LEAST_EPOCHS = 4
 EPOCH_STEPS = (50, 2500)
 
 
@@ -53,7 +55,10 @@ class Brief:
         spread = math.ceil(device_batch / self.processes) if self.device == "cpu" else device_batch
         batch_size = self.settings.batch_size or spread * self.processes
         total_steps = samples / batch_size
-        epoch_steps = clamp(max(validation_samples / VALIDATION_SHARE / batch_size, total_steps / 200), EPOCH_STEPS)
+        affordable = max(LEAST_VALIDATION_SAMPLES, samples * VALIDATION_SHARE / LEAST_EPOCHS)
+        validated = min(1.0, affordable / max(1, validation_samples))
+        balanced_steps = validated * validation_samples / VALIDATION_SHARE / batch_size
+        epoch_steps = max(min(balanced_steps, total_steps), clamp(total_steps / 200, EPOCH_STEPS))
         steps_per_epoch = self.settings.steps_per_epoch or 10 * round(epoch_steps / 10)
         scaled_rate = learning_rate * clamp(math.sqrt(batch_size / device_batch), (0.5, 2))
         return Training(
@@ -62,6 +67,7 @@ class Brief:
             learning_rate=float(f"{scaled_rate / (1 if self.base is None else 4):.2g}"),
             weight_decay=weight_decay,
             epochs=max(1, round(total_steps / steps_per_epoch)),
+            validation_cases=None if validated == 1 else max(1, int(validated * len(self.validation))),
         )
 
 

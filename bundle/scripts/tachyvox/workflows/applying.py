@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from tachyvox.atomic import require_writable
 from tachyvox.case import Collection
 from tachyvox.data.split import require_column
 from tachyvox.distributed import Group
@@ -66,6 +67,7 @@ class EvaluationJob(ApplyingJob):
         collection = _subset(self.collection, settings.subset, trained) if settings.subset else self.collection
         for column in settings.group_by or ():
             require_column(collection.cases, column)
+        require_writable(settings.output)
         assignment = Assignment(collection, settings, group)
         if trained is None or settings.predictions:
             self.procedure = task_named(collection.task).evaluation_of_files(assignment, trained and trained.plan)

@@ -21,6 +21,7 @@ from tachyvox.workflows.overrides import (
     overridden_nodes,
     refuse_unknown_ids,
     shipped_config,
+    texts_in,
 )
 
 T = TypeVar("T")
@@ -73,6 +74,8 @@ def calling(kind: type[T]) -> T | None:
 
 
 def _resolved(parser: ConfigParser, id: str) -> Any:
+    if not any(text.startswith(("$", "@")) for text in texts_in(parser[id])):
+        return parser[id]  # resolving would turn each # in a path into ::
     try:
         return parser.get_parsed_content(id)
     except (RuntimeError, ValueError, KeyError, SyntaxError) as error:

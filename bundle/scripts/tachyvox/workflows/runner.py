@@ -6,7 +6,6 @@ import traceback
 from contextlib import closing
 from typing import Any, NoReturn
 
-import torch
 from monai.bundle import ConfigParser
 
 from tachyvox.distributed import Group
@@ -26,6 +25,8 @@ from tachyvox.signals import deferring_signals
 from tachyvox.workflows.config import calling
 
 logger = logging.getLogger(__name__)
+
+MEMORY_SIGNS = ("out of memory", "can't allocate memory", "killed by signal: killed")  # the last, of a loader worker
 
 
 def run(engine: str) -> dict[str, Any]:
@@ -92,6 +93,6 @@ def _explain(error: BaseException, root: BaseException) -> tuple[Failure, str]:
     if isinstance(root, KeyboardInterrupt):
         return Failure(INTERRUPTED_STATUS, "Stopped at once. Repeat the command to continue from what was saved."), ""
     cause = f"{type(root).__name__}: {root}".strip()
-    if isinstance(root, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in cause:
+    if isinstance(root, MemoryError) or any(sign in cause.lower() for sign in MEMORY_SIGNS):
         return Failure(1, f"Out of memory; {MEMORY_ADVICE}\n  {cause.splitlines()[0][:300]}"), ""
     return Failure(1, cause), "".join(traceback.format_exception(root)[:-1])

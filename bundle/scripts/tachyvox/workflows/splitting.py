@@ -35,6 +35,14 @@ def choose_split(
     train, validation = (tuple(name for name in names if name not in held) for names in (split.train, split.validation))
     if not train:
         raise UserError("The split leaves no case to train on.")
-    if leaks := [" = ".join(names) for names in twins if set(names) & set(train) and set(names) & set(validation)]:
-        logger.warning(listing("The given split has the same image on both sides, which flatters its scores:", leaks))
-    return replace(split, train=train, validation=validation, test=tuple(sorted(held.union(split.test))))
+    split = replace(split, train=train, validation=validation, test=tuple(sorted(held.union(split.test))))
+    trained, scored = set(train), {*validation, *split.test}
+    if leaks := [" = ".join(names) for names in twins if trained & set(names) and scored & set(names)]:
+        logger.warning(listing("These images are both trained on and scored, which flatters the scores:", leaks))
+    return split
+
+
+def spread(names: Sequence[str], count: int | None) -> Sequence[str]:
+    """So many of the names, evenly spaced; all for None."""
+    count = min(count or len(names), len(names))
+    return [names[index * len(names) // count] for index in range(count)]

@@ -21,7 +21,9 @@ class TrainedModel:
     def __init__(self, path: Path) -> None:
         """`path` is a run, a bundle, a weights file in either, or the name of a baseline that has no weights."""
         folder = path.parent if path.is_file() else path
-        self.folder = RunFolder(folder.parent if folder.name == "models" else folder)
+        self.folder = RunFolder(
+            folder.parent if folder.name == "models" and not (folder / "models").is_dir() else folder
+        )
         self.weights_file = path if path.is_file() and path.suffix != ".yaml" else self.folder.weights
         baselines = {name: plan for task in TASKS.values() for name, plan in task.untrained_models.items()}
         is_baseline = path.name in baselines and not self.weights_file.exists()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tachyvox.atomic import write_json
-from tachyvox.data.caching import choose_cache, open_store
+from tachyvox.data.caching import choose_cache, discard_unused, open_store
 from tachyvox.data.split import hold_out
 from tachyvox.distributed import Group
 from tachyvox.engine.checkpointer import publish
@@ -26,7 +26,7 @@ from tachyvox.tasks import task_named
 from tachyvox.workflows import continuation
 from tachyvox.workflows.cases import collect, layout_defaults
 from tachyvox.workflows.config import Request
-from tachyvox.workflows.splitting import choose_split
+from tachyvox.workflows.splitting import choose_split, spread
 from tachyvox.workflows.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class TrainingJob:
         self._earlier = group.by_lead(self._find_earlier_run)
 
         store = open_store(settings)
-        self._findings = survey(cases, kind.surveyor(collection.declared, store), store, group)
+        self._findings = survey(collection.cases, kind.surveyor(collection.declared, store), store, group)
         self.split = group.by_lead(lambda: choose_split(collection, cases, test, twins(self._findings), settings))
         self.plan = group.by_lead(self._make_plan)
         self.task = task = kind(self.plan)
@@ -109,18 +109,20 @@ class TrainingJob:
         self.result, self.checkpoint = group.by_lead(self._read_earlier_state)
         if self.result is not None:
             return
-        by_name = {case.name: case for case in cases}
-        self.train_items = task.items([by_name[name] for name in self.split.train], self._findings, training=True)
-        self.validation_items = task.items(
-            [by_name[name] for name in self.split.validation], self._findings, training=False
+        by_name, validated = (
+            {case.name: case for case in cases},
+            spread(self.split.validation, training.validation_cases),
         )
+        self.train_items = task.items([by_name[name] for name in self.split.train], self._findings, training=True)
+        self.validation_items = task.items([by_name[name] for name in validated], self._findings, training=False)
         if not self.train_items:
             raise UserError("No training case is left to draw samples from.")
         self.preparation = task.preparation(store)
         self.weigh = task.weigh(self.train_items, settings.balance_by) if settings.balance_by else None
         self.cut = task.cut(self.train_items, settings.balance_by)
-        items, earlier_mode = self.train_items + self.validation_items, self._earlier and self._earlier.cache
-        self.cache = choose_cache(settings, items, self.preparation, store, group, task.worth_caching, earlier_mode)
+        items, earlier = self.train_items + self.validation_items, self._earlier and self._earlier.cache
+        self.cache = choose_cache(settings, items, self.preparation, store, group, task.worth_caching, earlier)
+        discard_unused(self.cache, self._findings.values(), items)
         torch.manual_seed(settings.seed)  # for a network of the user's, which the config builds next
 
     def _find_earlier_run(self) -> RunRecord | None:
@@ -135,8 +137,8 @@ class TrainingJob:
             ]
             if earlier.fine_tuned_from != (self._base and self._base.fingerprint):
                 lines.append("model: the run started from other weights")
-            if self.settings.cache != "auto" and (earlier.cache == "smart") != (self.settings.cache == "smart"):
-                lines.append(f"cache: was {earlier.cache}, is now {self.settings.cache}")
+            if self.settings.cache != "auto" and (earlier.cache.mode == "smart") != (self.settings.cache == "smart"):
+                lines.append(f"cache: was {earlier.cache.mode}, is now {self.settings.cache}")
             continuation.refuse_if_any(self.folder, lines)
         return earlier
 
@@ -166,6 +168,8 @@ class TrainingJob:
             **layout_defaults(self._collection, self.settings),
             **self.settings.given(kept=True),
         }
+        if self.settings.accelerations and not self.settings.center_fractions:
+            defaults.pop("center_fractions", None)
         plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults)
         plan = continuation.with_schedule(plan, self.settings)
         if self._earlier:
@@ -200,6 +204,8 @@ class TrainingJob:
         logger.info(
             "Split: %d case(s) to train on, %d to validate on%s.", len(split.train), len(split.validation), test
         )
+        if (training.validation_cases or len(split.validation)) < len(split.validation):
+            logger.info("To save time, each epoch scores %d of the validation cases.", training.validation_cases)
         limits = [f"{training.epochs} epoch(s)"] if training.epochs else []
         limits += [f"{training.max_minutes:g} minute(s)"] if training.max_minutes else []
         schedule = (
@@ -217,7 +223,7 @@ class TrainingJob:
             overrides=self._request.overrides,
             plan=continuation.plan_fingerprint(self.plan),
             cases=self._fingerprints(),
-            cache=self.cache.mode,
+            cache=self.cache.choice,
             fine_tuned_from=self._base and self._base.fingerprint,
             result=self.result or {},
         )

@@ -8,7 +8,7 @@ import torch
 
 from tachyvox.augment.undersampling import draw_mask, file_rng
 from tachyvox.data.entries import Entry
-from tachyvox.engine.procedure import Model
+from tachyvox.engine.procedure import Model, require_finite
 from tachyvox.settings import Settings
 
 CENTRE_OF_KEPT_LINES = 0.32  # fastMRI's 0.08 at 4× and 0.04 at 8×
@@ -27,7 +27,7 @@ class Measurement(NamedTuple):
 
     def reconstructed_by(self, model: Model) -> np.ndarray:
         kspace, *rest = self.batched(model.device)
-        return model.inferer(kspace, model, *rest)[0].float().cpu().numpy()
+        return require_finite(model.inferer(kspace, model, *rest)[0].float().cpu()).numpy()
 
 
 @dataclass(frozen=True)

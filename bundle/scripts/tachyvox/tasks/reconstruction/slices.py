@@ -7,12 +7,12 @@ from pathlib import Path
 from monai.transforms import Transform
 
 from tachyvox.case import Case
+from tachyvox.crop import SSIM_WINDOW
 from tachyvox.data.entries import Entry, Item
 from tachyvox.data.stamps import require_unchanged
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.formats.fastmri import KspaceHeader, read_header, read_slice, read_target
-from tachyvox.networks.reconstruction import SSIM_WINDOW
 from tachyvox.planning.survey import Findings, Surveyor
 from tachyvox.records import to_plain
 

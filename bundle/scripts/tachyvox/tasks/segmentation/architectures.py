@@ -35,14 +35,15 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
         raise UserError(f"There is no architecture '{name}' for segmentation. {suggestion(name, ARCHITECTURES)}")
     features = [min(size.width * 2**level, size.widest) for level in range(len(stages))]
     strides, kernels = [list(stage.stride) for stage in stages], [list(stage.kernel) for stage in stages]
+    half = size.width // 16 * 8  # for networks with a stage at full resolution; their group norms need multiples of 8
     halvings = [stride for stride in strides if max(stride) > 1]
     own = {
         "unet": {"features": features, "strides": strides, "kernels": kernels, "depth": size.depth, "norm": "batch"},
         "attention_unet": {
-            "channels": [*[size.width // 2] * (len(halvings) == len(stages)), *features],
+            "channels": [*[half] * (len(halvings) == len(stages)), *features],
             "strides": halvings,
         },
-        "segresnet": {"init_filters": size.width // 2},
+        "segresnet": {"init_filters": half},
         "swin_unetr": {"feature_size": 12 if size.width < 32 else 48},
     }[name]
     ends = {"spatial_dims": len(strides[0]), "in_channels": in_channels, "out_channels": out_channels}

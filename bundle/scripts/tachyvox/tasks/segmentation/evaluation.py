@@ -16,9 +16,11 @@ from tachyvox.metrics.surface import surface_scores
 from tachyvox.report.scores import write_scores
 from tachyvox.settings import Settings
 from tachyvox.tasks.protocol import Assignment
+from tachyvox.tasks.segmentation.label_choice import check_names
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.scans import as_fractions
 from tachyvox.tasks.segmentation.segmenter import Segmenter, read_aloud
 
 SUMMARISED = (
@@ -35,14 +37,15 @@ class Scoring(Procedure):
     def __init__(self, labels: Labels, assignment: Assignment) -> None:
         self.labels, self.settings = labels, assignment.settings
         self.items = [Item(case) for case in assignment.collection.cases]
-        self._ignore = (
-            labels.ignore if assignment.collection.declared.ignore is None else assignment.collection.declared.ignore
-        )
+        declared = assignment.collection.declared
+        assignment.group.by_lead(lambda: check_names(labels, declared))
+        self._ignore = labels.ignore if declared.ignore is None else declared.ignore
 
     def checked(self, files: Sequence[np.ndarray], what: str) -> list[np.ndarray]:
         expected = len(self.labels.classes) if self.labels.file_per_class else 1
         if len(files) != expected:
             raise UserError(f"{what} comes in {len(files)} file(s), but the model's classes need {expected}.")
+        files = list(map(as_fractions, files)) if self.labels.are_masks else files
         if files[0].dtype.kind == "f":
             if not self.labels.are_masks:
                 raise UserError(f"{what} holds fractions, which cannot stand for several classes.")

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from tachyvox.case import Declared
 from tachyvox.errors import UserError, listing
+from tachyvox.formats.pictures import COLOUR
 from tachyvox.tasks.segmentation.findings import ScanFindings
-from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
+from tachyvox.tasks.segmentation.labels import MASK_VALUES, MOST_PICTURE_CLASSES, LabelClass, Labels
 
 logger = logging.getLogger(__name__)
 
@@ -16,14 +17,13 @@ Values = Sequence[Collection[int]]  # of one case: for each class's file
 
 OVERLAP_SHARE = 0.02  # below this, two classes only share a sloppy border
 FRACTION_MARGIN = 0.25
-MOST_PICTURE_CLASSES = 24
 MOST_UNDECLARED_CLASSES = 250
 
 
 def choose_labels(declared: Declared, findings: Mapping[str, ScanFindings], soft: bool) -> Labels:
-    values = [found.values for found in findings.values()]
+    values: list[Values] = [found.values for found in findings.values()]
     if soft:
-        values = [[_soft_values(found, own) for own in found.values] for found in findings.values()]
+        values = [[_soft_values(findings.values(), file) for file in range(len(values[0]))]]
     else:
         _refuse_fractions(declared, findings)
     labels = classes_of(declared, values)
@@ -51,10 +51,11 @@ def classes_of(declared: Declared, values: Sequence[Values]) -> Labels:
         logger.warning("Some masks were saved with 1 and some with 255; they are taken as one class.")
         return Labels((LabelClass(names[0] if names else "1", (1, 255), 1),))
     single = names if names and len(present) == 1 else None
-    return Labels(tuple(LabelClass(single[0] if single else str(value), (value,), value) for value in present))
+    return Labels(tuple(LabelClass(single[0] if single else _value_name(value), (value,), value) for value in present))
 
 
 def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
+    check_names(labels, declared)
     files = len(labels.classes) if labels.file_per_class else 1
     if any(len(found.values) != files for found in findings.values()):
         raise UserError(f"The plan expects {files} label file(s) for each case; check label_suffix.")
@@ -72,15 +73,30 @@ def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, Scan
         raise UserError(listing("These labels hold values that dataset.json, or the plan, does not declare:", problems))
 
 
+def check_names(labels: Labels, declared: Declared) -> None:
+    """A dataset may spell a class otherwise than a model does, but not number it otherwise."""
+    theirs = {name.lower(): set(values) for name, values in declared.labels.items()}
+    for one in () if labels.file_per_class else labels.classes:
+        values = theirs.get(one.name.lower())
+        if values and values != set(one.values) and not labels.are_masks:
+            raise UserError(f"'{one.name}' is {list(one.values)} to the model, but {sorted(values)} in dataset.json.")
+        others = [name for name, own in declared.labels.items() if set(own) == set(one.values)]
+        if values is None and others and not one.name.isdigit():
+            logger.warning(
+                "The model's '%s' is taken to be the dataset's '%s': they share a value.", one.name, others[0]
+            )
+
+
+def _soft_values(findings: Collection[ScanFindings], file: int) -> Collection[int]:
+    """Whole values are classes, unless they are fractions saved in 8 bits."""
+    values = {value for found in findings for value in found.values[file]}
+    if values and max(values) <= 255 and (255 in values or len(values) > MOST_PICTURE_CLASSES):
+        return (255,)
+    return values or ((1,) if any(found.fractions for found in findings) else ())
+
+
 def _has_grey_levels(found: ScanFindings, values: Collection[int]) -> bool:
-    most = MOST_PICTURE_CLASSES if found.picture else MOST_UNDECLARED_CLASSES
-    return len(values) > most
-
-
-def _soft_values(found: ScanFindings, values: Collection[int]) -> Collection[int]:
-    if len(values) > MOST_PICTURE_CLASSES and max(values) <= 255:
-        return (255,)  # fractions, saved in 8 bits
-    return values or ((1,) if found.fractions else ())
+    return len(values) > (MOST_PICTURE_CLASSES if found.picture else MOST_UNDECLARED_CLASSES)
 
 
 def _refuse_fractions(declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
@@ -104,6 +120,10 @@ def _check_fractions(labels: Labels, findings: Mapping[str, ScanFindings]) -> No
         raise UserError(listing("Soft labels must lie between 0 and 1:", far))
     if outside:
         logger.warning(listing("These soft labels reach a little outside 0 to 1, and are clipped:", lines.values()))
+
+
+def _value_name(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if COLOUR <= value < 2 * COLOUR else str(value)
 
 
 def _suffix_names(suffixes: Sequence[Sequence[str]]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from tachyvox.errors import UserError
 
 MASK_VALUES = frozenset({1, 255})
+MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
 
 
 @dataclass(frozen=True)

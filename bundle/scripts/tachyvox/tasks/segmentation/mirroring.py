@@ -11,7 +11,7 @@ from tachyvox.tasks.segmentation.labels import Labels
 
 SIDED_NAME = re.compile(r"left|right|(?<![a-z])(l|r|lh|rh|lt|rt|lv|rv)(?![a-z])", re.IGNORECASE)
 USUAL_SHARE = 0.8
-LEAST_OFFSET = 0.04  # of the scan's extent
+LEAST_OFFSET = 0.04  # from the scan's middle, as a share of its extent
 
 
 def mirrorable_axes(scans: Sequence[ScanFindings], labels: Labels) -> list[int]:
@@ -20,7 +20,7 @@ def mirrorable_axes(scans: Sequence[ScanFindings], labels: Labels) -> list[int]:
         return []  # any single mirror makes a left organ the shape of a right one
     keys = sorted({(one.file, one.value) for scan in scans for one in scan.structures})
     places = np.full((3, len(keys) + 1, 2, len(scans)), np.nan)  # axis, structure, (centre, spread), scan
-    places[:, -1] = [[0.5], [np.inf]]
+    places[:, -1] = [[0.5], [2 * LEAST_OFFSET]]
     column = {key: index for index, key in enumerate(keys)}
     for row, scan in enumerate(scans):
         for one in scan.structures:
@@ -29,10 +29,10 @@ def mirrorable_axes(scans: Sequence[ScanFindings], labels: Labels) -> list[int]:
 
 
 def _are_sided(first: np.ndarray, second: np.ndarray) -> bool:
-    """Small structures, such as the cord's two horns, are apart when they are so by their own measure."""
+    """Apart by their own measure: the cord's two horns are, and tissue strewn over the whole scan is not."""
     both = ~np.isnan(first[0] - second[0])
     if not both.any():
         return False
     offsets, spread = (first[0] - second[0])[both], np.median(np.maximum(first[1], second[1])[both])
     usual = max((offsets > 0).mean(), (offsets < 0).mean()) >= USUAL_SHARE
-    return bool(usual and abs(np.median(offsets)) > min(LEAST_OFFSET, spread / 2))
+    return bool(usual and abs(np.median(offsets)) > spread / 2)

@@ -1,6 +1,7 @@
 """Brings probabilities back to a scan's own grid and decides there, a few rows at a time."""
 
 import math
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from tachyvox.engine.procedure import require_finite
+from tachyvox.errors import UserError
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks, likeliest, set_bits
 
@@ -26,11 +29,7 @@ class Prediction:
     def empty(
         labels: Labels, shape: Sequence[int], probabilities_in: Path | None = None, entropy: bool = False
     ) -> "Prediction":
-        """Probabilities wait in a nameless file in the given folder: for many classes they would not fit in RAM."""
-        maps = None
-        if probabilities_in is not None:
-            with tempfile.TemporaryFile(dir=probabilities_in) as file:
-                maps = np.memmap(file, np.float16, "w+", shape=(len(labels.classes), *shape))
+        maps = None if probabilities_in is None else _on_disk((len(labels.classes), *shape), probabilities_in)
         return Prediction(Masks.empty(labels, shape), maps, np.zeros(shape, np.float16) if entropy else None)
 
     def fill(
@@ -41,7 +40,9 @@ class Prediction:
         size = [axis.stop - axis.start for axis in box]
         only_winners = labels.exclusive and threshold is None and self.probabilities is None and self.entropy is None
         row = box[0].start
-        for chunk in _rows_resized(slabs, rows, size[0], max(1, CHUNK_VOXELS // (size[1] * size[2]))):
+        for chunk in _rows_resized(
+            map(require_finite, slabs), rows, size[0], max(1, CHUNK_VOXELS // (size[1] * size[2]))
+        ):
             region = (..., slice(row, row + chunk.shape[1]), box[1], box[2])
             row += chunk.shape[1]
             if only_winners:
@@ -69,6 +70,17 @@ class Prediction:
             self.probabilities[region] = chunk[int(exclusive) :].clamp(0, 1).half().cpu().numpy()
         if self.entropy is not None:
             self.entropy[region] = _entropy(chunk.clamp(0, 1), exclusive).half().cpu().numpy()
+
+
+def _on_disk(shape: tuple[int, ...], folder: Path) -> np.ndarray:
+    """Zeros in a nameless file: the probabilities of many classes would not fit in RAM."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            if hasattr(os, "posix_fallocate"):  # or a full disk would end the process with a bus error
+                os.posix_fallocate(file.fileno(), 0, 2 * math.prod(shape))
+            return np.memmap(file, np.float16, "r+", shape=shape)
+    except OSError as error:
+        raise UserError(f"cannot hold its probabilities in {folder}: {error.strerror}.") from error
 
 
 def _entropy(probabilities: torch.Tensor, exclusive: bool) -> torch.Tensor:

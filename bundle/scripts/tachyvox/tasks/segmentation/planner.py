@@ -20,7 +20,7 @@ from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
 from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
+from tachyvox.tasks.segmentation.recipe import Channel, Recipe, working_axes
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,14 @@ class Budget:
     stages: int
     steps: tuple[int, int]
     learning_rate: float
-    augmentation: float  # a short run cannot learn as much variety as a long one
     halve_first: bool = False
 
 
-GPU_3D = Budget(128 * 160 * 160, math.inf, (2, 16), Size(32, 320, 1), 6, (2000, 50_000), 1e-3, 1.0)
-GPU_2D = Budget(512 * 512, math.inf, (12, 64), Size(32, 512, 1), 7, (2000, 50_000), 1e-3, 1.0)
+GPU_3D = Budget(128 * 160 * 160, math.inf, (2, 16), Size(32, 320, 1), 6, (2000, 50_000), 1e-3)
+GPU_2D = Budget(512 * 512, math.inf, (12, 64), Size(32, 512, 1), 7, (2000, 50_000), 1e-3)
 BUDGETS = {
-    ("cpu", 3): Budget(48**3, 24, (2, 2), Size(16, 128, 1), 4, (500, 6000), 6e-3, 1.0, halve_first=True),
-    ("cpu", 2): Budget(128 * 128, 100, (4, 8), Size(24, 128, 1), 4, (500, 6000), 6e-3, 1.0, halve_first=True),
+    ("cpu", 3): Budget(48**3, 24, (2, 2), Size(24, 128, 1), 4, (500, 6000), 6e-3, halve_first=True),
+    ("cpu", 2): Budget(128 * 128, 100, (4, 8), Size(24, 128, 1), 4, (500, 6000), 6e-3, halve_first=True),
     ("small gpu", 3): replace(GPU_3D, patch_voxels=96 * 112 * 112),
     ("small gpu", 2): replace(GPU_2D, patch_voxels=384 * 384, batches=(8, 32)),
     ("gpu", 3): GPU_3D,
@@ -48,8 +47,11 @@ BUDGETS = {
     ("large gpu", 3): replace(GPU_3D, patch_voxels=192**3, size=Size(32, 320, 2)),
     ("large gpu", 2): replace(GPU_2D, batches=(24, 64), size=Size(32, 512, 2)),
 }
+# A CPU's short run cannot learn as much variety as a GPU's long one, and loses by being shown it.
+MILD = replace(Augmentation().scaled(0.5), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.15), mirror_probability=0.5)
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
+ROOMY_CLASSES = 24
 WEIGHT_DECAY = 0.05
 VALIDATION_OVERLAP = 0.25
 AXIS_NAMES = ("sagittal", "coronal", "axial")
@@ -62,15 +64,21 @@ def make_plan(brief: Brief) -> Plan:
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
     budget = BUDGETS[brief.device, len(axes)]
-    channels = base.channels if base else choose_channels(brief.declared, scans)
+    if brief.device != "cpu":  # the loss holds several tensors of classes × voxels
+        budget = replace(budget, patch_voxels=budget.patch_voxels * min(1, ROOMY_CLASSES / labels.out_channels))
+    channels = choose_channels(brief.declared, scans)
+    channels = _channels_to_fine_tune(base, channels, labels) if base else channels
+    same_units = base is not None and scans[0].sized == (base.typical_spacing_mm is not None)
 
-    typical, spacing, shape = _choose_spacing(scans, axes, budget, settings.spacing or (base and base.spacing_mm))
+    typical, spacing, shape = _choose_spacing(
+        scans, axes, budget, settings.spacing or (base.spacing_mm if base and same_units else None)
+    )
     wanted = settings.patch_size or (base and base.patch) or geometry.fitted_patch(shape, spacing, budget.patch_voxels)
     network, patch = _choose_network(
         brief, _per_axis(wanted, axes, "patch_size"), spacing, budget, len(channels), labels
     )
-    mirror_axes = [axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes]
-    strength = budget.augmentation if settings.augmentation is None else settings.augmentation
+    mirror_axes = tuple(axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes)
+    strength = 1.0 if settings.augmentation is None else settings.augmentation
     recipe = Recipe(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
@@ -81,7 +89,9 @@ def make_plan(brief: Brief) -> Plan:
         loss=settings.loss_name or ("adaptive_wing" if labels.soft else "dice_ce"),
         foreground_share=0.33,
         slice_filter=settings.slice_filter,
-        augmentation=_choose_augmentation(spacing, patch, mirror_axes).scaled(strength),
+        augmentation=_choose_augmentation(
+            MILD if brief.device == "cpu" else Augmentation(), spacing, patch, mirror_axes
+        ).scaled(strength),
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
 
@@ -89,6 +99,17 @@ def make_plan(brief: Brief) -> Plan:
 def slice_axis_number(settings: Settings) -> int | None:
     axis = settings.slice_axis
     return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
+
+
+def _channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Labels) -> tuple[Channel, ...]:
+    """The model's own, unless they were chosen for other tissue: a liver's CT window shows nothing of a lung."""
+    before, now = ([channel.name for channel in channels] for channels in (base.channels, own))
+    if before != now and sorted(before) == sorted(now):
+        raise UserError(f"The model takes the channels {before}, but the data has them in the order {now}.")
+    if len(before) != len(now):
+        return base.channels  # pictures are converted, and other data is refused with its cases named
+    kinds = [[channel.normalization == "ct" for channel in channels] for channels in (base.channels, own)]
+    return base.channels if kinds[0] == kinds[1] and base.labels.classes == labels.classes else own
 
 
 def _choose_slice_axis(settings: Settings, scans: Sequence[ScanFindings]) -> int | None:
@@ -154,16 +175,18 @@ def _choose_network(
     return network, nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
 
 
-def _choose_augmentation(spacing: np.ndarray, patch: Sequence[int], mirror_axes: list[int]) -> Augmentation:
+def _choose_augmentation(
+    usual: Augmentation, spacing: np.ndarray, patch: Sequence[int], mirror_axes: tuple[int, ...]
+) -> Augmentation:
     """Thick slices, or a patch that is a slab, are rotated only within their plane."""
+    tilt = usual.rotation_degrees[0]
     if len(patch) == 2:
-        return Augmentation(rotation_degrees=(180 if len(mirror_axes) == 2 else 20,), mirror_axes=tuple(mirror_axes))
+        return replace(usual, rotation_degrees=(180 if len(mirror_axes) == 2 else tilt,), mirror_axes=mirror_axes)
     extent_mm = spacing * patch
     thin = [axis for axis in range(3) if extent_mm[axis] * geometry.ANISOTROPY < np.median(extent_mm)]
     flat = geometry.coarse_axes(spacing.tolist())
-    unmixed = {*flat, *thin}
-    degrees = tuple(20 if unmixed <= {axis} else 0 for axis in range(3))
-    return Augmentation(rotation_degrees=degrees, mirror_axes=tuple(mirror_axes), flat_axes=flat)
+    degrees = tuple(tilt if {*flat, *thin} <= {axis} else 0 for axis in range(3))
+    return replace(usual, rotation_degrees=degrees, mirror_axes=mirror_axes, flat_axes=flat)
 
 
 def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:

@@ -1,6 +1,8 @@
 """Finds and scores predictions that are already on disk, from any tool."""
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -22,6 +24,8 @@ from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.outputs import Output
 from tachyvox.tasks.segmentation.scans import label_values
 from tachyvox.tasks.segmentation.segmenter import cleanup_of, read_aloud
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentation", "_dseg")
 
@@ -57,11 +61,10 @@ class FileScoring(Scoring):
                     f"The prediction of {item.case.name} must number its classes from 1, or be a file each."
                 )
             files = [files[0] == one.written for one in self.labels.classes]
-        if self.settings.threshold:
-            files = [
-                (file >= self.settings.threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files
-            ]
-        planes = self.labels.hard_planes(self.checked(files, f"The prediction of {item.case.name}"))
+        files = self.checked(files, f"The prediction of {item.case.name}")
+        if threshold := self.settings.threshold:
+            files = [(file >= threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files]
+        planes = self.labels.hard_planes(files)
         cleanup = cleanup_of(self.settings)
         return self.rows(
             lambda _: cleanup.mask(next(planes), math.prod(spacing_mm)), prediction["reference"], spacing_mm
@@ -72,20 +75,25 @@ def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[
     folder, collection = assignment.settings.predictions, assignment.collection
     if folder is None or not folder.exists():
         raise UserError(f"predictions: {folder} does not exist.")
-    files = find_images(folder)
-    index = {**_by_base_name(files, collection), **files}
+    scans = {source.path for case in collection.cases for source in case.images}
+    files = {name: source for name, source in find_images(folder).items() if source.path not in scans}
+    references = {source.path for case in collection.cases for raters in case.labels for source in raters}
+    others = {name: source for name, source in files.items() if source.path not in references}
+    if files and not others:
+        logger.warning("predictions holds only the dataset's own labels, which are scored against themselves.")
+    index = {**_by_base_name(others or files), **(others or files)}
     found = {case.name: _files_of(case, labels, collection, index) for case in collection.cases}
+    claims = Counter(source for own in found.values() for source in own)
+    if shared := [name for name, own in found.items() if any(claims[source] > 1 for source in own)]:
+        raise UserError(listing(f"These cases fit the same file in {folder}; give each its subfolder there:", shared))
     if missing := [name for name, own in found.items() if not own]:
         heading = f"{folder} has no prediction for these cases (looked for NAME, NAME_seg, NAME_pred and the like):"
         raise UserError(listing(heading, missing))
     return found
 
 
-def _by_base_name(files: Mapping[str, Source], collection: Collection) -> dict[str, Source]:
-    """Other tools flatten or add folders. A base name stands for a file only where neither side has it twice."""
-    case_names = [PurePosixPath(case.name).name for case in collection.cases]
-    if len(set(case_names)) < len(case_names):
-        return {}
+def _by_base_name(files: Mapping[str, Source]) -> dict[str, Source]:
+    """Other tools flatten or add folders. A base name stands for a file where no other file has it."""
     owners: dict[str, list[Source]] = {}
     for name, source in files.items():
         owners.setdefault(PurePosixPath(name).name, []).append(source)
@@ -105,6 +113,6 @@ def _files_of(case: Case, labels: Labels, collection: Collection, index: Mapping
     choices += [[case.name + suffix] for suffix in SUFFIXES]
     for names in choices:
         sources = [index.get(name) or index.get(PurePosixPath(name).name) for name in names]
-        if all(source is not None and source.path != case.images[0].path for source in sources):
+        if all(source is not None for source in sources):
             return [source for source in sources if source is not None]
     return []

@@ -13,6 +13,7 @@ from tachyvox.data.entries import Entry
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
 from tachyvox.formats.volume import Volume
+from tachyvox.tasks.segmentation.labels import MOST_PICTURE_CLASSES
 
 SAME_GRID_VOXELS = 0.05
 SAME_AFFINE = 1.5e-3
@@ -71,8 +72,15 @@ def read_scan(case: Case) -> Scan:
 
 def label_values(source: Source) -> tuple[int, ...]:
     """The whole values other than 0 in a label file; fractions count as the value 1."""
-    voxels = _label_volume(source, []).voxels
+    volume = _label_volume(source, [])
+    voxels = as_fractions(volume.voxels) if volume.picture else volume.voxels
     return (1,) if voxels.dtype.kind == "f" else tuple(np.unique(voxels[voxels != 0]).tolist())
+
+
+def as_fractions(mask: np.ndarray) -> np.ndarray:
+    """A mask of many 8-bit grey levels is a probability map, or has smoothed edges. Any other stays as it is."""
+    has_levels = mask.dtype == np.uint8 and len(np.unique(mask[mask != 0])) > MOST_PICTURE_CLASSES
+    return mask / np.float32(255) if has_levels else mask
 
 
 def _finite(volume: Volume, source: Source, notes: list[str]) -> Volume:

@@ -1,0 +1,39 @@
+"""The package away from the checkout: as a wheel, and as a bundle that is not installed."""
+
+import shutil
+import sysconfig
+import zipfile
+from pathlib import Path
+
+from commands import SHORT, Process, arguments
+
+CHECKOUT = Path(__file__).parents[1]
+# Without the site module, the dependencies are found but the editable install is not.
+ISOLATED = {"PYTHONPATH": sysconfig.get_path("purelib"), "PYTHONNOUSERSITE": "1"}
+UNINSTALLED = "import importlib.util, sys; assert importlib.util.find_spec('tachyvox') is None; "
+JUNK = shutil.ignore_patterns("__pycache__", "*.egg-info")
+
+
+def test_a_wheel_holds_the_configs_and_the_model_and_runs_from_elsewhere(data, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(CHECKOUT / "bundle", source / "bundle", ignore=JUNK)
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, source)
+    Process("-m", "build", "--no-isolation", "--outdir", tmp_path, source).succeed()  # the wheel is made from the sdist
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    shutil.rmtree(source)
+    commands = [arguments("train", data, output_dir="run", **SHORT), arguments("predict", data, output_dir="out")]
+    script = f"{UNINSTALLED}sys.path.append('site'); from tachyvox.cli import main; [main(one) for one in {commands}]"
+    Process("-S", "-c", script, cwd=tmp_path, **ISOLATED).succeed()
+    assert (tmp_path / "run" / "models" / "model.pt").is_file()
+    assert len(list((tmp_path / "out").glob("*_seg.nii.gz"))) == 6
+
+
+def test_a_copied_bundle_runs_its_own_model_without_being_installed(data, model, tmp_path):
+    bundle = shutil.copytree(CHECKOUT / "bundle", tmp_path / "bundle", ignore=JUNK)
+    for path in (model / "plan.yaml", model / "models" / "model.pt"):
+        shutil.copy(path, bundle / "models")
+    flags = arguments("inference", config_file="bundle/configs/inference.yaml", dataset_dir=data, output_dir="out")
+    script = f"{UNINSTALLED}import runpy; runpy.run_module('monai.bundle', run_name='__main__')"
+    assert f"Model: {bundle}" in Process("-S", "-c", script, "run", *flags, cwd=tmp_path, **ISOLATED).succeed().output
+    assert len(list((tmp_path / "out").glob("*_seg.nii.gz"))) == 6
