@@ -7,8 +7,8 @@ import statistics
 
 import fire
 import numpy as np
-from harness import history, tachyvox, workspace
 
+from harness import history, tachyvox, workspace
 from tachyvox.formats.nifti import write_with_affine
 from tachyvox.phantom import make_phantom
 

@@ -4,6 +4,7 @@ python benchmarks/hippocampus.py DATA [--minutes 5] [--folder FOLDER]
 """
 
 import fire
+
 from harness import history, interval, summary, tachyvox, workspace
 
 

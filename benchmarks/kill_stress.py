@@ -13,8 +13,8 @@ from pathlib import Path
 import fire
 import psutil
 import torch
-from harness import command, history, tachyvox, workspace
 
+from harness import command, history, tachyvox, workspace
 from tachyvox.phantom import write_phantoms
 
 EPOCHS = 60
@@ -49,7 +49,8 @@ def sit_and_be_killed(data: Path, run: Path, epoch: int, rng: random.Random) -> 
                 assert time.monotonic() < killed + 60, "a process was left behind"
                 time.sleep(0.05)
     torn = " in mid-write" if list(run.rglob(".partial-*")) else ""
-    return f"{processes} process(es), {len(victims)} killed after epoch {epoch}{torn}; all gone in {time.monotonic() - killed:.1f} s"
+    seconds = time.monotonic() - killed
+    return f"{processes} process(es), {len(victims)} killed after epoch {epoch}{torn}; all gone in {seconds:.1f} s"
 
 
 def difference(first: Path, second: Path) -> float:
@@ -68,7 +69,7 @@ def main(kills: int = 20, seed: int = 0, folder: str | None = None) -> None:
     assert history(work / "killed", "step") == history(work / "peaceful", "step"), "history.csv lost or doubled a row"
     stressed, reseeded = (difference(work / name, work / "peaceful") for name in ("killed", "other_seed"))
     print(
-        f"Largest difference in any weight or statistic: {stressed:.2g} after {kills} kills, {reseeded:.2g} by another seed."
+        f"Largest difference in the state_dict: {stressed:.2g} after {kills} kills, {reseeded:.2g} by another seed."
     )
     assert stressed < reseeded / 100, "the killed run strayed"
 

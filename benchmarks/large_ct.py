@@ -7,8 +7,8 @@ The model trains for 40 steps, on a part of the scan. `--spacing 0.8,0.8,1` pred
 
 import fire
 import numpy as np
-from harness import tachyvox, workspace
 
+from harness import tachyvox, workspace
 from tachyvox.formats.nifti import write_with_affine
 
 SHAPE, SPACING_MM, ORGANS = (512, 512, 600), (0.8, 0.8, 1.0), 13

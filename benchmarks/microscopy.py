@@ -4,6 +4,7 @@ python benchmarks/microscopy.py DATA [--rats sub-rat4,sub-rat6] [--minutes 10] [
 """
 
 import fire
+
 from harness import interval, summary, tachyvox, workspace
 
 

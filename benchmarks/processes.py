@@ -6,8 +6,8 @@ python benchmarks/processes.py [speed | memory] [--folder FOLDER]
 import statistics
 
 import fire
-from harness import history, tachyvox, workspace
 
+from harness import history, tachyvox, workspace
 from tachyvox.phantom import write_phantoms
 
 ROUNDS = 3

@@ -6,8 +6,8 @@ python benchmarks/reconstruction.py TRAINING_VOLUMES TEST_VOLUMES [--minutes 2] 
 from pathlib import Path
 
 import fire
-from harness import summary, tachyvox, workspace
 
+from harness import summary, tachyvox, workspace
 from tachyvox.formats.listing import find_images
 
 SLICES = 70

@@ -24,10 +24,15 @@ from fastmri.losses import SSIMLoss
 from fastmri.models import VarNet as PeerVarNet
 
 from tachyvox.augment.undersampling import draw_mask
-from tachyvox.formats.fastmri import read_slice
+from tachyvox.case import Case, Source
+from tachyvox.data.entries import read_entry, write_entry
+from tachyvox.distributed import Group
 from tachyvox.networks.reconstruction import SsimLoss
 from tachyvox.networks.varnet import VarNet
+from tachyvox.planning.survey import survey
 from tachyvox.simulate import simulate
+from tachyvox.tasks.reconstruction.masking import Masking
+from tachyvox.tasks.reconstruction.slices import KspaceSurveyor, SliceReader, slice_items
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMALL = (3, 8, 2, 4, 2)  # cascades, filters, poolings, sensitivity filters and poolings
@@ -95,13 +100,20 @@ def time_loading(folder: Path, coils: int, size: int, rounds: int) -> None:
     transform = VarNetDataTransform(RandomMaskFunc([0.08], [4]), use_seed=False)
     dataset = SliceDataset(path.parent, "multicoil", transform)
 
-    def ours() -> tuple[torch.Tensor, ...]:
-        sample = read_slice(path, rng.randint(SLICES))
-        mask, _ = draw_mask(size, "random", [4], [0.08], rng)
-        np.multiply(sample.kspace, mask, out=sample.kspace)
-        return tuple(map(torch.from_numpy, (sample.kspace, mask, sample.target)))
+    case = Case(path.stem, path.stem, (Source(path),))
+    items = slice_items([case], survey([case], KspaceSurveyor(), None, Group(DEVICE)))
+    masking, draws = Masking("random", (4,), (0.08,)), np.random.default_rng(0)
+    for item in items:
+        write_entry(folder / f"{item.slice}", SliceReader()(item), "")
 
-    report(f"loading, {coils}×{size}×{size}", ours, lambda: dataset[rng.randint(SLICES)], rounds)
+    def ours() -> object:
+        return masking(SliceReader()(items[rng.randint(SLICES)]), draws)
+
+    def cached() -> object:
+        return masking(read_entry(folder / f"{rng.randint(SLICES)}"), draws)
+
+    for title, work in {"loading": ours, "loading from a persistent cache": cached}.items():
+        report(f"{title}, {coils}×{size}×{size}", work, lambda: dataset[rng.randint(SLICES)], rounds)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from commands import evaluate, predict, refusal, rows, train
 from phantoms import SHAPE, save, voxels, write_dataset
 from tachyvox.metrics.overlap import dice
 from tachyvox.phantom import make_phantom
+from test_formats_dicom import AFFINE, STORED, save_series
 
 LEARN = {"epochs": 1, "steps_per_epoch": 120}
 THICK = np.diag([-1, 1, 4, 1])
@@ -169,3 +170,14 @@ def test_colour_masks_keep_one_class_per_colour_and_come_back_in_colour(tmp_path
 def test_soft_labels_saved_in_a_few_8_bit_levels_are_one_class(tmp_path):
     data = write_dataset(tmp_path / "data", cases=2, relabel=lambda labels: np.uint8([0, 64, 255])[labels])
     assert len(recipe_of(train(data, tmp_path / "run", soft_labels=True))["labels"]["classes"]) == 1
+
+
+def test_dicom_series_are_trained_on_and_give_nifti(tmp_path):
+    (tmp_path / "data" / "images").mkdir(parents=True)
+    save_series(tmp_path / "data" / "images" / "patient")
+    save(tmp_path / "data" / "labels" / "patient.nii.gz", np.uint8(STORED.T > 1000), np.array(AFFINE))
+    run = train(tmp_path / "data", tmp_path / "run", **LEARN)
+    assert recipe_of(run)["channels"][0]["normalization"] == "ct"
+    found = nib.load(predict(tmp_path / "data", tmp_path / "out", model=run) / "patient_seg.nii.gz")
+    assert np.allclose(found.affine, AFFINE)
+    assert dice(np.asarray(found.dataobj) > 0, STORED.T > 1000) > 0.6

@@ -85,7 +85,7 @@ def test_monais_command_line_refuses_a_typo_in_an_args_file_without_a_traceback(
 
 
 def test_help_describes_the_settings_without_importing_torch():
-    script = "import sys; from tachyvox.cli import main; main(['train', 'DATA', '--help']); assert 'torch' not in sys.modules"
+    script = "import sys, tachyvox.cli; tachyvox.cli.main(['train', 'DATA', '-h']); assert 'torch' not in sys.modules"
     assert "--max_minutes" in Process("-c", script).succeed().output
 
 

@@ -81,7 +81,8 @@ def test_monai_finds_every_property_and_can_then_run(workflow, kind, data, model
 
 
 def test_monais_command_line_runs_from_any_folder_with_spawned_workers(data, short_run, tmp_path):
-    script = "import multiprocessing, runpy; multiprocessing.set_start_method('spawn'); runpy.run_module('monai.bundle', run_name='__main__')"
+    script = "import multiprocessing, runpy; multiprocessing.set_start_method('spawn'); "
+    script += "runpy.run_module('monai.bundle', run_name='__main__')"
     flags = arguments(
         "training",
         config_file=CONFIG_FILES["training"],

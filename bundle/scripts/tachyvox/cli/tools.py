@@ -84,7 +84,7 @@ def simulate(
       --coils   Receiver coils; 1 gives single-coil files. Default: 8.
       --size    Pixels along each side of a slice. Default: the volume's own.
       --slices  The most slices to take from a volume. Default: all that are not empty.
-      --noise   The noise's deviation, as a share of the signal.
+      --noise   Each coil's noise, as a share of the brightest tissue. Default: 0.005.
       --seed    Seeds the coils, the phase and the noise. Default: 0.
     """
     from tachyvox import simulate as simulation

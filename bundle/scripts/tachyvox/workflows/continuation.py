@@ -8,11 +8,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tachyvox.data.split import Split
 from tachyvox.draws import digest
-from tachyvox.engine.run_folder import RunFolder, RunRecord
+from tachyvox.engine.run_folder import RunFolder, RunRecord, read_plan
 from tachyvox.errors import UserError, listing
+from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
 from tachyvox.settings import Settings
+from tachyvox.workflows.config import Request
 
 LOCK_SECONDS = 5  # the processes of a run that was just killed need a moment to end
 LIMITS = ("epochs", "max_minutes")
@@ -61,6 +64,32 @@ def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
     return None
 
 
+def require_same_command(folder: RunFolder, earlier: RunRecord, request: Request, fine_tuned_from: str | None) -> None:
+    """What can be refused before a survey."""
+    cache = request.settings.cache
+    lines = [
+        *_differences(earlier.settings, request.settings.given(free=False)),
+        *_differences(earlier.overrides, request.overrides),
+    ]
+    if earlier.fine_tuned_from != fine_tuned_from:
+        lines.append("model: the run started from other weights")
+    if cache != "auto" and (earlier.cache.mode == "smart") != (cache == "smart"):
+        lines.append(f"cache: was {earlier.cache.mode}, is now {cache}")
+    _refuse_if_any(folder, lines)
+
+
+def require_same_work(
+    folder: RunFolder, earlier: RunRecord, cases: Mapping[str, str], split: Split, plan: Plan
+) -> None:
+    stored = read_plan(folder.plan)
+    lines = _case_differences(earlier.cases, cases)
+    if not lines and read_json(folder.split) != split.to_json():
+        lines.append("split: the cases fall on other sides than in split.json")
+    if plan_fingerprint(stored) != earlier.plan:
+        lines.append("plan.yaml was edited after the run began")
+    _refuse_if_any(folder, lines + _plan_differences(stored, plan))
+
+
 def with_schedule(plan: Plan, settings: Settings) -> Plan:
     """A length that the user gives replaces the plan's, in both its measures."""
     given = settings.given()
@@ -74,9 +103,9 @@ def plan_fingerprint(plan: Plan) -> str:
     return digest(_fixed_part(plan))
 
 
-def plan_differences(earlier: Plan, now: Plan) -> list[str]:
+def _plan_differences(earlier: Plan, now: Plan) -> list[str]:
     """Only the limits may change, and only upwards."""
-    lines = list(differences(_fixed_part(earlier), _fixed_part(now)))
+    lines = list(_differences(_fixed_part(earlier), _fixed_part(now)))
     for name in LIMITS:
         before, after = getattr(earlier.training, name), getattr(now.training, name)
         if before != after and (before is None or after is None or after < before):
@@ -84,7 +113,7 @@ def plan_differences(earlier: Plan, now: Plan) -> list[str]:
     return lines
 
 
-def case_differences(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def _case_differences(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [
         f"the case {name} " + ("is new" if name not in earlier else "is gone" if name not in now else "has changed")
         for name in sorted(earlier.keys() | now.keys())
@@ -92,16 +121,16 @@ def case_differences(earlier: Mapping[str, str], now: Mapping[str, str]) -> list
     ]
 
 
-def differences(earlier: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _differences(earlier: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key in sorted(earlier.keys() | now.keys()):
         before, after = earlier.get(key, "unset"), now.get(key, "unset")
         if isinstance(before, Mapping) and isinstance(after, Mapping):
-            yield from differences(before, after, f"{prefix}{key}.")
+            yield from _differences(before, after, f"{prefix}{key}.")
         elif before != after:
             yield f"{prefix}{key}: was {str(before)[:120]}, is now {str(after)[:120]}"
 
 
-def refuse_if_any(folder: RunFolder, lines: list[str]) -> None:
+def _refuse_if_any(folder: RunFolder, lines: list[str]) -> None:
     if lines:
         heading = f"{folder.path} holds another run. To continue it, undo these; or choose a new output_dir:"
         raise UserError(listing(heading, lines))

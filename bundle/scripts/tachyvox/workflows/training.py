@@ -10,13 +10,13 @@ from torch import nn
 from tachyvox.atomic import write_json
 from tachyvox.data.caching import choose_cache, discard_unused, open_store
 from tachyvox.data.split import hold_out
+from tachyvox.data.store import Store
 from tachyvox.distributed import Group
 from tachyvox.engine.checkpointer import publish
 from tachyvox.engine.progress import Limits
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError, listing
-from tachyvox.formats.documents import read_json
 from tachyvox.logs import write_log_to
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief, device_kind
@@ -24,6 +24,7 @@ from tachyvox.planning.survey import survey, twins
 from tachyvox.records import to_plain
 from tachyvox.tasks import task_named
 from tachyvox.workflows import continuation
+from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.cases import collect, layout_defaults
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.splitting import choose_split, spread
@@ -84,8 +85,9 @@ class TrainingJob:
 
     def _gather(self) -> None:
         given, group = self._request.settings, self.group
-        self._given_plan = given.plan and read_plan(given.plan)
-        self._base = given.model and TrainedModel(given.model)
+        self._given_plan = read_plan(given.plan) if given.plan else None
+        self._base = TrainedModel(given.model) if given.model else None
+        self._base_fingerprint = self._base.fingerprint if self._base else None
         self.settings = settings = given.inheriting(self._given_plan.defaults) if self._given_plan else given
         self._collection = collection = collect(given, settings, True, group)
         kind = task_named(collection.task)
@@ -107,12 +109,14 @@ class TrainingJob:
             settings.min_improvement,
         )
         self.result, self.checkpoint = group.by_lead(self._read_earlier_state)
-        if self.result is not None:
-            return
-        by_name, validated = (
-            {case.name: case for case in cases},
-            spread(self.split.validation, training.validation_cases),
-        )
+        if self.result is None:
+            self._gather_samples(store)
+            torch.manual_seed(settings.seed)  # for a network of the user's, which the config builds next
+
+    def _gather_samples(self, store: Store | None) -> None:
+        task, settings = self.task, self.settings
+        by_name = {case.name: case for case in self._collection.cases}
+        validated = spread(self.split.validation, self.plan.training.validation_cases)
         self.train_items = task.items([by_name[name] for name in self.split.train], self._findings, training=True)
         self.validation_items = task.items([by_name[name] for name in validated], self._findings, training=False)
         if not self.train_items:
@@ -121,9 +125,8 @@ class TrainingJob:
         self.weigh = task.weigh(self.train_items, settings.balance_by) if settings.balance_by else None
         self.cut = task.cut(self.train_items, settings.balance_by)
         items, earlier = self.train_items + self.validation_items, self._earlier and self._earlier.cache
-        self.cache = choose_cache(settings, items, self.preparation, store, group, task.worth_caching, earlier)
+        self.cache = choose_cache(settings, items, self.preparation, store, self.group, task.worth_caching, earlier)
         discard_unused(self.cache, self._findings.values(), items)
-        torch.manual_seed(settings.seed)  # for a network of the user's, which the config builds next
 
     def _find_earlier_run(self) -> RunRecord | None:
         """A finished run is only looked at. What can be refused without a survey is refused here."""
@@ -131,15 +134,7 @@ class TrainingJob:
             self._claim.take()
         earlier = continuation.earlier_run(self.folder, self.settings.plan)
         if earlier is not None:
-            lines = [
-                *continuation.differences(earlier.settings, self._request.settings.given(free=False)),
-                *continuation.differences(earlier.overrides, self._request.overrides),
-            ]
-            if earlier.fine_tuned_from != (self._base and self._base.fingerprint):
-                lines.append("model: the run started from other weights")
-            if self.settings.cache != "auto" and (earlier.cache.mode == "smart") != (self.settings.cache == "smart"):
-                lines.append(f"cache: was {earlier.cache.mode}, is now {self.settings.cache}")
-            continuation.refuse_if_any(self.folder, lines)
+            continuation.require_same_command(self.folder, earlier, self._request, self._base_fingerprint)
         return earlier
 
     def _make_plan(self) -> Plan:
@@ -163,56 +158,28 @@ class TrainingJob:
         )
         kind = task_named(self._collection.task)
         plan = self._given_plan or (read_plan(self.folder.plan) if self._earlier else kind.make_plan(brief))
-        defaults = {
-            **plan.defaults,
-            **layout_defaults(self._collection, self.settings),
-            **self.settings.given(kept=True),
-        }
-        if self.settings.accelerations and not self.settings.center_fractions:
-            defaults.pop("center_fractions", None)
-        plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults)
+        plan = replace(plan, network=brief.overridden(plan.network), defaults=self._defaults(plan))
         plan = continuation.with_schedule(plan, self.settings)
         if self._earlier:
-            self._refuse_changes(self._earlier, plan)
+            continuation.require_same_work(self.folder, self._earlier, self._fingerprints(), self.split, plan)
         kind(plan).check(brief)
         return plan
 
-    def _refuse_changes(self, earlier: RunRecord, plan: Plan) -> None:
-        stored = read_plan(self.folder.plan)
-        lines = continuation.case_differences(earlier.cases, self._fingerprints())
-        if not lines and read_json(self.folder.split) != self.split.to_json():
-            lines.append("split: the cases fall on other sides than in split.json")
-        if continuation.plan_fingerprint(stored) != earlier.plan:
-            lines.append("plan.yaml was edited after the run began")
-        continuation.refuse_if_any(self.folder, lines + continuation.plan_differences(stored, plan))
+    def _defaults(self, plan: Plan) -> dict[str, Any]:
+        kept = self._request.settings.inheriting(plan.defaults).given(kept=True)
+        return {**kept, **layout_defaults(self._collection, self.settings)}
 
     def _read_earlier_state(self) -> tuple[dict[str, Any] | None, Checkpoint | None]:
         if self._earlier and self._earlier.result.get("limits") == to_plain(self.limits):
             logger.info("This run has already finished, so nothing was changed. Raise epochs to extend it.")
-            self._announce(self._earlier.result)
+            announce_result(self._earlier.result, self.task.key_score, self.folder.weights)
             return self._earlier.result, None
         self._claim.take()
         checkpoint = self._earlier and self.folder.read_checkpoint()
         if checkpoint:
             logger.info("Continuing the run from step %d.", checkpoint.progress.steps)
-        self._describe()
+        announce_plan(self.task, self.split)
         return None, checkpoint
-
-    def _describe(self) -> None:
-        training, split = self.plan.training, self.split
-        test = f", {len(split.test)} held out" if split.test else ""
-        logger.info(
-            "Split: %d case(s) to train on, %d to validate on%s.", len(split.train), len(split.validation), test
-        )
-        if (training.validation_cases or len(split.validation)) < len(split.validation):
-            logger.info("To save time, each epoch scores %d of the validation cases.", training.validation_cases)
-        limits = [f"{training.epochs} epoch(s)"] if training.epochs else []
-        limits += [f"{training.max_minutes:g} minute(s)"] if training.max_minutes else []
-        schedule = (
-            f"{self.plan.network.name}; batches of {training.batch_size}; {training.steps_per_epoch} steps an epoch, "
-            f"for {' or '.join(limits)}; learning rate {training.learning_rate:g}"
-        )
-        logger.info(listing(f"Plan for {self.plan.task}:", [*self.task.describe(), schedule]))
 
     def _fingerprints(self) -> dict[str, str]:
         return {name: self._findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
@@ -224,7 +191,7 @@ class TrainingJob:
             plan=continuation.plan_fingerprint(self.plan),
             cases=self._fingerprints(),
             cache=self.cache.choice,
-            fine_tuned_from=self._base and self._base.fingerprint,
+            fine_tuned_from=self._base_fingerprint,
             result=self.result or {},
         )
 
@@ -240,16 +207,7 @@ class TrainingJob:
         self.folder.write_record(self._record())
         if stopped_early:
             logger.info("Stopped early: %d epoch(s) brought no better score.", self.limits.patience)
-        self._announce(self.result or {})
-
-    def _announce(self, result: dict[str, Any]) -> None:
-        if result["best_score"] is None:
-            logger.info(
-                "No validation score; the weights of epoch %d are in %s", result["best_epoch"], self.folder.weights
-            )
-        else:
-            best = self.task.key_score, result["best_score"], result["best_epoch"], self.folder.weights
-            logger.info("Best validation %s %.4f at epoch %d; its weights are in %s", *best)
+        announce_result(self.result or {}, self.task.key_score, self.folder.weights)
 
 
 def seeded_network(job: TrainingJob, **_changes: Any) -> nn.Module:

@@ -45,7 +45,7 @@ class Masking:
     def draw(self, columns: int, rng: np.random.RandomState) -> tuple[np.ndarray, int]:
         return draw_mask(columns, self.mask_type, self.accelerations, self.center_fractions, rng)
 
-    def measure(self, entry: Entry, rng: np.random.RandomState | None = None) -> Measurement:
+    def measure(self, entry: Entry, rng: np.random.RandomState | None = None, unit: float = 1.0) -> Measurement:
         """Without `rng`, by the mask of the file's name. A file that is already undersampled keeps its own."""
         kspace, meta = entry.arrays["kspace"], entry.meta
         if "mask" in entry.arrays:
@@ -54,15 +54,16 @@ class Masking:
             mask, centre_lines = self.draw(kspace.shape[-1], rng or file_rng(meta["file_name"]))
         first, end = meta["padding"]
         mask[..., :first] = mask[..., end:] = False
-        masked = torch.from_numpy(kspace * mask)
+        weights = np.repeat(mask / np.float32(unit), 2, axis=-1)  # on real pairs, which NumPy multiplies far faster
+        masked = torch.from_numpy((kspace.view(np.float32) * weights).view(np.complex64))
         return Measurement(masked, torch.from_numpy(mask), torch.tensor(centre_lines), tuple(meta["crop"]))
 
     def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
         """A training sample with a new mask, in units of its volume's maximum, as the loss expects."""
-        measurement = self.measure(entry, np.random.RandomState(rng.integers(2**32)))
         maximum = entry.meta["maximum"] or 1.0
+        measurement = self.measure(entry, np.random.RandomState(rng.bit_generator), maximum)
         return {
-            "kspace": measurement.kspace.div_(maximum),
+            "kspace": measurement.kspace,
             "mask": measurement.mask,
             "centre_lines": measurement.centre_lines,
             "target": torch.from_numpy(entry.arrays["target"] / np.float32(maximum)),

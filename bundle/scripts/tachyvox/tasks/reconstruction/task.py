@@ -40,7 +40,7 @@ class Reconstruction(Task):
         "zero_filled": Plan(RECONSTRUCTION, Network("zero_filled"), Training(1, 1, 1.0, 0.0, epochs=1))
     }
     samples_stack = False
-    worth_caching = False  # a slice is stored uncompressed in its file, and is read as quickly from there
+    worth_caching = False  # a slice lies uncompressed in its file; reading it is a sliver of the step
     max_gradient_norm = 1.0
 
     def __init__(self, plan: Plan) -> None:
