@@ -68,9 +68,7 @@ def main(kills: int = 20, seed: int = 0, folder: str | None = None) -> None:
         tachyvox("train", work / "data", output_dir=work / name, **SETTINGS, **own)
     assert history(work / "killed", "step") == history(work / "peaceful", "step"), "history.csv lost or doubled a row"
     stressed, reseeded = (difference(work / name, work / "peaceful") for name in ("killed", "other_seed"))
-    print(
-        f"Largest difference in the state_dict: {stressed:.2g} after {kills} kills, {reseeded:.2g} by another seed."
-    )
+    print(f"Largest difference in the state_dict: {stressed:.2g} after {kills} kills, {reseeded:.2g} by another seed.")
     assert stressed < reseeded / 100, "the killed run strayed"
 
 

@@ -18,7 +18,8 @@ def make_phantom(seed: int, shape: Sequence[int] = (48, 48, 32)) -> tuple[np.nda
     axes = np.ix_(*((np.arange(size, dtype=np.float32) + 0.5) / size for size in shape))
 
     def ellipsoid(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        return sum(((axis - at) / radius) ** 2 for axis, at, radius in zip(axes, centre, radii, strict=True)) < 1
+        x, y, z = ((axis - at) / radius for axis, at, radius in zip(axes, centre, radii, strict=True))
+        return x**2 + y**2 + z**2 < 1
 
     centre, radii = rng.uniform(0.35, 0.65, 3), rng.uniform(0.22, 0.33, 3)
     labels = ellipsoid(centre, radii).astype(np.uint8)

@@ -71,11 +71,11 @@ def simulate(
     dataset_dir: Path,
     *,
     output_dir: Path,
-    coils: Count | None = None,
+    coils: Count = 8,
     size: Count | None = None,
     slices: Count | None = None,
-    noise: NonNegative | None = None,
-    seed: Index | None = None,
+    noise: NonNegative = 0.005,
+    seed: Index = 0,
 ) -> None:
     """Make k-space files in fastMRI's layout from MR volumes.
 
@@ -89,8 +89,5 @@ def simulate(
     """
     from tachyvox import simulate as simulation
 
-    options = {"coils": coils, "size": size, "slices": slices, "noise": noise, "seed": seed}
-    files = simulation.simulate(
-        dataset_dir, output_dir, **{name: value for name, value in options.items() if value is not None}
-    )
+    files = simulation.simulate(dataset_dir, output_dir, coils, size, slices, noise, seed)
     print(f"Wrote {len(files)} simulated file(s) to {output_dir}")

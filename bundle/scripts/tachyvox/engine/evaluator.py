@@ -51,7 +51,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
             decollate=False,
         )
 
-    def run(self, global_epoch: int = 1) -> None:
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._results, self.state.metrics = {}, {}
         self._finishing.clear()
         stopped = False

@@ -83,7 +83,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
 
-    def run(self) -> None:
+    def run(self) -> None:  # type: ignore[override]
         torch.backends.cudnn.benchmark = True  # the same few shapes come again and again
         if self.group.is_lead:
             logger.info("Precision: %s. Loading with %s.", self.precision, self.loader)

@@ -4,7 +4,7 @@ Its activation is smooth. ReLU's gradient jumps at 0, which turns the rounding d
 processes into visibly different weights within a few steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -18,8 +18,8 @@ class Layers:
     """Makes the layers of one dimensionality."""
 
     def __init__(self, spatial_dims: int, norm: Norm) -> None:
-        self.convolution = {2: nn.Conv2d, 3: nn.Conv3d}[spatial_dims]
-        self.transposed = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}[spatial_dims]
+        self.convolution: Callable[..., nn.Module] = {2: nn.Conv2d, 3: nn.Conv3d}[spatial_dims]
+        self.transposed: Callable[..., nn.Module] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}[spatial_dims]
         self._batch_norm = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}[spatial_dims]
         self._norm = norm
 

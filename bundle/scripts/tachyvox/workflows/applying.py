@@ -70,7 +70,9 @@ class EvaluationJob(ApplyingJob):
         require_writable(settings.output)
         assignment = Assignment(collection, settings, group)
         if trained is None or settings.predictions:
-            self.procedure = task_named(collection.task).evaluation_of_files(assignment, trained and trained.plan)
+            self.procedure = task_named(collection.task).evaluation_of_files(
+                assignment, trained.plan if trained else None
+            )
         else:
             self.procedure = trained.task.evaluation(assignment)
             if group.is_lead:

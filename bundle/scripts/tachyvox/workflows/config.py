@@ -68,7 +68,7 @@ def calling(kind: type[T]) -> T | None:
     frame = inspect.currentframe()
     while frame is not None:
         if "self" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("self"), kind):
-            return frame.f_locals["self"]  # type: ignore[no-any-return]
+            return frame.f_locals["self"]
         frame = frame.f_back
     return None
 

@@ -93,7 +93,9 @@ def require_same_work(
 def with_schedule(plan: Plan, settings: Settings) -> Plan:
     """A length that the user gives replaces the plan's, in both its measures."""
     given = settings.given()
-    changes = {name: given[name] for name in ("batch_size", "steps_per_epoch", "learning_rate") if name in given}
+    changes: dict[str, Any] = {
+        name: given[name] for name in ("batch_size", "steps_per_epoch", "learning_rate") if name in given
+    }
     if given.keys() & set(LIMITS):
         changes.update({name: given.get(name) for name in LIMITS})
     return replace(plan, training=replace(plan.training, **changes))

@@ -124,7 +124,7 @@ class TrainingJob:
         self.preparation = task.preparation(store)
         self.weigh = task.weigh(self.train_items, settings.balance_by) if settings.balance_by else None
         self.cut = task.cut(self.train_items, settings.balance_by)
-        items, earlier = self.train_items + self.validation_items, self._earlier and self._earlier.cache
+        items, earlier = self.train_items + self.validation_items, self._earlier.cache if self._earlier else None
         self.cache = choose_cache(settings, items, self.preparation, store, self.group, task.worth_caching, earlier)
         discard_unused(self.cache, self._findings.values(), items)
 
@@ -140,8 +140,10 @@ class TrainingJob:
     def _make_plan(self) -> Plan:
         if notes := [note for found in self._findings.values() for note in found.notes]:
             logger.warning(listing("The survey noticed:", notes))
-        parts = ({name: self._findings[name] for name in names} for names in (self.split.train, self.split.validation))
-        base = self._base and self._base.plan
+        train, validation = (
+            {name: self._findings[name] for name in names} for names in (self.split.train, self.split.validation)
+        )
+        base = self._base.plan if self._base else None
         for other in (base, self._given_plan):
             if other and other.task != self._collection.task:
                 raise UserError(
@@ -150,7 +152,8 @@ class TrainingJob:
         brief = Brief(
             self.settings,
             self._collection.declared,
-            *parts,
+            train,
+            validation,
             device_kind(self.group.device),
             self.group.size,
             base,
@@ -175,7 +178,7 @@ class TrainingJob:
             announce_result(self._earlier.result, self.task.key_score, self.folder.weights)
             return self._earlier.result, None
         self._claim.take()
-        checkpoint = self._earlier and self.folder.read_checkpoint()
+        checkpoint = self.folder.read_checkpoint() if self._earlier else None
         if checkpoint:
             logger.info("Continuing the run from step %d.", checkpoint.progress.steps)
         announce_plan(self.task, self.split)

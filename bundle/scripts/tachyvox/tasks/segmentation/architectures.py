@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from monai.networks.nets import AttentionUnet, SegResNet, SwinUNETR
@@ -37,7 +38,7 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
     strides, kernels = [list(stage.stride) for stage in stages], [list(stage.kernel) for stage in stages]
     half = size.width // 16 * 8  # for networks with a stage at full resolution; their group norms need multiples of 8
     halvings = [stride for stride in strides if max(stride) > 1]
-    own = {
+    own: dict[str, dict[str, Any]] = {
         "unet": {"features": features, "strides": strides, "kernels": kernels, "depth": size.depth, "norm": "batch"},
         "attention_unet": {
             "channels": [*[half] * (len(halvings) == len(stages)), *features],
@@ -45,9 +46,9 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
         },
         "segresnet": {"init_filters": half},
         "swin_unetr": {"feature_size": 12 if size.width < 32 else 48},
-    }[name]
+    }
     ends = {"spatial_dims": len(strides[0]), "in_channels": in_channels, "out_channels": out_channels}
-    return Network(name, {**ends, **own})
+    return Network(name, {**ends, **own[name]})
 
 
 def nearest_fitting_patch(

@@ -60,9 +60,11 @@ class Scoring(Procedure):
         counted = None if self._ignore is None else files[0] != self._ignore
         rows = []
         for index, reference in enumerate(self.labels.hard_planes(files)):
-            pair = [plane if counted is None else plane & counted for plane in (predicted(index), reference)]
+            found, true = (plane if counted is None else plane & counted for plane in (predicted(index), reference))
             one = self.labels.classes[index]
-            rows.append({"label": one.name, "label_value": one.written, **_scores(*pair, spacing_mm, self.settings)})
+            rows.append(
+                {"label": one.name, "label_value": one.written, **_scores(found, true, spacing_mm, self.settings)}
+            )
         return rows
 
     def conclude(self, results: Results) -> dict[str, Any]:

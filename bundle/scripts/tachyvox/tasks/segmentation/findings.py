@@ -151,4 +151,4 @@ def _overlap_share(maps: list[np.ndarray]) -> float:
     if len(maps) < 2:
         return 0.0
     shared = sum((labels != 0).astype(np.uint8) for labels in maps) > 1
-    return float(max(np.count_nonzero(labels[shared]) / max(1, np.count_nonzero(labels)) for labels in maps))
+    return max(int(np.count_nonzero(labels[shared])) / max(1, int(np.count_nonzero(labels))) for labels in maps)

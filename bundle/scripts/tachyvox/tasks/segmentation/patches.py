@@ -89,5 +89,6 @@ def _cut(array: np.ndarray, start: np.ndarray, size: Sequence[int] | np.ndarray)
     low, high = np.maximum(start, 0), np.minimum(start + size, array.shape[1:])
     patch = np.zeros((len(array), *size), array.dtype)
     if (high > low).all():
-        patch[(..., *map(slice, low - start, high - start))] = array[(..., *map(slice, low, high))]
+        source, place = ((slice(None), *map(slice, low - origin, high - origin)) for origin in (0, start))
+        patch[place] = array[source]
     return patch

@@ -59,7 +59,7 @@ AXIS_NAMES = ("sagittal", "coronal", "axial")
 
 def make_plan(brief: Brief) -> Plan:
     settings, scans = brief.settings, list(brief.train.values())
-    base = brief.base and convert(brief.base.recipe, Recipe, "recipe")
+    base: Recipe | None = convert(brief.base.recipe, Recipe, "recipe") if brief.base else None
     labels = choose_labels(brief.declared, {**brief.train, **brief.validation}, bool(settings.soft_labels))
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
@@ -73,7 +73,9 @@ def make_plan(brief: Brief) -> Plan:
     typical, spacing, shape = _choose_spacing(
         scans, axes, budget, settings.spacing or (base.spacing_mm if base and same_units else None)
     )
-    wanted = settings.patch_size or (base and base.patch) or geometry.fitted_patch(shape, spacing, budget.patch_voxels)
+    wanted = settings.patch_size or (
+        base.patch if base else geometry.fitted_patch(shape, spacing, budget.patch_voxels).tolist()
+    )
     network, patch = _choose_network(
         brief, _per_axis(wanted, axes, "patch_size"), spacing, budget, len(channels), labels
     )

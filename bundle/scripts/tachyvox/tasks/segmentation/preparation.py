@@ -72,7 +72,11 @@ class Preparation(Transform):
         label = np.stack([self._label([geometry.cropped(file) for file in files], geometry) for files in ratings])
         locations = self._locations(label[0])
         flat = np.concatenate([np.empty(0, int), *locations.values()])
-        arrays = {"image": image, "label": label, "foreground": np.int32(np.unravel_index(flat, image.shape[1:])).T}
+        arrays = {
+            "image": image,
+            "label": label,
+            "foreground": np.array(np.unravel_index(flat, image.shape[1:]), np.int32).T,
+        }
         if self.slice_axis is not None:
             arrays.update(self._slices(image, label[0]))
         return Entry(arrays, {"foreground_counts": [len(found) for found in locations.values()]})

@@ -1,11 +1,11 @@
 """Segmentation's part of a plan."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from tachyvox.augment.recipe import Augmentation
 from tachyvox.errors import UserError
-from tachyvox.records import Count, Fraction, Positive
+from tachyvox.records import Count, Fraction, Positive, Range
 from tachyvox.settings import SliceFilter
 from tachyvox.tasks.segmentation.labels import Labels
 
@@ -23,7 +23,7 @@ class Channel:
 class Recipe:
     """Axes are in RAS order; in 2D, the two other than `slice_axis`. A picture's are its rows and columns."""
 
-    slice_axis: Literal[0, 1, 2] | None
+    slice_axis: Annotated[int, Range(0, 2)] | None
     spacing_mm: tuple[Positive, ...]
     patch: tuple[Count, ...]
     typical_spacing_mm: tuple[Positive, ...] | None  # of the training scans; None for pictures without a pixel size

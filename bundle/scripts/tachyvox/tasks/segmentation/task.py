@@ -126,7 +126,7 @@ class Segmentation(Task):
 
     @classmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
-        return FileScoring(assignment, plan and cls(plan).recipe.labels)
+        return FileScoring(assignment, cls(plan).recipe.labels if plan else None)
 
     def _check_scans(self, findings: Mapping[str, ScanFindings]) -> None:
         expected, preparation = len(self.recipe.channels), Preparation.of(self.recipe)

@@ -63,7 +63,7 @@ class SlidingWindowInferer(Inferer):
         size = max(1, BATCH_VOXELS[volume.device.type] // math.prod(self.roi_size))
         for first in range(0, len(starts), size):
             batch = starts[first : first + size]
-            windows = [volume[(..., *map(slice, start, np.add(start, self.roi_size)))] for start in batch]
+            windows = [volume[(slice(None), *map(slice, start, np.add(start, self.roi_size)))] for start in batch]
             yield from zip(batch, network(torch.stack(windows).float()), strict=True)
 
     def _weights(self, size: int, window: int, device: torch.device) -> dict[int, torch.Tensor]:
