@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -23,6 +24,12 @@ def own_environment(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_log_level():
+    """A workflow's logging.conf sets it for the whole process."""
+    logging.getLogger("tachyvox").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -116,7 +116,8 @@ def _hollowed(network: nn.Module) -> nn.Module:
 def laid_out_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Fused optimizers walk a parameter and its state together, so both need the same strides and shards."""
     if isinstance(model, DTensor):
-        return distribute_tensor(tensor.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+        tensor = tensor.to(model.device).contiguous()
+        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
     return torch.empty_like(model).copy_(tensor)
 
 

@@ -21,7 +21,6 @@ from tachyvox.workflows.overrides import (
     overridden_nodes,
     refuse_unknown_ids,
     shipped_config,
-    texts_in,
 )
 
 T = TypeVar("T")
@@ -44,7 +43,7 @@ def read_request(workflow: str) -> Request:
         raise SystemExit(0)
     refuse_unknown_ids(config, shipped)
     names = [entry.name for entry in settings_of(workflow) if entry.name in config]
-    settings = parse_settings({name: _resolved(parser, name) for name in names}, workflow)
+    settings = parse_settings({name: _as_typed(_resolved(parser, name)) for name in names}, workflow)
     for id in overridden_nodes(config, workflow):
         _mend(parser, id)
     overrides = overridden_nodes(config, workflow)
@@ -74,12 +73,19 @@ def calling(kind: type[T]) -> T | None:
 
 
 def _resolved(parser: ConfigParser, id: str) -> Any:
-    if not any(text.startswith(("$", "@")) for text in texts_in(parser[id])):
-        return parser[id]  # resolving would turn each # in a path into ::
     try:
         return parser.get_parsed_content(id)
     except (RuntimeError, ValueError, KeyError, SyntaxError) as error:
         raise UserError(f"{id}: MONAI reads a leading $ or @ as code, and that failed: {error}") from error
+
+
+def _as_typed(value: Any) -> Any:
+    """MONAI's parser turns every # into ::, in paths too, where only the first is likely."""
+    if isinstance(value, dict):
+        return {key: _as_typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_typed(item) for item in value]
+    return value.replace(SEPARATOR, "#") if isinstance(value, str) else value
 
 
 def _mend(parser: ConfigParser, id: str) -> None:

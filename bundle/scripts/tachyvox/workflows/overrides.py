@@ -39,7 +39,7 @@ def apply_override(config: dict[str, Any], id: str, value: Any) -> None:
 
 def refuse_unknown_ids(config: Mapping[str, Any], shipped: Mapping[str, Any]) -> None:
     """A new id is the user's own node only if something refers to it."""
-    texts = "\n".join(texts_in(config)).replace("#", SEPARATOR)
+    texts = "\n".join(_texts(config)).replace("#", SEPARATOR)
     groups = {"": (config, shipped)}
     for name, node in shipped.items():
         if isinstance(node, dict) and TARGET not in node and isinstance(config.get(name), dict):
@@ -74,9 +74,9 @@ def _differences(config: Mapping[str, Any], shipped: Mapping[str, Any], prefix: 
             yield f"{prefix}{key}", node
 
 
-def texts_in(node: Any) -> Iterator[str]:
+def _texts(node: Any) -> Iterator[str]:
     if isinstance(node, str):
         yield node
     elif isinstance(node, Mapping | list | tuple):
         for child in node.values() if isinstance(node, Mapping) else node:
-            yield from texts_in(child)
+            yield from _texts(child)
