@@ -53,9 +53,17 @@ def sit_and_be_killed(data: Path, run: Path, epoch: int, rng: random.Random) -> 
     return f"{processes} process(es), {len(victims)} killed after epoch {epoch}{torn}; all gone in {seconds:.1f} s"
 
 
-def difference(first: Path, second: Path) -> float:
+def difference(first: Path, second: Path, statistics: bool) -> float:
     one, other = (torch.load(run / "checkpoint.pt", weights_only=True)["network"] for run in (first, second))
-    return max((one[name] - other[name]).abs().max().item() for name in one)
+    return max((one[name] - other[name]).abs().max().item() for name in one if ("running_" in name) == statistics)
+
+
+def compare(work: Path) -> None:
+    assert history(work / "killed", "step") == history(work / "peaceful", "step"), "history.csv lost or doubled a row"
+    for what, statistics in {"weight": False, "batch-norm statistic": True}.items():
+        killed, reseeded = (difference(work / name, work / "peaceful", statistics) for name in ("killed", "other_seed"))
+        print(f"Largest difference in a {what}: {killed:.2g} after the kills, {reseeded:.2g} by another seed.")
+        assert killed < reseeded / 100, "the killed run strayed"
 
 
 def main(kills: int = 20, seed: int = 0, folder: str | None = None) -> None:
@@ -66,10 +74,7 @@ def main(kills: int = 20, seed: int = 0, folder: str | None = None) -> None:
         print(sit_and_be_killed(work / "data", work / "killed", epoch, rng), flush=True)
     for name, own in {"killed": {}, "peaceful": {}, "other_seed": {"seed": 1}}.items():
         tachyvox("train", work / "data", output_dir=work / name, **SETTINGS, **own)
-    assert history(work / "killed", "step") == history(work / "peaceful", "step"), "history.csv lost or doubled a row"
-    stressed, reseeded = (difference(work / name, work / "peaceful") for name in ("killed", "other_seed"))
-    print(f"Largest difference in the state_dict: {stressed:.2g} after {kills} kills, {reseeded:.2g} by another seed.")
-    assert stressed < reseeded / 100, "the killed run strayed"
+    compare(work)
 
 
 if __name__ == "__main__":
