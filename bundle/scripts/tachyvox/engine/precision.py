@@ -39,7 +39,8 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_channels_last(network: nn.Module) -> nn.Module:
     """Except for the parts that say `channels_first = True`."""
-    if isinstance(network, nn.modules.conv._ConvNd):
+    # A pointwise kernel is the same in both layouts, and DDP warns of its strides.
+    if isinstance(network, nn.modules.conv._ConvNd) and max(network.kernel_size) > 1:
         network.weight.data = channels_last(network.weight.data)
     for child in () if getattr(network, "channels_first", False) else network.children():
         to_channels_last(child)
