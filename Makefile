@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip --quiet
+PIP := PIP_COMPILE=false $(BIN)/python -m pip --quiet
 TORCH_KIND := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
 CPU_TORCH := torch==2.13.0
 
@@ -43,8 +43,11 @@ $(BIN)/python:
 	$(PIP) install --editable .
 	touch $@
 
-# MONAI imports MLflow whenever it finds it, which costs every command seconds. Only the trackers' tests see it.
+# MONAI imports many of these whenever it finds them, which costs every command seconds. Only their own tests see them.
+OPTIONAL := tensorboard wandb "mlflow-skinny>=3" alembic sqlalchemy onnx onnxscript onnxruntime scikit-learn \
+	jsonschema nbclient nbformat ipykernel playwright
 .venv/test-tools: setup.cfg | install
 	$(PIP) install --editable ".[test]"
-	$(PIP) install --upgrade --no-warn-conflicts --target .venv/mlflow "mlflow-skinny>=3" alembic sqlalchemy
+	$(PIP) install --no-warn-conflicts --no-warn-script-location --prefix .venv/extras $(OPTIONAL)
+	cd .venv && ln -sfn extras/lib/python*/site-packages optional
 	touch $@

@@ -1,5 +1,7 @@
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +32,14 @@ def own_environment(tmp_path_factory):
 def fresh_log_level():
     """A workflow's logging.conf sets it for the whole process."""
     logging.getLogger("tachyvox").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def optional_packages(monkeypatch):
+    """`make test` keeps them out of the other tests' way: MONAI would import them in every process."""
+    folder = str(Path(sys.prefix, "optional"))
+    monkeypatch.setattr(sys, "path", [*sys.path, folder])
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
 
 
 @pytest.fixture(scope="session")

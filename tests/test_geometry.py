@@ -11,12 +11,12 @@ from monai.inferers import sliding_window_inference
 from nibabel.orientations import apply_orientation
 from torch.nn import functional
 
+from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation import native, windows
 from tachyvox.tasks.segmentation.labels import LabelClass, Labels
 from tachyvox.tasks.segmentation.native import Prediction
 from tachyvox.tasks.segmentation.preparation import Geometry
 from tachyvox.tasks.segmentation.recipe import working_axes
-from tachyvox.tasks.segmentation.resampling import resize, resize_indices
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True)
 shapes = st.tuples(*[st.integers(1, 14)] * 3)

@@ -27,6 +27,7 @@ def test_overlap_by_hand():
         {
             "dice": 0.4,
             "jaccard": 0.25,
+            "thresholded_jaccard": 0.0,
             "precision": 1 / 3,
             "recall": 0.5,
             "volume_difference": 0.5,

@@ -11,7 +11,6 @@ import threading
 import time
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import psutil
 import pytest
@@ -34,16 +33,13 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
+def elsewhere(tmp_path, monkeypatch, optional_packages):
     """The home and working directory, which must stay empty."""
     for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_", "XDG_"))]:
         monkeypatch.delenv(name)
     folder = tmp_path / "elsewhere"
     folder.mkdir()
     monkeypatch.chdir(folder)
-    mlflow = Path(sys.prefix, "mlflow")  # where `make test` keeps it, out of the other tests' way
-    monkeypatch.setattr(sys, "path", [*sys.path, str(mlflow)])
-    monkeypatch.setenv("PYTHONPATH", str(mlflow), prepend=os.pathsep)
     environment = {"HOME": folder, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": KEY}
     for name, value in {**environment, "MLFLOW_DISABLE_TELEMETRY": "true", "no_proxy": "127.0.0.1"}.items():
         monkeypatch.setenv(name, str(value))

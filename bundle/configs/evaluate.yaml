@@ -4,21 +4,25 @@
 dataset_dir: null
 output_dir: null
 model: null
+checksum: null
+trust: false
 task: auto
 amp: true
 gpu_ids: null
 num_workers: auto
 
+# For segmentation and classification.
+threshold: null
+mirror: false
+
 # For segmentation.
 contrasts: null
 multichannel: null
 label_suffix: null
-threshold: null
 keep_largest: null
 fill_holes: null
 remove_small_mm3: null
 overlap: 0.5
-mirror: false
 tolerance_mm: 1.0
 lesion_overlap: 3
 
@@ -26,6 +30,9 @@ lesion_overlap: 3
 accelerations: null
 center_fractions: null
 mask_type: null
+
+# For classification.
+class_column: null
 
 # What to score.
 predictions: null
@@ -50,9 +57,8 @@ group:  # this process among those that torchrun started, or alone
 device: $@group.device
 trained:  # the model's plan and weights
   _target_: tachyvox.workflows.trained.open_model
-  model: $@request.settings.model
+  settings: $@request.settings
   bundle_root: "@bundle_root"
-  predictions: $@request.settings.predictions
 job:
   _target_: tachyvox.workflows.applying.EvaluationJob
   request: "@request"

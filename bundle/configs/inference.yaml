@@ -4,20 +4,25 @@
 dataset_dir: null
 output_dir: null
 model: null
+checksum: null
+trust: false
 task: auto
 amp: true
 gpu_ids: null
 num_workers: auto
+contact_sheet: false
+
+# For segmentation and classification.
+threshold: null
+mirror: false
 
 # For segmentation.
 contrasts: null
 multichannel: null
-threshold: null
 keep_largest: null
 fill_holes: null
 remove_small_mm3: null
 overlap: 0.5
-mirror: false
 probabilities: false
 uncertainty: false
 
@@ -45,7 +50,7 @@ group:  # this process among those that torchrun started, or alone
 device: $@group.device
 trained:  # the model's plan and weights
   _target_: tachyvox.workflows.trained.open_model
-  model: $@request.settings.model
+  settings: $@request.settings
   bundle_root: "@bundle_root"
 job:
   _target_: tachyvox.workflows.applying.InferenceJob

@@ -4,6 +4,8 @@
 dataset_dir: null
 output_dir: null
 model: null
+checksum: null
+trust: false
 task: auto
 plan: null
 epochs: null
@@ -32,7 +34,14 @@ recompute: false
 accumulation: 1
 trackers: null
 
+# For segmentation and classification.
+pretrained: null
+patch_size: null
+augmentation: null
+threshold: null
+
 # For segmentation.
+framing: null
 contrasts: null
 multichannel: null
 label_suffix: null
@@ -41,10 +50,7 @@ spatial_dims: null
 slice_axis: null
 slice_filter: empty_input
 spacing: null
-patch_size: null
 loss_name: null
-augmentation: null
-threshold: null
 keep_largest: null
 fill_holes: null
 remove_small_mm3: null
@@ -53,6 +59,9 @@ remove_small_mm3: null
 accelerations: null
 center_fractions: null
 mask_type: null
+
+# For classification.
+class_column: null
 
 # The wiring. Every node is real: overriding one changes the run.
 training:

@@ -21,6 +21,7 @@ class Case:
     images: tuple[Source, ...]  # their channels, in this order, are the network's input
     labels: tuple[tuple[Source, ...], ...] = ()  # [class][rater]; a single label map is ((file,),)
     columns: Mapping[str, str] = field(default_factory=dict, hash=False)  # such as contrast, site or sex
+    classes: tuple[str, ...] = ()  # classification: the one that it is, or all that it has
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Declared:
     region_order: tuple[int, ...] = ()  # for overlapping regions, the value that each is painted with
     ignore: int | None = None  # the label value that neither loss nor scores count
     suffixes: tuple[tuple[str, ...], ...] = ()  # BIDS: the label suffixes in use, [class][rater]
+    classes: tuple[str, ...] = ()  # classification: every class that a case may have
+    multi_label: bool = False  # classification: a case has any number of them
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Query:
     multichannel: bool = False  # BIDS: the contrasts are channels of one case, not a case each
     label_suffix: tuple[tuple[str, ...], ...] = ()  # [class][rater]; empty finds the only one that fits
     channels: int | None = None  # how many channels the model takes, when there is a model
+    task: str = ""  # the user's or the model's; empty leaves it to the layout
+    class_column: tuple[str, ...] = ()  # classification: the table's columns that hold the classes
 
 
 @dataclass(frozen=True)

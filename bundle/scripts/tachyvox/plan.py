@@ -25,6 +25,7 @@ class Training:
     epochs: Count | None = None  # None leaves the length to max_minutes
     max_minutes: Positive | None = None
     validation_cases: Count | None = None  # how many are scored after each epoch; None for all
+    pretrained: str | None = None  # the ImageNet ResNet that the encoder starts from
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.max_minutes is None:

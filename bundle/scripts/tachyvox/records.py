@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
@@ -17,7 +17,15 @@ from tachyvox.errors import UserError, suggestion
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NOTHING = ("null", "none", "~", "")
-SCALAR_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+Location = NewType("Location", str)  # a URL, or an absolute path
+SCALAR_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    Location: "a path or URL",
+}
 
 
 @dataclass(frozen=True)
@@ -115,7 +123,7 @@ def _first_fit(value: Any, options: tuple[Any, ...], name: str) -> Any:
 def _items(value: Any, kind: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
-    if not isinstance(value, str) or (kind is Path and Path(value).expanduser().exists()):
+    if not isinstance(value, str) or (kind in (Path, Location) and Path(value).expanduser().exists()):
         return [value]
     if value.startswith("["):
         return list(yaml.load(value, yaml.BaseLoader))  # every item stays text, so 007 does
@@ -149,6 +157,8 @@ def _scalar(value: Any, kind: Any) -> Any:
         raise TypeError(value)
     if kind is str:
         return str(value)
+    if kind is Location:
+        return text if "://" in text else str(_scalar(value, Path))
     if kind is Path and text:
         return Path(str(value)).expanduser().absolute()
     number = float(text)

@@ -6,12 +6,23 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tachyvox.errors import UserError, suggestion
-from tachyvox.records import Count, Fraction, Index, NonNegative, Positive, Range, convert, field_types, to_plain
+from tachyvox.records import (
+    Count,
+    Fraction,
+    Index,
+    Location,
+    NonNegative,
+    Positive,
+    Range,
+    convert,
+    field_types,
+    to_plain,
+)
 
 TRAIN, INFER, EVALUATE = ("training",), ("inference",), ("evaluation",)
 APPLY = INFER + EVALUATE
 ALL = TRAIN + APPLY
-SEGMENTATION, RECONSTRUCTION = "segmentation", "reconstruction"
+SEGMENTATION, RECONSTRUCTION, CLASSIFICATION = "segmentation", "reconstruction", "classification"
 
 CacheMode = Literal["auto", "persistent", "smart", "memory", "none"]
 MaskType = Literal["random", "equispaced", "equispaced_fraction", "magic", "magic_fraction"]
@@ -19,10 +30,10 @@ SliceFilter = Literal["none", "empty_input", "empty_mask", "absent_class"]
 
 
 def setting(
-    default: Any, workflows: tuple[str, ...], meaning: str, task: str = "", free: bool = False, kept: bool = False
+    default: Any, workflows: tuple[str, ...], meaning: str, *tasks: str, free: bool = False, kept: bool = False
 ) -> Any:
     """`free` settings may change when a run continues. `kept` ones go into the plan, as defaults for its users."""
-    metadata = {"workflows": workflows, "meaning": meaning, "task": task, "free": free, "kept": kept}
+    metadata = {"workflows": workflows, "meaning": meaning, "tasks": tasks, "free": free, "kept": kept}
     return field(default=default, metadata=metadata)
 
 
@@ -34,10 +45,13 @@ class Settings:
         free=True)
     output_dir: Path | None = setting(
         None, ALL, "Where results go. Nothing is written anywhere else, the cache aside.", free=True)
-    model: Path | None = setting(
-        None, ALL, "A run, a bundle or zero_filled: the model to apply (default: this bundle's), or to fine-tune.",
-        free=True)
-    task: Literal["auto", "segmentation", "reconstruction"] = setting(
+    model: tuple[Location, ...] | None = setting(
+        None, ALL, "The model to apply (default: this bundle's) or to fine-tune: a run, a bundle, its zip or URL, "
+        "hf://OWNER/NAME or zero_filled. Several, or a cross-validation's folder, are an ensemble.", free=True)
+    checksum: str | None = setting(None, ALL, "The SHA-256 that the model's zip must have.", free=True)
+    trust: bool = setting(
+        False, ALL, "Let a shared model's plan name any installed network, whose code then runs.", free=True)
+    task: Literal["auto", "segmentation", "reconstruction", "classification"] = setting(
         "auto", ALL, "What to do with the data; auto tells from the layout.", free=True)
 
     plan: Path | None = setting(
@@ -59,7 +73,7 @@ class Settings:
         0.0, TRAIN, "For patience, smaller gains of the validation score do not count.", free=True)
     architecture: str | None = setting(
         None, TRAIN, "The network, by name. Segmentation: unet, attention_unet, segresnet, swin_unetr. "
-        "Reconstruction: varnet, unet, varnet_published, unet_published.")
+        "Reconstruction: varnet, unet, varnet_published, unet_published. Classification: resnet.")
 
     folds: Annotated[int, Range(2)] = setting(5, TRAIN, "Into how many folds the subjects are split.")
     fold: Index | Literal["all"] = setting(0, TRAIN, "The fold to validate on; all trains on everything.")
@@ -70,7 +84,7 @@ class Settings:
     hold_out: dict[str, tuple[str, ...]] | None = setting(
         None, TRAIN, "Keep these subjects aside as the test set: COLUMN=VALUE,VALUE.")
     balance_by: str | None = setting(
-        None, TRAIN, "Draw these equally often: label (present or not), contrast, or the values of any column.")
+        None, TRAIN, "Draw these equally often: class, label (present or not), contrast, or any column's values.")
 
     amp: bool = setting(
         True, ALL, "Mixed precision where the hardware has it natively; else fp32. The log says which.")
@@ -93,6 +107,25 @@ class Settings:
     trackers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None = setting(
         None, TRAIN, "Also send each epoch's figures to these.", free=True)
 
+    pretrained: str | None = setting(
+        None, TRAIN, "2D: start from this ImageNet ResNet, which is downloaded from Hugging Face, such as "
+        "timm/resnet18.a1_in1k; or from its .safetensors file.", SEGMENTATION, CLASSIFICATION)
+    patch_size: tuple[Count, ...] | None = setting(
+        None, TRAIN, "Voxels per training patch, in RAS order; or the frame that whole images are fitted into.",
+        SEGMENTATION, CLASSIFICATION)
+    augmentation: NonNegative | None = setting(
+        None, TRAIN, "Multiplies the probability of every augmentation; 0 switches them off.",
+        SEGMENTATION, CLASSIFICATION)
+    threshold: Annotated[float, Range(0, 1, includes_low=False)] | None = setting(
+        None, ALL, "The probability from which a class is predicted. Default: the likeliest class, or 0.5.",
+        SEGMENTATION, CLASSIFICATION, kept=True)
+    mirror: bool = setting(
+        False, APPLY, "Average over mirrored copies, along the axes that training mirrored.",
+        SEGMENTATION, CLASSIFICATION)
+
+    framing: Literal["whole", "patches"] | None = setting(
+        None, TRAIN, "Pictures: whole at low resolution, or patches at their own. Default: by the objects' size.",
+        SEGMENTATION)
     contrasts: tuple[str, ...] | None = setting(
         None, ALL, "BIDS: the image suffixes to use, such as T1w,T2w. Default: all.", SEGMENTATION, kept=True)
     multichannel: bool | None = setting(
@@ -109,15 +142,8 @@ class Settings:
     slice_filter: SliceFilter = setting("empty_input", TRAIN, "2D: the slices that training leaves out.", SEGMENTATION)
     spacing: tuple[Positive, ...] | None = setting(
         None, TRAIN, "Millimetres per voxel to train at, in RAS order; in-plane only for 2D.", SEGMENTATION)
-    patch_size: tuple[Count, ...] | None = setting(
-        None, TRAIN, "Voxels per training patch, in the same order.", SEGMENTATION)
     loss_name: str | None = setting(
         None, TRAIN, "dice_ce, dice, ce, focal, dice_focal, tversky or adaptive_wing.", SEGMENTATION)
-    augmentation: NonNegative | None = setting(
-        None, TRAIN, "Multiplies the probability of every augmentation; 0 switches them off.", SEGMENTATION)
-    threshold: Annotated[float, Range(0, 1, includes_low=False)] | None = setting(
-        None, ALL, "The probability from which a voxel has a label. Default: the likeliest class, or 0.5.",
-        SEGMENTATION, kept=True)
     keep_largest: bool | None = setting(
         None, ALL, "Keep only the largest object of each predicted class.", SEGMENTATION, kept=True)
     fill_holes: bool | None = setting(None, ALL, "Fill the holes in each predicted class.", SEGMENTATION, kept=True)
@@ -125,8 +151,6 @@ class Settings:
         None, ALL, "Remove predicted objects smaller than this.", SEGMENTATION, kept=True)
     overlap: Annotated[float, Range(0, 0.9)] = setting(
         0.5, APPLY, "How far neighbouring windows overlap.", SEGMENTATION)
-    mirror: bool = setting(
-        False, APPLY, "Average over mirrored copies, along the axes that training mirrored.", SEGMENTATION)
     probabilities: bool = setting(False, INFER, "Also write a probability map for each class.", SEGMENTATION)
     uncertainty: bool = setting(
         False, INFER, "Average over augmented copies, and write the entropy of the result.", SEGMENTATION)
@@ -143,6 +167,11 @@ class Settings:
         None, ALL, "How the other lines are chosen. Default: random.", RECONSTRUCTION, kept=True)
     nifti: bool = setting(False, INFER, "Also write each reconstruction as NIfTI.", RECONSTRUCTION)
 
+    class_column: tuple[str, ...] | None = setting(
+        None, TRAIN + EVALUATE, "The table's column of classes, or its columns of 0 and 1. Default: found unasked.",
+        CLASSIFICATION)
+
+    contact_sheet: bool = setting(False, INFER, "Also write a page with a picture of each prediction.", free=True)
     predictions: Path | None = setting(
         None, EVALUATE, "Score these existing files, from any tool, instead of running a model.")
     subset: Literal["train", "validation", "test"] | None = setting(
@@ -171,7 +200,8 @@ class Settings:
         """Refuses what would have no effect on `task`."""
         if self.task not in ("auto", task):
             raise UserError(f"task is {self.task}, but the data is for {task}.")
-        foreign = self.given().keys() - self.given(task="").keys() - self.given(task=task).keys()
+        others = {entry.name for entry in fields(self) if task not in (entry.metadata["tasks"] or [task])}
+        foreign = self.given().keys() & others
         if foreign:
             raise UserError(f"{', '.join(sorted(foreign))} does not apply to {task}; leave it out.")
 

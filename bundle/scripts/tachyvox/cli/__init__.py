@@ -9,7 +9,7 @@ from typing import Any
 import fire
 
 from tachyvox import __version__
-from tachyvox.cli import tools
+from tachyvox.cli import sharing, tools
 from tachyvox.cli.workflows import run_workflow
 from tachyvox.errors import BAD_INPUT_STATUS, UserError, suggestion
 from tachyvox.logs import logging_of_process
@@ -47,6 +47,8 @@ COMMANDS = {
         "TEST --model RUN --output_dir SCORES",
         "Score a model, or another tool's predictions.",
     ),
+    "pack": _tool(sharing.pack),
+    "export": _tool(sharing.export),
     "import": _tool(tools.import_configuration),
     "cache": _tool(tools.cache),
     "simulate": _tool(tools.simulate),

@@ -1,7 +1,7 @@
 """What an evaluator does with each item. Validation, inference and evaluation are each one of these, per task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,17 +16,28 @@ from tachyvox.signals import raise_if_stop_requested
 Results = list[tuple[Item, Any]]
 
 
+class Ensemble(nn.ModuleList):
+    """Several networks, whose predictions a task averages."""
+
+
 @dataclass(frozen=True)
 class Model:
     """A network on its device, and the inferer that feeds it."""
 
     network: nn.Module
-    inferer: Callable
+    inferer: Any  # for an ensemble, perhaps a list with each member's
     precision: Precision
 
     @property
     def device(self) -> torch.device:
         return self.precision.device
+
+    @property
+    def members(self) -> list["Model"]:
+        if not isinstance(self.network, Ensemble):
+            return [self]
+        inferers = self.inferer if isinstance(self.inferer, list) else [self.inferer] * len(self.network)
+        return [Model(*member, self.precision) for member in zip(self.network, inferers, strict=True)]
 
     def __call__(self, inputs: torch.Tensor, *extras: Any) -> torch.Tensor:
         raise_if_stop_requested()  # a large scan takes longer than a scheduler waits

@@ -21,10 +21,16 @@ class Format:
     output_extension: str | None = None  # where results do not keep the input's extension
     read_labels: Callable[[Source], Volume] | None = None  # where masks are read in another way than images
     data_files: Callable[[Path], tuple[Path, ...]] | None = None  # where a header can keep its voxels in other files
+    read_reduced: Callable[[Source, int], Volume] | None = None  # where a smaller picture is quicker to decode
 
 
 PICTURE = Format(
-    (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp"), pictures.read, pictures.write, ".png", pictures.read_labels
+    (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp"),
+    pictures.read,
+    pictures.write,
+    ".png",
+    pictures.read_labels,
+    read_reduced=pictures.read,
 )
 DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
 FORMATS = (
@@ -38,8 +44,13 @@ FORMATS = (
 BY_EXTENSION = {extension: format for format in FORMATS for extension in format.extensions}
 
 
-def read_image(source: Source) -> Volume:
-    """Raises `UserError`, naming the file and the cause, for anything that cannot be read in full."""
+def read_image(source: Source, long_side: int | None = None) -> Volume:
+    """Raises `UserError`, naming the file and the cause, for anything that cannot be read in full.
+
+    With `long_side` a picture may come at a reduced scale, though with no fewer pixels than that along its long side.
+    """
+    if long_side and (read_reduced := _format_of(source).read_reduced):
+        return _checked(lambda source: read_reduced(source, long_side), source)
     return _checked(_format_of(source).read, source)
 
 

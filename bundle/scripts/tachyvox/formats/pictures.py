@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,20 @@ COLOUR = 0x1000000  # added to a mask's 0xRRGGBB. Greys keep their value, so whi
 MAX_MASK_COLOURS = 256
 PAGES_CHECKED = 32
 REDUCED_PAGE = 1  # a bit of TIFF's NewSubfileType
+QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
 OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else "16L"}
 
 
-def read(source: Source) -> Volume:
+def read(source: Source, long_side: int | None = None) -> Volume:
     with _opened(source.path) as image:
-        return _as_volume(_pixels(image, source.path), source)
+        width, height = image.size
+        if long_side:  # JPEG can skip most of its work at a half, a quarter or an eighth of its size
+            image.draft(None, tuple(max(1, side * long_side // max(width, height)) for side in image.size))
+        if image.size == (width, height):
+            return _as_volume(_pixels(image, source.path), source)
+        is_turned = image.getexif().get(Tag.Orientation) in QUARTER_TURNS
+        full_shape = (width, height, 1) if is_turned else (height, width, 1)
+        return replace(_as_volume(_pixels(image, source.path), source), full_shape=full_shape)
 
 
 def read_labels(source: Source) -> Volume:
@@ -142,7 +151,7 @@ def _thresholded(pixels: np.ndarray) -> np.ndarray:
 
 
 def _one_value_per_colour(pixels: np.ndarray) -> np.ndarray:
-    if (pixels == pixels[..., :1]).all():
+    if pixels.shape[2] == 1 or (pixels == pixels[..., :1]).all():
         return pixels[..., :1]
     if pixels.dtype == np.uint16:
         pixels = (pixels >> 8).astype(np.uint8)

@@ -18,6 +18,7 @@ class Volume:
     voxels: np.ndarray  # (channels, i, j, k) in the file's own axis order, in native byte order
     affine: np.ndarray  # 4×4, from voxel indices to RAS millimetres
     picture: bool = False
+    full_shape: tuple[int, int, int] | None = None  # if decoded at a reduced scale; the affine is for this shape
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -6,6 +6,8 @@ import numpy as np
 
 Box = tuple[slice, ...]
 
+LEAST_JACCARD = 0.65  # ISIC counts a mask below this as a failure
+
 
 def overlap_scores(predicted: np.ndarray, reference: np.ndarray, voxel_mm3: float) -> dict[str, float]:
     """Dice, Jaccard, precision, recall, the signed volume difference relative to the reference, and both volumes.
@@ -16,9 +18,11 @@ def overlap_scores(predicted: np.ndarray, reference: np.ndarray, voxel_mm3: floa
     box = bounding_box(predicted, reference)
     predicted, reference = predicted[box], reference[box]
     claimed, true, shared = (int(np.count_nonzero(mask)) for mask in (predicted, reference, predicted & reference))
+    jaccard = ratio(shared, claimed + true - shared)
     return {
         "dice": ratio(2 * shared, claimed + true),
-        "jaccard": ratio(shared, claimed + true - shared),
+        "jaccard": jaccard,
+        "thresholded_jaccard": 0.0 if jaccard < LEAST_JACCARD else jaccard,
         "precision": ratio(shared, claimed),
         "recall": ratio(shared, true),
         "volume_difference": ratio(claimed - true, true),

@@ -5,7 +5,7 @@ processes into visibly different weights within a few steps.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -21,9 +21,9 @@ class Layers:
         self.convolution: Callable[..., nn.Module] = {2: nn.Conv2d, 3: nn.Conv3d}[spatial_dims]
         self.transposed: Callable[..., nn.Module] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}[spatial_dims]
         self._batch_norm = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}[spatial_dims]
-        self._norm = norm
+        self.dimensions, self._norm = spatial_dims, norm
 
-    def normed(self, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> nn.Module:
+    def normed(self, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> Any:
         # No bias: the norm would cancel it, and Adam would then move it by rounding noise alone.
         padding = [size // 2 for size in kernel]
         norm = {"batch": self._batch_norm(outputs), "instance": nn.GroupNorm(outputs, outputs)}[self._norm]

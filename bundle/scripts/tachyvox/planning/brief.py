@@ -68,6 +68,7 @@ class Brief:
             weight_decay=weight_decay,
             epochs=max(1, round(total_steps / steps_per_epoch)),
             validation_cases=None if validated == 1 else max(1, int(validated * len(self.validation))),
+            pretrained=None if self.base else self.settings.pretrained,
         )
 
 

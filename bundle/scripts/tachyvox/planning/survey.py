@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from tachyvox import __version__
@@ -21,6 +21,7 @@ class Findings:
     fingerprint: str  # of the case's content: the same wherever the dataset is copied
     image_fingerprint: str  # without the labels, to find an image that is there twice
     notes: tuple[str, ...] = ()
+    traits: dict[str, float] = field(default_factory=dict)  # by which a later scan can be unlike this one
     stamp: str = ""
 
     @property

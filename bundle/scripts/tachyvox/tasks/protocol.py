@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -14,8 +14,8 @@ from tachyvox.data.sampling import Weigh, balancing_weights
 from tachyvox.data.split import column_value, require_column
 from tachyvox.data.store import Store
 from tachyvox.distributed import Group
-from tachyvox.engine.inference import Writer
 from tachyvox.engine.procedure import Procedure
+from tachyvox.errors import UserError
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
@@ -25,11 +25,12 @@ from tachyvox.settings import Settings
 
 @dataclass(frozen=True)
 class Assignment:
-    """The cases that an evaluation is to score."""
+    """The cases that inference is to predict, or an evaluation to score."""
 
     collection: Collection
     settings: Settings
     group: Group
+    origin: str = ""  # a digest of the model and of the settings, so that no stale prediction is kept
 
 
 class Task(ABC):
@@ -44,6 +45,7 @@ class Task(ABC):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.members: list[Any] = [self]  # of an ensemble, in the order of `Model.members`
 
     # Planning
 
@@ -103,16 +105,22 @@ class Task(ABC):
 
     # Applying
 
+    def join(self, other: "Task") -> None:
+        """Adds a model to the ensemble, if their predictions can be averaged."""
+        if other.classes() != self.classes():
+            raise UserError(f"their classes differ: {self.classes()} and {other.classes()}.")
+        self.members.append(other)
+
     def query(self, query: Query) -> Query:
         """Adds what a layout must know of the model."""
-        return query
+        return replace(query, task=self.plan.task)
 
     @abstractmethod
     def inferer(self, settings: Settings | None = None) -> Callable:
         """Without settings, the quick one for validation."""
 
     @abstractmethod
-    def writer(self, collection: Collection, settings: Settings) -> Writer: ...
+    def inference(self, assignment: Assignment) -> Procedure: ...
 
     @abstractmethod
     def evaluation(self, assignment: Assignment) -> Procedure: ...

@@ -10,7 +10,6 @@ from tachyvox.data.split import require_column
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.evaluator import SupervisedEvaluator
-from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
@@ -53,11 +52,10 @@ class ApplyingJob:
 class InferenceJob(ApplyingJob):
     def __init__(self, request: Request, group: Group, trained: TrainedModel) -> None:
         super().__init__(request, group, trained, labelled=False)
-        writer = trained.task.writer(self.collection, self.settings)
-        recipe = digest(trained.fingerprint, self.settings.given(free=False), request.overrides)
+        origin = digest(trained.fingerprint, self.settings.given(free=False), request.overrides)
         if group.is_lead:
             logger.info("Model: %s", trained.name)
-        self.procedure = Inference(writer, self.collection.cases, self.settings.output, recipe, group)
+        self.procedure = trained.task.inference(Assignment(self.collection, self.settings, group, origin))
 
 
 class EvaluationJob(ApplyingJob):
@@ -80,7 +78,9 @@ class EvaluationJob(ApplyingJob):
 
 
 def planned_inferer(job: ApplyingJob) -> Any:
-    return job.task and job.task.inferer(job.settings)
+    """For an ensemble, a list with each member's."""
+    inferers = [member.inferer(job.settings) for member in job.task.members] if job.task else [None]
+    return inferers if len(inferers) > 1 else inferers[0]
 
 
 def _subset(collection: Collection, subset: str, trained: TrainedModel | None) -> Collection:

@@ -141,4 +141,5 @@ def _refuse_if_any(folder: RunFolder, lines: list[str]) -> None:
 def _fixed_part(plan: Plan) -> dict[str, Any]:
     plain = plan.to_plain()
     training = {name: value for name, value in plain["training"].items() if name not in LIMITS}
+    del training["pretrained"]  # the network says as much, and earlier plans have no such entry
     return {"network": plain["network"], "recipe": plain["recipe"], **training}

@@ -15,9 +15,9 @@ OVERRIDES = (
 def workflow_help(workflow: str, usage: str) -> str:
     lines = [f"Usage: {usage} [--SETTING VALUE ...]"]
     entries = settings_of(workflow)
-    for task in dict.fromkeys(entry.metadata["task"] for entry in entries):
-        lines += ["", f"Settings for {task}:" if task else "Settings:"]
-        for entry in (entry for entry in entries if entry.metadata["task"] == task):
+    for tasks in dict.fromkeys(entry.metadata["tasks"] for entry in entries):
+        lines += ["", f"Settings for {' and '.join(tasks)}:" if tasks else "Settings:"]
+        for entry in (entry for entry in entries if entry.metadata["tasks"] == tasks):
             default = "" if entry.default is None else f"; default {str(entry.default).lower()}"
             lines.append(f"  --{entry.name}  ({describe(field_types(Settings)[entry.name])}{default})")
             lines += textwrap.wrap(entry.metadata["meaning"], WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)

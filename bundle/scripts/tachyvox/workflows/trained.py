@@ -14,6 +14,7 @@ from tachyvox.engine.run_folder import RunFolder, load_tensors, read_plan
 from tachyvox.errors import UserError, listing
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Network
+from tachyvox.settings import Settings
 from tachyvox.tasks import TASKS, task_named
 
 
@@ -76,11 +77,15 @@ class TrainedModel:
         return frozenset(name for name, tensor in self.weights.items() if shapes[name].shape != tensor.shape)
 
 
-def open_model(model: Path | None, bundle_root: str, predictions: Path | None = None) -> TrainedModel | None:
+def open_model(settings: Settings, bundle_root: str) -> TrainedModel | None:
     """Existing predictions need no model, so for them the bundle's own is not assumed."""
-    if model is None and predictions is not None:
+    if not settings.model and settings.predictions is not None:
         return None
-    return TrainedModel(model or Path(bundle_root).expanduser().absolute())
+    return TrainedModel(Path(settings.model[0] if settings.model else bundle_root).expanduser().absolute())
+
+
+def model_to_fine_tune(settings: Settings) -> TrainedModel | None:
+    return TrainedModel(Path(settings.model[0])) if settings.model else None
 
 
 def planned_network(trained: TrainedModel | None, **changes: Any) -> nn.Module:

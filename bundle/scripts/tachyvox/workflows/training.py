@@ -18,6 +18,7 @@ from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_pl
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError, listing
 from tachyvox.logs import write_log_to
+from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief, device_kind
 from tachyvox.planning.survey import survey, twins
@@ -28,7 +29,7 @@ from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.cases import collect, layout_defaults
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.splitting import choose_split, spread
-from tachyvox.workflows.trained import TrainedModel
+from tachyvox.workflows.trained import model_to_fine_tune
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,9 @@ class TrainingJob:
         return self.checkpoint.progress.epochs if self.checkpoint else 0
 
     def initialized(self, network: nn.Module) -> nn.Module:
-        """With the weights of the model to fine-tune, if there is one."""
+        """With the weights of the model to fine-tune or of a pretrained encoder, unless a checkpoint brings its own."""
+        if (name := self.plan.training.pretrained) and not (self._base or self.checkpoint):
+            return load_encoder(network, self.group.by_lead(lambda: read_pretrained(name)))
         if self._base is None:
             return network
         same_classes = self._base.task.classes() == self.task.classes()
@@ -86,7 +89,7 @@ class TrainingJob:
     def _gather(self) -> None:
         given, group = self._request.settings, self.group
         self._given_plan = read_plan(given.plan) if given.plan else None
-        self._base = TrainedModel(given.model) if given.model else None
+        self._base = model_to_fine_tune(given)
         self._base_fingerprint = self._base.fingerprint if self._base else None
         self.settings = settings = given.inheriting(self._given_plan.defaults) if self._given_plan else given
         self._collection = collection = collect(given, settings, True, group)

@@ -27,7 +27,8 @@ class Measurement(NamedTuple):
 
     def reconstructed_by(self, model: Model) -> np.ndarray:
         kspace, *rest = self.batched(model.device)
-        return require_finite(model.inferer(kspace, model, *rest)[0].float().cpu()).numpy()
+        images = [member.inferer(kspace, member, *rest)[0].float() for member in model.members]
+        return require_finite(torch.stack(images).mean(0).cpu()).numpy()
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import torch
 from monai.inferers import SimpleInferer
 from torch import nn
 
-from tachyvox.case import Case, Collection, Declared
+from tachyvox.case import Case, Declared
 from tachyvox.data.entries import Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.store import Store
-from tachyvox.engine.inference import Writer
+from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError
 from tachyvox.networks.reconstruction import ReconstructionUNet, SsimLoss, ZeroFilled
@@ -96,8 +96,9 @@ class Reconstruction(Task):
     def inferer(self, settings: Settings | None = None) -> Callable:
         return SimpleInferer()
 
-    def writer(self, collection: Collection, settings: Settings) -> Writer:
-        return ReconstructionWriter(settings)
+    def inference(self, assignment: Assignment) -> Procedure:
+        cases, settings = assignment.collection.cases, assignment.settings
+        return Inference(ReconstructionWriter(settings), cases, settings.output, assignment.origin, assignment.group)
 
     def evaluation(self, assignment: Assignment) -> Procedure:
         return ModelScoring(slice_items(assignment.collection.cases, _index(assignment)), assignment.settings)

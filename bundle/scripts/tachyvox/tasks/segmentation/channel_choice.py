@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tachyvox.case import Declared
+from tachyvox.scans.normalization import Channel
 from tachyvox.tasks.segmentation.findings import ScanFindings
-from tachyvox.tasks.segmentation.recipe import Channel
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024
 LEAST_WINDOW_HU = 200

@@ -14,17 +14,16 @@ from tachyvox.metrics.lesions import lesion_scores
 from tachyvox.metrics.overlap import overlap_scores
 from tachyvox.metrics.surface import surface_scores
 from tachyvox.report.scores import write_scores
+from tachyvox.scans.reading import as_fractions, distinct_values
 from tachyvox.settings import Settings
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.tasks.segmentation.label_choice import check_names
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks
-from tachyvox.tasks.segmentation.recipe import Recipe
-from tachyvox.tasks.segmentation.scans import as_fractions
-from tachyvox.tasks.segmentation.segmenter import Segmenter, read_aloud
+from tachyvox.tasks.segmentation.segmenter import Segmenter
 
 SUMMARISED = (
-    *("dice", "jaccard", "precision", "recall", "volume_difference", "hd95", "surface_dice"),
+    *("dice", "jaccard", "thresholded_jaccard", "precision", "recall", "volume_difference", "hd95", "surface_dice"),
     *("lesion_detection_rate", "lesion_false_discovery_rate"),
 )
 
@@ -49,7 +48,7 @@ class Scoring(Procedure):
         if files[0].dtype.kind == "f":
             if not self.labels.are_masks:
                 raise UserError(f"{what} holds fractions, which cannot stand for several classes.")
-        elif unknown := self.labels.unknown(set(np.unique(files[0][files[0] != 0]).tolist()) - {self._ignore}):
+        elif unknown := self.labels.unknown(set(distinct_values(files[0])) - {self._ignore}):
             known = ", ".join(str(value) for one in self.labels.classes for value in one.values)
             raise UserError(f"{what} holds the value(s) {unknown[:10]}, but the classes are {known}.")
         return list(files)
@@ -72,13 +71,13 @@ class Scoring(Procedure):
 
 
 class ModelScoring(Scoring):
-    def __init__(self, recipe: Recipe, assignment: Assignment) -> None:
-        super().__init__(recipe.labels, assignment)
-        self._segmenter = Segmenter(recipe, assignment.settings)
+    def __init__(self, segmenter: Segmenter, assignment: Assignment) -> None:
+        super().__init__(segmenter.labels, assignment)
+        self._segmenter = segmenter
 
     def load(self, item: Item) -> Entry:
         case: Case = item.case
-        scan = read_aloud(case)
+        scan = self._segmenter.read(case)
         files = self.checked([raters[0] for raters in scan.labels], f"The label of {case.name}")
         entry = self._segmenter.prepare(scan, case)
         return Entry(entry.arrays, {**entry.meta, "reference": files})

@@ -9,7 +9,7 @@ from tachyvox.data.store import Store
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.planning.survey import Findings, Surveyor
-from tachyvox.tasks.segmentation.scans import Scan, read_scan
+from tachyvox.scans.reading import Scan, read_scan
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100

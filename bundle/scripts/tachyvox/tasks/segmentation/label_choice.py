@@ -8,8 +8,9 @@ from dataclasses import replace
 from tachyvox.case import Declared
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.pictures import COLOUR
+from tachyvox.scans.reading import MOST_PICTURE_CLASSES
 from tachyvox.tasks.segmentation.findings import ScanFindings
-from tachyvox.tasks.segmentation.labels import MASK_VALUES, MOST_PICTURE_CLASSES, LabelClass, Labels
+from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ import numpy as np
 from tachyvox.errors import UserError
 
 MASK_VALUES = frozenset({1, 255})
-MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,11 @@ class Labels:
         return len(self.classes) + self.exclusive
 
     @property
+    def index_type(self) -> type:
+        """Holds each output channel's index, and one more for ignored voxels."""
+        return np.uint8 if self.out_channels < 256 else np.int16
+
+    @property
     def are_masks(self) -> bool:
         """Whether a file says only how much of one class each voxel is."""
         return self.file_per_class or len(self.classes) == 1
@@ -71,7 +75,7 @@ class Labels:
 
     def indices(self, files: Sequence[np.ndarray]) -> np.ndarray:
         """Each voxel's output channel; `out_channels` where it is ignored. For exclusive classes."""
-        indices = np.zeros(files[0].shape, np.uint8 if self.out_channels < 256 else np.int16)
+        indices: np.ndarray = np.zeros(files[0].shape, self.index_type)
         for index, plane in enumerate(self.hard_planes(files), 1):
             np.copyto(indices, index, where=plane)
         if self.ignore is not None:

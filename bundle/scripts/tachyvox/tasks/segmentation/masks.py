@@ -19,7 +19,7 @@ class Masks:
     @staticmethod
     def empty(labels: Labels, shape: Sequence[int]) -> "Masks":
         if labels.exclusive:
-            return Masks(np.zeros((1, *shape), np.uint8 if labels.out_channels < 256 else np.int16), labels)
+            return Masks(np.zeros((1, *shape), labels.index_type), labels)
         return Masks(np.zeros((math.ceil(len(labels.classes) / 8), *shape), np.uint8), labels)
 
     def plane(self, index: int) -> np.ndarray:

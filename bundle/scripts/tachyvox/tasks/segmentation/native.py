@@ -72,6 +72,11 @@ class Prediction:
             self.entropy[region] = _entropy(chunk.clamp(0, 1), exclusive).half().cpu().numpy()
 
 
+def rows_on_grid(slabs: Iterable[torch.Tensor], rows: int, shape: Sequence[int]) -> Iterator[torch.Tensor]:
+    """The slabs, which have `rows` rows in all, as single rows of a volume of another shape."""
+    return (_plane_resized(row, shape[1:]) for row in _rows_resized(slabs, rows, shape[0], 1))
+
+
 def _on_disk(shape: tuple[int, ...], folder: Path) -> np.ndarray:
     """Zeros in a nameless file: the probabilities of many classes would not fit in RAM."""
     try:

@@ -1,7 +1,7 @@
 """The files that inference writes for a case."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -18,8 +18,7 @@ from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.native import Prediction
 from tachyvox.tasks.segmentation.preparation import Geometry
-from tachyvox.tasks.segmentation.recipe import Recipe
-from tachyvox.tasks.segmentation.segmenter import Segmenter, read_aloud
+from tachyvox.tasks.segmentation.segmenter import Segmenter
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,9 @@ class Output:
 
 
 class SegmentationWriter(Writer):
-    def __init__(self, recipe: Recipe, collection: Collection, settings: Settings) -> None:
-        labels = self._labels = recipe.labels
-        self._segmenter, self._folder = Segmenter(recipe, settings), settings.output
+    def __init__(self, segmenter: Segmenter, collection: Collection, settings: Settings) -> None:
+        labels = self._labels = segmenter.labels
+        self._segmenter, self._folder = segmenter, settings.output
         self._bids = collection.layout == "bids"
         self._soft = settings.probabilities or labels.soft
         classes = range(len(labels.classes))
@@ -64,7 +63,7 @@ class SegmentationWriter(Writer):
         return [self._folder / f"{output.name(case, self._labels, self._bids)}{extension}" for output in self._outputs]
 
     def load(self, case: Case) -> Entry:
-        return self._segmenter.prepare(read_aloud(case, with_labels=False), case)
+        return self._segmenter.prepare(self._segmenter.read(replace(case, labels=())), case)
 
     def predict(self, entry: Entry, model: Model) -> tuple[Prediction, Geometry]:
         return self._segmenter.predict(entry, model, self._folder if self._soft else None), entry.meta["geometry"]

@@ -12,6 +12,7 @@ from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
 from tachyvox.planning.brief import Brief, clamp
 from tachyvox.records import convert, to_plain
+from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Settings
 from tachyvox.tasks.segmentation.architectures import Size, design, nearest_fitting_patch
 from tachyvox.tasks.segmentation.channel_choice import choose_channels
@@ -20,7 +21,7 @@ from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
 from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Channel, Recipe, working_axes
+from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,14 @@ from tachyvox.engine.procedure import Model
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
+from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.reading import label_values, read_aloud
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.tasks.segmentation.evaluation import Scoring
 from tachyvox.tasks.segmentation.label_choice import classes_of
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.outputs import Output
-from tachyvox.tasks.segmentation.scans import label_values
-from tachyvox.tasks.segmentation.segmenter import cleanup_of, read_aloud
+from tachyvox.tasks.segmentation.segmenter import cleanup_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,9 @@ class FileScoring(Scoring):
     def load(self, item: Item) -> Entry:
         case, own = item.case, self._files[item.case.name]
         references = tuple(raters[:1] for raters in case.labels)
-        scan = read_aloud(replace(case, images=case.images[:1], labels=(*references, *((file,) for file in own))))
+        scan = read_aloud(
+            replace(case, images=case.images[:1], labels=(*references, *((file,) for file in own))), PREVIEW_SIDE
+        )
         files = [raters[0] for raters in scan.labels]
         reference = self.checked(files[: len(references)], f"The label of {case.name}")
         return Entry({}, {"reference": reference, "predicted": files[len(references) :], "spacing": scan.spacing_mm})

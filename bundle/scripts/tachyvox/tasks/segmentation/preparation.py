@@ -14,12 +14,12 @@ from tachyvox.data.store import Store
 from tachyvox.errors import UserError
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
+from tachyvox.scans.normalization import Channel, normalized, with_channels
+from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation.findings import SAMPLED_VOXELS, ScanFindings, locations_by_value, nonzero_box, sampled
 from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.normalization import normalized, with_channels
-from tachyvox.tasks.segmentation.recipe import Channel, Recipe, working_axes
-from tachyvox.tasks.segmentation.resampling import resize, resize_indices
-from tachyvox.tasks.segmentation.scans import Scan, read_scan
+from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
 

@@ -6,17 +6,10 @@ from typing import Annotated, Literal
 from tachyvox.augment.recipe import Augmentation
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range
+from tachyvox.scans.normalization import Channel
+from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.settings import SliceFilter
 from tachyvox.tasks.segmentation.labels import Labels
-
-
-@dataclass(frozen=True)
-class Channel:
-    name: str
-    normalization: Literal["zscore", "zscore_nonzero", "ct", "rescale", "none"]
-    clip: tuple[float, ...] = ()  # for ct, as are the next two
-    mean: float = 0.0
-    deviation: Positive = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,17 +26,23 @@ class Recipe:
     foreground_share: Fraction  # of the patches, which are placed on a label
     slice_filter: SliceFilter
     augmentation: Augmentation
+    framing: Literal["patches", "whole"] = "patches"  # a whole picture is fitted into one patch, whatever its size
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:
             raise UserError(f"The plan's spacing_mm and patch each need {self.spatial_dims} values.")
-        if any(channel.normalization == "ct" and len(channel.clip) != 2 for channel in self.channels):
-            raise UserError("The plan's ct channels need clip: [lowest, highest].")
+        if self.framing == "whole" and self.slice_axis != 2:
+            raise UserError("framing: whole is for 2D pictures, not for volumes.")
         self.augmentation.check_dimensions(self.spatial_dims)
 
     @property
     def spatial_dims(self) -> int:
         return 3 if self.slice_axis is None else 2
+
+    @property
+    def long_side(self) -> int | None:
+        """What pictures are shrunk to as they are read."""
+        return max(PREVIEW_SIDE, *self.patch) if self.framing == "whole" else None
 
     @property
     def window(self) -> tuple[int, ...]:

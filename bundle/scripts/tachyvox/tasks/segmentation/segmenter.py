@@ -1,56 +1,71 @@
-"""Segments one scan on its own grid, as inference and evaluation both do."""
+"""Segments one scan on its own grid, with one model or an ensemble, as inference and evaluation both do."""
 
 import logging
 import math
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import torch
 
 from tachyvox.case import Case
 from tachyvox.data.entries import Entry
 from tachyvox.engine.procedure import Model
+from tachyvox.scans.reading import Scan, read_aloud
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.cleanup import Cleanup
 from tachyvox.tasks.segmentation.masks import Masks
-from tachyvox.tasks.segmentation.native import Prediction
+from tachyvox.tasks.segmentation.native import Prediction, rows_on_grid
 from tachyvox.tasks.segmentation.predictor import probabilities, views
 from tachyvox.tasks.segmentation.preparation import Geometry, Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe
-from tachyvox.tasks.segmentation.scans import Scan, read_scan
 
 logger = logging.getLogger(__name__)
 
 
 class Segmenter:
-    def __init__(self, recipe: Recipe, settings: Settings) -> None:
-        self.recipe, self.settings = recipe, settings
-        self._views = views(recipe, settings.mirror, settings.uncertainty)
+    def __init__(self, recipes: Sequence[Recipe], settings: Settings) -> None:
+        """A recipe for each member of the model. They agree in their labels, axes and framing."""
+        self._recipes, self.labels, self.settings = recipes, recipes[0].labels, settings
+        self._views = [views(recipe, settings.mirror, settings.uncertainty) for recipe in recipes]
         self._cleanup = cleanup_of(settings)
-        if settings.mirror and len(self._views) == 1:
+        if settings.mirror and max(map(len, self._views)) == 1:
             logger.warning("mirror has no effect: training mirrored no axis, since the labels have sides.")
 
+    def read(self, case: Case) -> Scan:
+        return read_aloud(case, max(recipe.long_side or 0 for recipe in self._recipes))
+
     def prepare(self, scan: Scan, case: Case) -> Entry:
-        if not scan.sized and self.recipe.typical_spacing_mm:
+        """The first member's `image` and `geometry`, the `others`' images, and the scan's `traits`."""
+        if not scan.sized and self._recipes[0].typical_spacing_mm and self._recipes[0].framing == "patches":
             logger.warning("%s has no pixel size, and is taken to have that of the training pictures.", case.name)
-        image, geometry = Preparation.of(self.recipe).image(scan, case.name)
-        return Entry({"image": image}, {"geometry": geometry})
+        preparations = [Preparation.of(recipe) for recipe in self._recipes]
+        prepared = {one: one.image(scan, case.name) for one in set(preparations)}
+        (image, geometry), *others = (prepared[one] for one in preparations)
+        meta = {"geometry": geometry, "others": [image for image, _ in others], "traits": scan.traits()}
+        return Entry({"image": image}, meta)
 
     def predict(self, entry: Entry, model: Model, probabilities_in: Path | None = None) -> Prediction:
         geometry: Geometry = entry.meta["geometry"]
-        slabs = probabilities(entry.arrays["image"], self.recipe, model, self._views)
-        prediction = Prediction.empty(self.recipe.labels, geometry.shape, probabilities_in, self.settings.uncertainty)
+        prediction = Prediction.empty(self.labels, geometry.shape, probabilities_in, self.settings.uncertainty)
+        slabs = self._probabilities(entry, model)
         return prediction.fill(slabs, geometry.prepared_shape[0], geometry.box, self.settings.threshold)
 
     def cleaned(self, masks: Masks, geometry: Geometry) -> Masks:
         return masks.cleaned(self._cleanup, math.prod(geometry.spacing_mm))
 
+    def _probabilities(self, entry: Entry, model: Model) -> Iterable[torch.Tensor]:
+        """The members advance together, a row at a time, so that none holds a whole volume."""
+        images = [entry.arrays["image"], *entry.meta["others"]]
+        each = [
+            probabilities(*member) for member in zip(images, self._recipes, model.members, self._views, strict=True)
+        ]
+        if len(each) == 1:
+            return each[0]
+        rows = (
+            rows_on_grid(slabs, image.shape[1], images[0].shape[1:]) for slabs, image in zip(each, images, strict=True)
+        )
+        return (torch.stack(row).mean(0) for row in zip(*rows, strict=True))
+
 
 def cleanup_of(settings: Settings) -> Cleanup:
     return Cleanup(bool(settings.keep_largest), bool(settings.fill_holes), settings.remove_small_mm3 or 0)
-
-
-def read_aloud(case: Case, with_labels: bool = True) -> Scan:
-    """Reads a scan, and logs its notes."""
-    scan = read_scan(case if with_labels else replace(case, labels=()))
-    for note in scan.notes:
-        logger.warning(note)
-    return scan

@@ -9,12 +9,12 @@ import numpy as np
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, Collection, Declared, Query
+from tachyvox.case import Case, Declared, Query
 from tachyvox.data.entries import Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.sampling import Weigh
 from tachyvox.data.store import Store
-from tachyvox.engine.inference import Writer
+from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, listing
 from tachyvox.networks.losses import SegmentationLoss
@@ -34,6 +34,7 @@ from tachyvox.tasks.segmentation.patches import PatchCutter
 from tachyvox.tasks.segmentation.prediction_files import FileScoring
 from tachyvox.tasks.segmentation.preparation import Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.segmenter import Segmenter
 from tachyvox.tasks.segmentation.validation import Validation
 from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
 
@@ -113,20 +114,33 @@ class Segmentation(Task):
         return Validation(self.recipe, items)
 
     def query(self, query: Query) -> Query:
-        return replace(query, channels=len(self.recipe.channels))
+        return replace(super().query(query), channels=len(self.recipe.channels))
 
     def inferer(self, settings: Settings | None = None) -> Callable:
         return SlidingWindowInferer(self.recipe.window, settings.overlap if settings else planner.VALIDATION_OVERLAP)
 
-    def writer(self, collection: Collection, settings: Settings) -> Writer:
-        return SegmentationWriter(self.recipe, collection, settings)
+    def join(self, other: Task) -> None:
+        assert isinstance(other, Segmentation)
+        if other.recipe.slice_axis != self.recipe.slice_axis or other.recipe.framing != self.recipe.framing:
+            raise UserError("they differ in spatial_dims, slice_axis or framing.")
+        if other.recipe.labels.classes != self.recipe.labels.classes:
+            raise UserError("their classes or label values differ.")
+        super().join(other)
+
+    def inference(self, assignment: Assignment) -> Procedure:
+        collection, settings = assignment.collection, assignment.settings
+        writer = SegmentationWriter(self._segmenter(settings), collection, settings)
+        return Inference(writer, collection.cases, settings.output, assignment.origin, assignment.group)
 
     def evaluation(self, assignment: Assignment) -> Procedure:
-        return ModelScoring(self.recipe, assignment)
+        return ModelScoring(self._segmenter(assignment.settings), assignment)
 
     @classmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
         return FileScoring(assignment, cls(plan).recipe.labels if plan else None)
+
+    def _segmenter(self, settings: Settings) -> Segmenter:
+        return Segmenter([member.recipe for member in self.members], settings)
 
     def _check_scans(self, findings: Mapping[str, ScanFindings]) -> None:
         expected, preparation = len(self.recipe.channels), Preparation.of(self.recipe)

@@ -1,6 +1,7 @@
 """Reads a case onto one grid: its first image's, turned to RAS order, so that storage order never matters."""
 
 import itertools
+import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,23 +14,45 @@ from tachyvox.data.entries import Entry
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
 from tachyvox.formats.volume import Volume
-from tachyvox.tasks.segmentation.labels import MOST_PICTURE_CLASSES
+from tachyvox.scans.pictures import shrunk, shrunk_shape
+from tachyvox.scans.resampling import nearest
 
+logger = logging.getLogger(__name__)
+
+MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
 SAME_GRID_VOXELS = 0.05
 SAME_AFFINE = 1.5e-3
 WHOLE_NUMBER = 0.01
 MOST_LOST_SHARE = 0.1
+TRAIT_SAMPLES = 20_000
 
 
 @dataclass(frozen=True)
 class Scan:
-    image: np.ndarray  # (channels, x, y, z), finite
+    image: np.ndarray  # (channels, x, y, z), finite; a picture may have been shrunk
     labels: list[list[np.ndarray]]  # [class][rater]: integers, or float32 where a file holds fractions
     spacing_mm: list[float]
     orientation: list[list[float]]  # nibabel's, from the file's axes to RAS
     picture: bool
     sized: bool  # False for a picture whose pixel size nobody gave
     notes: list[str]
+    shape: list[int]  # of the grid, which `spacing_mm` and the labels are for
+
+    def with_labels_shrunk(self) -> "Scan":
+        labels = [[nearest(array, self.image.shape[1:], (0, 1)) for array in raters] for raters in self.labels]
+        return replace(self, labels=labels)
+
+    def traits(self) -> dict[str, float]:
+        """The figures by which a scan can be unlike those that a model was trained on."""
+        axes = ("height", "width") if self.picture else ("left–right", "back–front", "foot–head")
+        traits = {}
+        for axis, size, step in zip(axes, self.shape, self.spacing_mm, strict=False):
+            traits[f"size ({axis})"] = size * step
+            if self.sized:
+                traits[f"spacing ({axis})"] = step
+        stride = max(1, round((self.image[0].size / TRAIT_SAMPLES) ** (1 / len(axes))))
+        low, high = np.percentile(self.image[:, ::stride, ::stride, ::stride].astype(float), [1, 99])
+        return {**traits, "low intensity": float(low), "high intensity": float(high)}
 
     def to_entry(self) -> Entry:
         labels = {f"{k} {rater}": array for k, raters in enumerate(self.labels) for rater, array in enumerate(raters)}
@@ -42,22 +65,27 @@ class Scan:
         return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels})
 
 
-def read_scan(case: Case) -> Scan:
+def read_scan(case: Case, long_side: int | None = None) -> Scan:
+    """A picture that is longer than `long_side` is shrunk to it. Its labels keep their size."""
     if not case.images:
         raise UserError(f"{case.name} lacks its first channel.")
     notes: list[str] = []
-    first = _finite(read_image(case.images[0]), case.images[0], notes)
+    first = _finite(read_image(case.images[0], long_side), case.images[0], notes)
+    grid = replace(first, voxels=np.broadcast_to(0, (1, *(first.full_shape or first.shape))))
     orientation = io_orientation(first.affine)
 
     def on_grid(volume: Volume, source: Source, is_label: bool) -> list[np.ndarray]:
-        aligned = _aligned(volume, first, source, is_label, notes)
+        aligned = _aligned(volume, grid, source, is_label, notes)
         return [apply_orientation(channel, orientation) for channel in aligned]
 
-    channels = on_grid(first, case.images[0], False)
+    channels = [apply_orientation(channel, orientation) for channel in first.voxels]
+    shape = list(grid.shape if first.picture else channels[0].shape)
     for source in case.images[1:]:
         channels += on_grid(_finite(read_image(source), source, notes), source, False)
     if first.picture and len(case.images) == 1 and all(np.array_equal(channels[0], other) for other in channels[1:]):
         channels = channels[:1]  # grey, saved as colour
+    if first.picture:
+        channels = [shrunk(channel, shrunk_shape(shape, long_side)) for channel in channels]
     image = np.empty((len(channels), *channels[0].shape), np.result_type(*channels))
     for index, channel in enumerate(channels):
         image[index] = channel
@@ -67,19 +95,33 @@ def read_scan(case: Case) -> Scan:
     ]
     spacing = [float(f"{first.spacing_mm[axis]:.6g}") for axis in np.argsort(orientation[:, 0])]
     sized = not first.picture or case.images[0].pixel_size_mm is not None
-    return Scan(image, labels, spacing, orientation.tolist(), first.picture, sized, notes)
+    return Scan(image, labels, spacing, orientation.tolist(), first.picture, sized, notes, shape)
+
+
+def read_aloud(case: Case, long_side: int | None = None) -> Scan:
+    """Reads a scan, and logs its notes."""
+    scan = read_scan(case, long_side)
+    for note in scan.notes:
+        logger.warning(note)
+    return scan
+
+
+def distinct_values(labels: np.ndarray) -> list[int]:
+    """Other than 0, sorted. Labels come in long runs, so only the first voxel of each is looked at."""
+    flat = labels.ravel("K")
+    return [value for value in np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1])).tolist() if value]
 
 
 def label_values(source: Source) -> tuple[int, ...]:
     """The whole values other than 0 in a label file; fractions count as the value 1."""
     volume = _label_volume(source, [])
     voxels = as_fractions(volume.voxels) if volume.picture else volume.voxels
-    return (1,) if voxels.dtype.kind == "f" else tuple(np.unique(voxels[voxels != 0]).tolist())
+    return (1,) if voxels.dtype.kind == "f" else tuple(distinct_values(voxels))
 
 
 def as_fractions(mask: np.ndarray) -> np.ndarray:
     """A mask of many 8-bit grey levels is a probability map, or has smoothed edges. Any other stays as it is."""
-    has_levels = mask.dtype == np.uint8 and len(np.unique(mask[mask != 0])) > MOST_PICTURE_CLASSES
+    has_levels = mask.dtype == np.uint8 and len(distinct_values(mask)) > MOST_PICTURE_CLASSES
     return mask / np.float32(255) if has_levels else mask
 
 
@@ -106,6 +148,8 @@ def _label_volume(source: Source, notes: list[str]) -> Volume:
         if np.abs(voxels - whole).max() > WHOLE_NUMBER:
             return replace(volume, voxels=voxels.astype(np.float32, copy=False))
         voxels = whole
+    if voxels.dtype == np.uint8:
+        return volume
     narrowest = np.promote_types(np.min_scalar_type(int(voxels.min())), np.min_scalar_type(int(voxels.max())))
     if narrowest.kind not in "iu":
         raise UserError(f"{source.path} holds values up to {voxels.max():g}, which are no labels.")

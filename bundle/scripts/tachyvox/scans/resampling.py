@@ -10,7 +10,7 @@ from torch.nn import functional
 
 def resize(values: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[int]) -> np.ndarray:
     """Float32 in and out. Linear, averaging where it shrinks; nearest along `stepwise_axes`."""
-    tensor = torch.from_numpy(_nearest(values, shape, stepwise_axes))
+    tensor = torch.from_numpy(nearest(values, shape, stepwise_axes))
     for axis in sorted(range(3), key=lambda axis: shape[axis] / tensor.shape[axis]):  # shrinking first is least work
         size, before = shape[axis], tensor.shape
         if size == before[axis]:
@@ -27,7 +27,7 @@ def resize(values: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[i
 
 def resize_indices(indices: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[int]) -> np.ndarray:
     """Each voxel takes the class that covers most of it. A class costs only the box around it."""
-    indices = _nearest(indices, shape, stepwise_axes)
+    indices = nearest(indices, shape, stepwise_axes)
     if indices.shape == tuple(shape):
         return indices
     scale = np.divide(indices.shape, shape)
@@ -56,7 +56,7 @@ def resize_indices(indices: np.ndarray, shape: Sequence[int], stepwise_axes: Col
     return result
 
 
-def _nearest(values: np.ndarray, shape: Sequence[int], axes: Collection[int]) -> np.ndarray:
+def nearest(values: np.ndarray, shape: Sequence[int], axes: Collection[int]) -> np.ndarray:
     for axis in axes:
         if values.shape[axis] != shape[axis]:
             centres = (np.arange(shape[axis]) + 0.5) * values.shape[axis] / shape[axis]

@@ -1,11 +1,28 @@
 """Brings a channel's intensities near zero mean and unit deviation, before they are narrowed to half precision."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 import numpy as np
 
-from tachyvox.tasks.segmentation.recipe import Channel
+from tachyvox.errors import UserError
+from tachyvox.records import Positive
 
 CHUNK_VOXELS = 2**22
 GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str
+    normalization: Literal["zscore", "zscore_nonzero", "ct", "fixed", "rescale", "none"]
+    clip: tuple[float, ...] = ()  # for ct
+    mean: float = 0.0  # for ct and fixed, as is the deviation
+    deviation: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        if self.normalization == "ct" and len(self.clip) != 2:
+            raise UserError("The plan's ct channels need clip: [lowest, highest].")
 
 
 def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
@@ -16,6 +33,7 @@ def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
     zeros = values == 0 if channel.normalization == "zscore_nonzero" else None
     if channel.normalization == "ct":
         np.clip(values, *channel.clip, out=values)
+    if channel.normalization in ("ct", "fixed"):
         offset, scale = channel.mean, channel.deviation
     elif channel.normalization == "rescale":
         offset, scale = float(values.min()), float(np.ptp(values))
