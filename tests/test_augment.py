@@ -139,8 +139,6 @@ def test_fractions_survive_and_never_blend_with_ignored_voxels(patch):
 @pytest.mark.parametrize("label_type", [torch.uint8, torch.float16])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_sample_does_not_depend_on_its_batch_autocast_or_global_state(patch, label_type, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
     recipe = fitted(Augmentation(mirror_axes=(0, 1)).scaled(3), patch)
     image = noise(12, 2, *source_shape(recipe, patch, [1] * len(patch))).to(device)
     label, before, state = image.abs().to(label_type), image.clone(), torch.get_rng_state()
@@ -149,7 +147,8 @@ def test_a_sample_does_not_depend_on_its_batch_autocast_or_global_state(patch, l
     for chosen in [[11, 3, 7], *([sample] for sample in range(12))]:
         with torch.autocast(device):
             apart = augment(image[chosen], label[chosen], drawn(recipe, patch, chosen, channels=2), patch)
-        assert all(torch.equal(part, whole[chosen]) for part, whole in zip(apart, together, strict=True))
+        for part, whole in zip(apart, together, strict=True):  # a GPU sums a whole batch at once, in another order
+            torch.testing.assert_close(part, whole[chosen], atol=1e-4 * (device == "cuda"), rtol=0)
     assert torch.equal(image, before) and torch.equal(state, torch.get_rng_state())
 
 
@@ -170,18 +169,43 @@ def test_a_constant_patch_stays_constant():
     torch.testing.assert_close(images, torch.full_like(images, -2.5), atol=1e-4, rtol=0)
 
 
+def changed(change, plane, *amounts):
+    return change(plane[None], *(torch.tensor([amount]) for amount in amounts))[0]
+
+
+@pytest.mark.gpu
+@both_dimensions
+def test_a_gpu_augments_as_a_cpu_does(patch):
+    recipe = replace(
+        fitted(Augmentation(mirror_axes=(0, 1)).scaled(3), patch), noise_probability=0, colour_probability=1
+    )
+    image = noise(12, 3, *source_shape(recipe, patch, [1] * len(patch)))
+    parameters = drawn(recipe, patch, range(12), channels=3)
+    on_cpu, on_gpu = (augment(planes, planes.abs(), parameters, patch) for planes in (image, image.cuda()))
+    torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=0, check_device=False)
+
+
+def test_colours_change_alike_over_a_whole_picture_that_needs_no_label():
+    image = torch.tensor([0.8, -0.2, -0.5])[None, :, None, None].expand(100, 3, 6, 5)
+    parameters = drawn(fitted(replace(OFF, colour_probability=0.7), (6, 5)), (6, 5), range(100), channels=3)
+    images, labels = augment(image, None, parameters, (6, 5))
+    assert labels is None and (images == images[..., :1, :1]).all()
+    shifts = (images - image)[..., 0, 0].abs().amax(1)
+    assert (shifts > 1e-6).float().mean() == pytest.approx(0.7, abs=0.12) and 0.3 < shifts.max() < 2
+
+
 def test_intensity_values():
     plane = noise(20, 24, 9) * 2 + 1
     expected = ndimage.gaussian_filter(plane.numpy(), (0.6, 1, 0), mode="nearest", truncate=3)
-    np.testing.assert_allclose(intensity.blur(plane, (0.6, 1, 0)), expected, atol=1e-5)
+    np.testing.assert_allclose(changed(intensity.blur, plane, (0.6, 1, 0)), expected, atol=1e-5)
 
-    curved, power = intensity.change_gamma(plane, 1.5), (plane - plane.min()) ** 1.5
+    curved, power = changed(intensity.change_gamma, plane, 1.5), (plane - plane.min()) ** 1.5
     expected = (power - power.mean()) / power.std() * plane.std() + plane.mean()
     torch.testing.assert_close(curved, expected, atol=1e-4, rtol=0)
 
-    assert intensity.change_contrast(torch.tensor([[0.0, 1, 3, 4]]), 1.5).tolist() == [[0, 0.5, 3.5, 4]]
-    assert intensity.lower_resolution(torch.tensor([[0.0, 2, 4, 6]]), (1, 0.5)).tolist() == [[1, 2, 4, 5]]
-    assert (intensity.add_noise(plane, 0.1, torch.Generator()) - plane).std() == pytest.approx(0.1, rel=0.05)
+    assert changed(intensity.change_contrast, torch.tensor([[0.0, 1, 3, 4]]), 1.5).tolist() == [[0, 0.5, 3.5, 4]]
+    assert changed(intensity.lower_resolution, torch.tensor([[0.0, 2, 4, 6]]), (1, 0.5)).tolist() == [[1, 2, 4, 5]]
+    assert (changed(intensity.add_noise, plane, 0.1, 7) - plane).std() == pytest.approx(0.1, rel=0.05)
 
 
 def test_a_recipe_survives_yaml():

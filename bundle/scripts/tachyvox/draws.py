@@ -3,6 +3,7 @@
 import hashlib
 import json
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,3 +33,12 @@ def digest(*parts: Any) -> str:
         else:
             hashed.update(json.dumps(part, sort_keys=True).encode())
     return hashed.hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    """The file's SHA-256."""
+    hashed = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            hashed.update(block)
+    return hashed.hexdigest()

@@ -25,6 +25,7 @@ ALL = TRAIN + APPLY
 SEGMENTATION, RECONSTRUCTION, CLASSIFICATION = "segmentation", "reconstruction", "classification"
 
 CacheMode = Literal["auto", "persistent", "smart", "memory", "none"]
+Framing = Literal["whole", "patches"]
 MaskType = Literal["random", "equispaced", "equispaced_fraction", "magic", "magic_fraction"]
 SliceFilter = Literal["none", "empty_input", "empty_mask", "absent_class"]
 
@@ -123,7 +124,7 @@ class Settings:
         False, APPLY, "Average over mirrored copies, along the axes that training mirrored.",
         SEGMENTATION, CLASSIFICATION)
 
-    framing: Literal["whole", "patches"] | None = setting(
+    framing: Framing | None = setting(
         None, TRAIN, "Pictures: whole at low resolution, or patches at their own. Default: by the objects' size.",
         SEGMENTATION)
     contrasts: tuple[str, ...] | None = setting(

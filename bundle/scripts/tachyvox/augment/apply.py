@@ -1,52 +1,61 @@
 """Applying drawn augmentations to a batch, on the device that holds it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from tachyvox.augment.intensity import add_noise, blur, change_contrast, change_gamma, lower_resolution
-from tachyvox.augment.spatial import cut_patch
+from tachyvox.augment import intensity
+from tachyvox.augment.spatial import cut_patches
+
+Label = TypeVar("Label", Tensor, None)
 
 
 @torch.no_grad()
 def augment(
-    image: Tensor, label: Tensor, parameters: Mapping[str, Tensor], patch: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Float32 (batch, channels, *patch) images and their labels, from (batch, channels, *source) ones.
+    image: Tensor, label: Label, parameters: Mapping[str, Tensor], patch: Sequence[int]
+) -> tuple[Tensor, Label]:
+    """Float32 (batch, channels, *patch) images and their labels, if any, from (batch, channels, *source) ones.
 
     An integer label keeps its type and values. A floating one becomes float32 and keeps its fractions, and its negative
     (ignored) values never blend into them. An empty label stays empty. The inputs are not changed.
     `parameters` are collated results of `draw`, left on the host so that choosing what to do never waits for a device.
     """
-    images, labels = [], []
-    # Sample by sample: each pays only for what it drew, and no kernel's rounding can depend on the rest of the batch.
-    for sample, matrix in enumerate(parameters["matrix"]):
-        planes, patch_label = cut_patch(image[sample], label[sample], matrix, patch)
-        generator = torch.Generator(image.device).manual_seed(int(parameters["noise_seed"][sample]))
-        drawn = zip(parameters["intensity"][sample].tolist(), parameters["resolution"][sample].tolist(), strict=True)
-        images += [_change_values(plane, *values, generator) for plane, values in zip(planes, drawn, strict=True)]
-        labels.append(patch_label)
-    return torch.stack(images).unflatten(0, image.shape[:2]), torch.stack(labels)
+    planes = image[:, :0].byte() if label is None else label
+    # A GPU wants few, large kernels. A CPU is quickest on what fits its cache, and each sample pays for what it drew.
+    size = len(image) if image.is_cuda else 1
+    parts = []
+    for start in range(0, len(image), size):
+        part = slice(start, start + size)
+        drawn = {name: values[part] for name, values in parameters.items()}
+        patches, labels = cut_patches(image[part], planes[part], drawn["matrix"], patch)
+        parts.append((_change_values(patches, drawn), labels))
+    images, labels = (torch.cat(each) if len(each) > 1 else each[0] for each in zip(*parts, strict=True))
+    return (images, None) if label is None else (images, labels)
 
 
-def _change_values(
-    plane: Tensor, intensity: Sequence[float], resolution: Sequence[Sequence[float]], generator: torch.Generator
-) -> Tensor:
-    noise, brightness, contrast, inverted_gamma, gamma = intensity
-    blur_voxels, zoom = resolution
-    if noise:
-        plane = add_noise(plane, noise, generator)
-    if any(blur_voxels):
-        plane = blur(plane, blur_voxels)
-    if brightness != 1:
-        plane = plane * brightness
-    if contrast != 1:
-        plane = change_contrast(plane, contrast)
-    if min(zoom) < 1:
-        plane = lower_resolution(plane, zoom)
-    if inverted_gamma != 1:
-        plane = -change_gamma(-plane, inverted_gamma)
-    if gamma != 1:
-        plane = change_gamma(plane, gamma)
-    return plane
+def _change_values(images: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+    if "colour" in drawn:
+        images = intensity.change_colour(images, drawn["colour"])
+    planes = images.flatten(0, 1)
+    noise, brightness, contrast, inverted_gamma, gamma = drawn["intensity"].flatten(0, 1).T
+    sigmas, zoom = drawn["resolution"].flatten(0, 1).unbind(1)
+    seeds = (drawn["noise_seed"][:, None] ^ torch.arange(images.shape[1])).flatten()
+    _change(planes, noise != 0, intensity.add_noise, noise, seeds)
+    _change(planes, sigmas.any(1), intensity.blur, sigmas)
+    _change(planes, brightness != 1, intensity.change_brightness, brightness)
+    _change(planes, contrast != 1, intensity.change_contrast, contrast)
+    _change(planes, (zoom < 1).any(1), intensity.lower_resolution, zoom)
+    _change(planes, inverted_gamma != 1, intensity.change_inverted_gamma, inverted_gamma)
+    _change(planes, gamma != 1, intensity.change_gamma, gamma)
+    return planes.view(images.shape)
+
+
+def _change(planes: Tensor, drew_it: Tensor, change: Callable[..., Tensor], *amounts: Tensor) -> None:
+    chosen = drew_it.nonzero()[:, 0]
+    if len(chosen) == len(planes):
+        planes.copy_(change(planes, *amounts))
+    elif len(chosen):
+        rows = chosen.to(planes.device, non_blocking=True)
+        planes.index_copy_(0, rows, change(planes.index_select(0, rows), *(one[chosen] for one in amounts)))

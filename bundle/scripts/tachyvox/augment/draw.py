@@ -22,6 +22,7 @@ def draw(
     - `intensity` (channels, 5) holds noise, brightness, contrast, inverted gamma and gamma; 0, 1, 1, 1, 1 when off.
     - `resolution` (channels, 2, axes) holds the blur in voxels and the downsampling factor; 0 and 1 when off.
     - `noise_seed` is a scalar.
+    - `colour` (3, 4), only if the recipe changes colours, is an affine map of red, green and blue.
     """
     recipe.check_dimensions(len(patch))
 
@@ -47,6 +48,7 @@ def draw(
         "intensity": torch.from_numpy(np.stack(intensity, axis=1, dtype=np.float32)),
         "resolution": torch.from_numpy(np.stack(resolution, axis=1, dtype=np.float32)),
         "noise_seed": torch.tensor(int(rng.integers(2**63))),
+        **({"colour": _draw_colour(recipe, rng)} if recipe.colour_probability and channels == 3 else {}),
     }
 
 
@@ -64,6 +66,16 @@ def source_shape(recipe: Augmentation, patch: Sequence[int], spacing_mm: Sequenc
     if growth.prod() > SOURCE_VOXELS_PER_PATCH_VOXEL:
         growth **= math.log(SOURCE_VOXELS_PER_PATCH_VOXEL, growth.prod())
     return tuple(int(size) + 2 * int(size * (factor - 1) / 2) for size, factor in zip(patch, growth, strict=True))
+
+
+def _draw_colour(recipe: Augmentation, rng: np.random.Generator) -> torch.Tensor:
+    """Another camera and lamp: hue, saturation and contrast, then a gain and an offset for each colour."""
+    strength = rng.uniform(*recipe.colour_range) * (rng.random() < recipe.colour_probability)
+    hue, saturation, contrast, brightness = strength * rng.uniform(-1, 1, 4)
+    gains, offsets = strength * rng.uniform(-0.5, 0.5, (2, 3))
+    grey, about_grey = np.full((3, 3), 1 / 3), np.cross(np.eye(3), np.full(3, 3**-0.5))
+    mixing = grey + math.exp(saturation) * (math.cos(hue) * (np.eye(3) - grey) + math.sin(hue) * about_grey)
+    return torch.tensor(np.column_stack([np.exp(contrast + gains)[:, None] * mixing, brightness + offsets])).float()
 
 
 def _draw_matrix(recipe: Augmentation, rng: np.random.Generator, spacing_mm: Sequence[float]) -> np.ndarray:

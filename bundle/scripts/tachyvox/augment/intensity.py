@@ -1,7 +1,7 @@
-"""Changes to the values of one float32 channel, 2D or 3D. Each returns a new tensor, and none waits for the device."""
+"""Changes to the values of (count, ...) float32 planes, 2D or 3D, each by its own amount.
 
-import math
-from collections.abc import Sequence
+The amounts are on the host. Each function returns a new tensor, and none waits for the device.
+"""
 
 import torch
 from torch import Tensor
@@ -11,44 +11,81 @@ BLUR_REACH_SIGMAS = 3
 TINY = 1e-7
 
 
-def add_noise(plane: Tensor, deviation: float, generator: torch.Generator) -> Tensor:
-    return plane.add(torch.randn(plane.shape, generator=generator, device=plane.device), alpha=deviation)
+def add_noise(planes: Tensor, deviations: Tensor, seeds: Tensor) -> Tensor:
+    noise, generator = torch.empty_like(planes), torch.Generator(planes.device)
+    for plane, seed in zip(noise, seeds.tolist(), strict=True):
+        plane.normal_(generator=generator.manual_seed(seed))
+    return planes.addcmul(noise, _for_each(planes, deviations))
 
 
-def blur(plane: Tensor, sigmas_voxels: Sequence[float]) -> Tensor:
+def blur(planes: Tensor, sigmas_voxels: Tensor) -> Tensor:
     """A Gaussian blur as sums of shifted views, which are quicker than a one-channel convolution and stay in fp32."""
-    for axis, sigma in enumerate(sigmas_voxels):
-        if not sigma:
+    for axis, sigmas in enumerate(sigmas_voxels.T, 1):
+        reaches = (BLUR_REACH_SIGMAS * sigmas).round()
+        if not (radius := int(reaches.max())):
             continue
-        size, radius = plane.shape[axis], round(BLUR_REACH_SIGMAS * sigma)
-        weights = [math.exp(-0.5 * (offset / sigma) ** 2) for offset in range(-radius, radius + 1)]
-        padded = torch.cat([plane.narrow(axis, 0, 1)] * radius + [plane] + [plane.narrow(axis, -1, 1)] * radius, axis)
-        plane = torch.zeros_like(plane)
-        for start, weight in enumerate(weights):
-            plane.add_(padded.narrow(axis, start, size), alpha=weight / sum(weights))
-    return plane
+        offsets = torch.arange(-radius, radius + 1)[:, None]
+        weights = (offsets / sigmas.clamp_min(TINY)).square().mul(-0.5).exp() * (offsets.abs() <= reaches)
+        size, first, last = planes.shape[axis], planes.narrow(axis, 0, 1), planes.narrow(axis, -1, 1)
+        padded, planes = torch.cat([first] * radius + [planes] + [last] * radius, axis), torch.zeros_like(planes)
+        for start, weight in enumerate(_for_each(planes, weights / weights.sum(0))):
+            planes.addcmul_(padded.narrow(axis, start, size), weight)
+    return planes
 
 
-def change_contrast(plane: Tensor, factor: float) -> Tensor:
+def change_brightness(planes: Tensor, factors: Tensor) -> Tensor:
+    return planes * _for_each(planes, factors)
+
+
+def change_contrast(planes: Tensor, factors: Tensor) -> Tensor:
     """Stretch about the mean, within the old range."""
-    low, high = plane.aminmax()
-    return (plane * factor).add_(plane.mean() * (1 - factor)).clamp_(low, high)
+    low, high = _range(planes)
+    factors = _for_each(planes, factors)
+    return (planes * factors).add_(_mean(planes) * (1 - factors)).clamp_(low, high)
 
 
-def lower_resolution(plane: Tensor, factors: Sequence[float]) -> Tensor:
+def lower_resolution(planes: Tensor, factors: Tensor) -> Tensor:
     """Down to a coarser grid and back, linearly both ways so that nothing shifts against the label."""
-    coarse = [max(round(size * factor), 1) for size, factor in zip(plane.shape, factors, strict=True)]
-    mode = "trilinear" if plane.ndim == 3 else "bilinear"
-    small = functional.interpolate(plane[None, None], coarse, mode=mode)
-    return functional.interpolate(small, plane.shape, mode=mode)[0, 0]
+    shape, mode = planes.shape[1:], "trilinear" if planes.ndim == 4 else "bilinear"
+    sizes = (factors * torch.tensor(shape)).round().clamp_min(1).int().tolist()
+    small = (
+        functional.interpolate(plane[None, None], size, mode=mode) for plane, size in zip(planes, sizes, strict=True)
+    )
+    return torch.cat([functional.interpolate(plane, shape, mode=mode)[0] for plane in small])
 
 
-def change_gamma(plane: Tensor, gamma: float) -> Tensor:
+def change_gamma(planes: Tensor, gammas: Tensor) -> Tensor:
     """A power curve over the range of values, which keeps their mean and deviation. A constant plane stays as it is."""
-    low, high = plane.aminmax()
+    low, high = _range(planes)
     # Logarithm and exponential together cost the CPU less than `pow`.
-    curved = (plane - low).div_(high - low + TINY).clamp_min_(TINY).log_().mul_(gamma).exp_()
-    curved -= curved.mean()
-    mean = plane.mean()
-    gain = ((plane - mean).square_().mean() / (curved.square().mean() + TINY**2)).sqrt()
+    curved = (planes - low).div_(high - low + TINY).clamp_min_(TINY).log_().mul_(_for_each(planes, gammas)).exp_()
+    curved -= _mean(curved)
+    mean = _mean(planes)
+    gain = (_mean((planes - mean).square_()) / (_mean(curved.square()) + TINY**2)).sqrt()
     return curved.mul_(gain).add_(mean)
+
+
+def change_inverted_gamma(planes: Tensor, gammas: Tensor) -> Tensor:
+    return change_gamma(-planes, gammas).neg_()
+
+
+def change_colour(images: Tensor, maps: Tensor) -> Tensor:
+    """(count, 3, ...) images through a (count, 3, 4) affine map each. A matrix product would be coarse under TF32."""
+    *weights, offset = _for_each(images[:, 0], maps.permute(2, 0, 1))
+    for channel, weight in zip(images.split(1, dim=1), weights, strict=True):
+        offset = offset.addcmul(channel, weight)
+    return offset
+
+
+def _for_each(planes: Tensor, amounts: Tensor) -> Tensor:
+    """On the planes' device, with an axis of length 1 for each of a plane's."""
+    return amounts.to(planes.device, non_blocking=True)[(..., *[None] * (planes.ndim - 1))]
+
+
+def _mean(planes: Tensor) -> Tensor:
+    return planes.mean(tuple(range(1, planes.ndim)), keepdim=True)
+
+
+def _range(planes: Tensor) -> tuple[Tensor, Tensor]:
+    axes = tuple(range(1, planes.ndim))
+    return planes.amin(axes, keepdim=True), planes.amax(axes, keepdim=True)

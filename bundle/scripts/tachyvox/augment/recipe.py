@@ -32,6 +32,8 @@ class Augmentation:
     inverted_gamma_probability: float = 0.1
     gamma_probability: float = 0.3
     gamma_range: Range = (0.7, 1.5)
+    colour_probability: float = 0.0  # for three channels that are red, green and blue
+    colour_range: Range = (0.2, 0.5)  # the most by which hue (in radians), saturation, contrast and brightness change
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -73,6 +75,28 @@ class Augmentation:
         if name in ("scale_range", "gamma_range", "low_resolution_range") and value[0] == 0:
             return "above 0"
         return None
+
+
+def for_whole_pictures(turnable: bool, colour: bool) -> Augmentation:
+    """A whole picture is one sample, not many patches, so nearly every one is changed.
+
+    `turnable` pictures have no up and no left, as dermoscopy and microscopy have none.
+    """
+    return Augmentation(
+        rotation_probability=0.8,
+        rotation_degrees=(180 if turnable else 12,),
+        scale_probability=0.8,
+        scale_range=(0.65, 1.35) if turnable else (0.85, 1.15),
+        mirror_axes=(0, 1) if turnable else (),
+        low_resolution_probability=0.0,
+        **(_COLOUR_INSTEAD if colour else {}),
+    )
+
+
+_COLOUR_INSTEAD: dict[str, Any] = {  # of the changes that treat each channel by itself
+    "colour_probability": 0.9,
+    **{f"{name}_probability": 0.0 for name in ("blur", "brightness", "contrast", "inverted_gamma", "gamma")},
+}
 
 
 def _is_amount(value: Any) -> bool:

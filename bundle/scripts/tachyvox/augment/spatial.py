@@ -1,4 +1,4 @@
-"""Cutting one (channels, ...) patch and its label out of a larger source, through an affine map."""
+"""Cutting (batch, channels, ...) patches and their labels out of larger sources, through an affine map each."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,13 @@ from torch import Tensor
 IGNORED = -1.0
 
 
-def cut_patch(image: Tensor, label: Tensor, matrix: Tensor, patch: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A new float32 image and its label. `matrix`, on the host, takes offsets in the patch to offsets in the source."""
-    rows = matrix.tolist()
-    if all(abs(value) == (i == j) for i, row in enumerate(rows) for j, value in enumerate(row)):
-        mirrored = [axis + 1 for axis, row in enumerate(rows) if row[axis] < 0]
+def cut_patches(image: Tensor, label: Tensor, matrices: Tensor, patch: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """New float32 images and their labels. `matrices`, on the host, take offsets in a patch to those in its source."""
+    if len(matrices) == 1 and torch.equal(matrices[0].abs(), torch.eye(len(patch))):
+        mirrored = [axis for axis, sign in enumerate(matrices[0].diagonal().tolist(), 2) if sign < 0]
         image, label = (_centre(planes, patch).flip(mirrored) for planes in (image, label))  # flip always copies
         return image.float(), label.float() if label.is_floating_point() else label
-    sampler = _Sampler(rows, patch, image.shape[1:], image.device)
+    sampler = _Sampler(matrices.to(image.device, non_blocking=True), patch, image.shape[2:])
     if not label.is_floating_point():
         return sampler.linear(image), sampler.nearest(label)
     # Fractions are interpolated among the counted voxels alone; where the ignored ones weigh more, none is given.
@@ -25,29 +24,30 @@ def cut_patch(image: Tensor, label: Tensor, matrix: Tensor, patch: Sequence[int]
 
 
 def _centre(planes: Tensor, patch: Sequence[int]) -> Tensor:
-    for axis, size in enumerate(patch, 1):
+    for axis, size in enumerate(patch, 2):
         planes = planes.narrow(axis, (planes.shape[axis] - size) // 2, size)
     return planes
 
 
 class _Sampler:
-    """Reads sources at a patch's positions. Beyond a source its border repeats, so image and label still agree there.
+    """Reads sources at the patches' positions. Beyond a source its border repeats, so image and label agree there.
 
-    It finds the positions once for image and label, which on a CPU's small 3D patches is quicker than `grid_sample`.
+    It finds the positions once for image and label, which on a CPU is quicker than `grid_sample`.
     Unlike `affine_grid` it has no matrix product, which autocast or TF32 would make coarse.
     """
 
-    def __init__(
-        self, matrix: Sequence[Sequence[float]], patch: Sequence[int], source: Sequence[int], device: torch.device
-    ) -> None:
-        self.patch = patch
-        self.corners = torch.zeros(math.prod(patch), dtype=torch.int32, device=device)  # flat, the lowest neighbours
+    def __init__(self, matrices: Tensor, patch: Sequence[int], source: Sequence[int]) -> None:
+        count, device = len(matrices), matrices.device
+        self.shape = (count, *patch)
+        index_type = torch.int32 if count * math.prod(source) < 2**31 else torch.int64
+        starts = torch.arange(count, dtype=index_type, device=device) * math.prod(source)
+        self.corners = starts[:, None].expand(count, math.prod(patch)).clone().flatten()  # the lowest neighbours
         self.steps: list[tuple[int, Tensor]] = []  # per axis: the stride to the next neighbour, and its weight
         offsets = [torch.arange(size, device=device) - (size - 1) / 2 for size in patch]
         for axis, size in enumerate(source):
-            positions = torch.full((), (size - 1) / 2, device=device)
-            for factor, line in zip(matrix[axis], offsets, strict=True):
-                positions = positions[..., None] + factor * line
+            positions = torch.full((count,), (size - 1) / 2, device=device)
+            for factors, line in zip(matrices[:, axis].T, offsets, strict=True):
+                positions = positions[..., None] + factors.view(-1, *[1] * positions.ndim) * line
             positions = positions.flatten().clamp_(0, size - 1)
             lower = positions.floor().clamp_max_(max(size - 2, 0))
             stride = math.prod(source[axis + 1 :])
@@ -56,14 +56,19 @@ class _Sampler:
                 self.steps.append((stride, positions.sub_(lower)))
 
     def nearest(self, planes: Tensor) -> Tensor:
+        if not planes.shape[1]:
+            return planes.new_empty(len(planes), 0, *self.shape[1:])
         indices = self.corners.clone()
         for stride, weights in self.steps:
             indices.add_(weights.round().int(), alpha=stride)
-        return torch.stack([plane.flatten().index_select(0, indices) for plane in planes]).unflatten(1, self.patch)
+        return self._stacked([channel.flatten().index_select(0, indices) for channel in planes.unbind(1)])
 
     def linear(self, planes: Tensor) -> Tensor:
-        blended = [self._blend(plane.float().flatten(), self.steps) for plane in planes]
-        return torch.stack(blended).unflatten(1, self.patch)
+        return self._stacked([self._blend(channel.float().flatten(), self.steps) for channel in planes.unbind(1)])
+
+    def _stacked(self, channels: list[Tensor]) -> Tensor:
+        shaped = [channel.view(self.shape) for channel in channels]
+        return torch.stack(shaped, 1) if len(shaped) > 1 else shaped[0][:, None]
 
     def _blend(self, values: Tensor, steps: Sequence[tuple[int, Tensor]]) -> Tensor:
         if not steps:

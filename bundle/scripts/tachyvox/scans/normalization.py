@@ -15,9 +15,9 @@ GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
 @dataclass(frozen=True)
 class Channel:
     name: str
-    normalization: Literal["zscore", "zscore_nonzero", "ct", "fixed", "rescale", "none"]
+    normalization: Literal["zscore", "zscore_nonzero", "ct", "fixed", "colour", "rescale", "none"]
     clip: tuple[float, ...] = ()  # for ct
-    mean: float = 0.0  # for ct and fixed, as is the deviation
+    mean: float = 0.0  # for ct and fixed, as is the deviation; for colour, both are shares of white
     deviation: Positive = 1.0
 
     def __post_init__(self) -> None:
@@ -35,6 +35,9 @@ def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
         np.clip(values, *channel.clip, out=values)
     if channel.normalization in ("ct", "fixed"):
         offset, scale = channel.mean, channel.deviation
+    elif channel.normalization == "colour":
+        white = 65535 if voxels.dtype == np.uint16 else 255
+        offset, scale = channel.mean * white, channel.deviation * white
     elif channel.normalization == "rescale":
         offset, scale = float(values.min()), float(np.ptp(values))
     else:

@@ -38,6 +38,10 @@ class Scan:
     notes: list[str]
     shape: list[int]  # of the grid, which `spacing_mm` and the labels are for
 
+    @property
+    def is_shrunk(self) -> bool:
+        return list(self.image.shape[1:]) != self.shape
+
     def with_labels_shrunk(self) -> "Scan":
         labels = [[nearest(array, self.image.shape[1:], (0, 1)) for array in raters] for raters in self.labels]
         return replace(self, labels=labels)

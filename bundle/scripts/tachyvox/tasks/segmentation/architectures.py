@@ -11,6 +11,8 @@ from torch import nn
 
 from tachyvox.errors import UserError, suggestion
 from tachyvox.networks.build import build_network
+from tachyvox.networks.pretrained import encoder_arguments, read_pretrained
+from tachyvox.networks.resnet import ResNetUNet
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Network
 from tachyvox.planning.geometry import Stage, rounded_to
@@ -20,7 +22,9 @@ ARCHITECTURES: dict[str, type[nn.Module]] = {
     "attention_unet": AttentionUnet,
     "segresnet": SegResNet,
     "swin_unetr": SwinUNETR,
+    "resnet_unet": ResNetUNet,
 }
+DECODER_FEATURES = [16, 32, 48, 64, 96]
 REAL_TRIAL_VOXELS = 2**19  # a larger patch is tried on shapes alone
 
 
@@ -32,6 +36,8 @@ class Size:
 
 
 def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out_channels: int) -> Network:
+    if name == "resnet_unet":
+        raise UserError("resnet_unet comes with its encoder: give pretrained, and leave architecture unset.")
     if name not in ARCHITECTURES:
         raise UserError(f"There is no architecture '{name}' for segmentation. {suggestion(name, ARCHITECTURES)}")
     features = [min(size.width * 2**level, size.widest) for level in range(len(stages))]
@@ -49,6 +55,13 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
     }
     ends = {"spatial_dims": len(strides[0]), "in_channels": in_channels, "out_channels": out_channels}
     return Network(name, {**ends, **own[name]})
+
+
+def design_pretrained(name: str, spatial_dims: int, in_channels: int, out_channels: int) -> Network:
+    if spatial_dims != 2:
+        raise UserError("pretrained encoders are 2D. Add --spatial_dims 2 to train on slices, or leave it out.")
+    ends = {"in_channels": in_channels, "out_channels": out_channels}
+    return Network("resnet_unet", {**ends, **encoder_arguments(read_pretrained(name)), "features": DECODER_FEATURES})
 
 
 def nearest_fitting_patch(

@@ -1,19 +1,24 @@
 """What the survey learns from one scan."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tachyvox.case import Case
 from tachyvox.data.store import Store
-from tachyvox.draws import digest
+from tachyvox.draws import digest, file_digest
 from tachyvox.errors import UserError
-from tachyvox.planning.survey import Findings, Surveyor
-from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.metrics.overlap import bounding_box
+from tachyvox.planning.survey import Surveyor
+from tachyvox.scans.channels import ImageFindings
+from tachyvox.scans.fingerprints import image_fingerprint
+from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.reading import Scan, distinct_values, read_scan
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
 MOST_VALUES = 1000
+THINNEST_IN_PREVIEW = 3 / PREVIEW_SIDE
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,10 @@ class Structure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScanFindings(Findings):
+class ScanFindings(ImageFindings):
     shape: tuple[int, ...]  # without the border of zeros
-    filled_share: float  # of the whole scan that this is
     spacing_mm: tuple[float, ...]
-    picture: bool
     sized: bool
-    ranges: tuple[tuple[float, ...], ...]  # each channel's lowest and highest
-    intensities: tuple[tuple[float, ...], ...]  # a sample under the labels, for each channel
     values: tuple[tuple[int, ...], ...]  # the whole values other than 0, for each class's files
     fractions: tuple[float, ...]  # lowest and highest in the files that hold fractions; empty if none does
     overlap_share: float  # of the smallest class that lies in another class's file too
@@ -41,8 +42,10 @@ class ScanFindings(Findings):
     structures: tuple[Structure, ...]
 
     @property
-    def channels(self) -> int:
-        return len(self.ranges)
+    def thinnest_share(self) -> float:
+        """Of a picture's long side, the thickness of its thinnest structure; 1 if it has none."""
+        long_side_mm = max(np.multiply(self.shape, self.spacing_mm)[:2])
+        return min((min(one.thickness_mm[:2]) / long_side_mm for one in self.structures), default=1.0)
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,28 @@ class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
-    revision: int = 1
+    revision: int = 2
 
     def __call__(self, case: Case) -> ScanFindings:
-        scan = read_scan(case)
+        """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
+        scan = read_scan(case, PREVIEW_SIDE)
         found = _findings(case, scan, self.ignore)
+        seen = {(one.file, one.value) for one in found.structures}
+        is_fine = found.thinnest_share < THINNEST_IN_PREVIEW or len(seen) < sum(
+            len({*own} - {self.ignore}) for own in found.values
+        )
+        if scan.is_shrunk and is_fine:
+            scan = read_scan(case)
+            found = replace(_findings(case, scan, self.ignore), image_fingerprint=found.image_fingerprint)
         if self.store:
-            self.store.leave_decoded(found.fingerprint, scan.to_entry())
+            self.store.leave_decoded(found.fingerprint, scan.with_labels_shrunk().to_entry())
         return found
 
 
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
     """Around all that is not 0 in any channel; the whole of an image of zeros."""
+    if image.shape[3] == 1:
+        return (*bounding_box(image.any(axis=(0, 3)) if image.any() else np.ones(image.shape[1:3], bool)), slice(0, 1))
     plane, rows = np.zeros(image.shape[2:], bool), []
     for row in range(image.shape[1]):  # row by row, to hold no mask of the whole scan
         filled = (image[:, row] != 0).any(axis=0)
@@ -86,20 +99,26 @@ def locations_by_value(labels: np.ndarray, ignore: int | None) -> dict[int, np.n
 
 
 def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
+    values, traits = tuple(_values(raters, case) for raters in scan.labels), scan.traits()
+    labels_on_disk = [file_digest(source.path) for raters in case.labels for source in raters if scan.is_shrunk]
+    scan, step = scan.with_labels_shrunk(), np.divide(scan.shape, scan.image.shape[1:])
     files = [array for raters in scan.labels for array in raters]
     fractional = [array for array in files if array.dtype.kind == "f"]
-    values = tuple(_values(raters, case) for raters in scan.labels)
     maps = [raters[0] >= 0.5 if raters[0].dtype.kind == "f" else raters[0] for raters in scan.labels]
     locations = [locations_by_value(labels, ignore) for labels in maps]
     labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat in by_value.values())])
-    shape = tuple(axis.stop - axis.start for axis in nonzero_box(scan.image))
-    image_fingerprint = digest(scan.image)
+    shape = tuple(
+        round((axis.stop - axis.start) * size)
+        for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
+    )
+    image = image_fingerprint(case, scan)
     return ScanFindings(
-        fingerprint=digest(image_fingerprint, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files),
-        image_fingerprint=image_fingerprint,
+        fingerprint=digest(image, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk),
+        image_fingerprint=image,
+        traits=traits,
         notes=tuple(scan.notes),
         shape=shape,
-        filled_share=float(np.prod(shape) / scan.image[0].size),
+        filled_share=float(np.prod(shape) / np.prod(scan.shape)),
         spacing_mm=tuple(scan.spacing_mm),
         picture=scan.picture,
         sized=scan.sized,
@@ -110,7 +129,7 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
         overlap_share=_overlap_share(maps),
         raters=max(map(len, scan.labels)),
         structures=tuple(
-            _structure(file, value, flat, maps[file], scan.spacing_mm)
+            _structure(file, value, flat, maps[file], (step * scan.spacing_mm).tolist())
             for file, by_value in enumerate(locations)
             for value, flat in by_value.items()
         ),
@@ -119,7 +138,7 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
 
 def _values(raters: list[np.ndarray], case: Case) -> tuple[int, ...]:
     whole = [array for array in raters if array.dtype.kind != "f"]
-    each = {tuple(np.unique(array[array != 0]).tolist()) for array in whole} - {()}
+    each = {tuple(distinct_values(array)) for array in whole} - {()}
     values = [255] if each == {(1,), (255,)} else sorted(set().union(*each))  # raters' tools save masks differently
     if len(values) > MOST_VALUES:
         raise UserError(f"The label of {case.name} has {len(values)} different values; is it an image?")

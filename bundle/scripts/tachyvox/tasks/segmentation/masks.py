@@ -40,6 +40,8 @@ class Masks:
         """The user's own values. Where classes overlap, regions go in their order, and other classes largest first."""
         values = [0, *(one.written for one in self.labels.classes)]
         palette = np.array(values, np.promote_types(np.min_scalar_type(min(values)), np.min_scalar_type(max(values))))
+        if self.labels.exclusive and len(palette) == 2:
+            return self.codes[0] * palette[1]  # many times quicker than looking each voxel up
         if self.labels.exclusive:
             return np.stack(
                 [palette[row] for row in self.codes[0]]

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tachyvox.engine.procedure import require_finite
 from tachyvox.errors import UserError
+from tachyvox.tasks.segmentation.enlarging import LEAST_GROWTH, fill_enlarged, smoothed
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks, likeliest, set_bits
 
@@ -39,6 +40,14 @@ class Prediction:
         labels = self.masks.labels
         size = [axis.stop - axis.start for axis in box]
         only_winners = labels.exclusive and threshold is None and self.probabilities is None and self.entropy is None
+        if rows == size[0] == 1:
+            slabs = list(slabs)
+            if size[1] >= LEAST_GROWTH * slabs[0].shape[2]:
+                slabs = [smoothed(require_finite(slabs[0][:, 0].float()))[:, None]]
+                if self.probabilities is None and self.entropy is None:
+                    codes = self.masks.codes[:, box[0].start, box[1], box[2]]
+                    fill_enlarged(codes, slabs[0][:, 0], lambda part: self._codes(part, threshold))
+                    return self
         row = box[0].start
         for chunk in _rows_resized(
             map(require_finite, slabs), rows, size[0], max(1, CHUNK_VOXELS // (size[1] * size[2]))
@@ -60,12 +69,16 @@ class Prediction:
             winners = contenders.short()[likeliest(_plane_resized(chunk[contenders], size), None)]
             self.masks.codes[region] = winners.cpu().numpy()
 
+    def _codes(self, probabilities: torch.Tensor, threshold: float | None) -> np.ndarray:
+        if self.masks.labels.exclusive:
+            return likeliest(probabilities, threshold).short().cpu().numpy()[None]
+        codes = np.zeros((len(self.masks.codes), *probabilities.shape[1:]), np.uint8)
+        set_bits(codes, (probabilities >= (threshold or 0.5)).cpu().numpy())
+        return codes
+
     def _decide(self, chunk: torch.Tensor, region: tuple, threshold: float | None) -> None:
         exclusive = self.masks.labels.exclusive
-        if exclusive:
-            self.masks.codes[region] = likeliest(chunk, threshold).short().cpu().numpy()
-        else:
-            set_bits(self.masks.codes[region], (chunk >= (threshold or 0.5)).cpu().numpy())
+        self.masks.codes[region] = self._codes(chunk, threshold)
         if self.probabilities is not None:
             self.probabilities[region] = chunk[int(exclusive) :].clamp(0, 1).half().cpu().numpy()
         if self.entropy is not None:

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tachyvox.augment.recipe import Augmentation
+from tachyvox.augment.recipe import Augmentation, for_whole_pictures
 from tachyvox.errors import UserError
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
 from tachyvox.planning.brief import Brief, clamp
 from tachyvox.records import convert, to_plain
+from tachyvox.scans.channels import are_colour_pictures, choose_channels
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Settings
-from tachyvox.tasks.segmentation.architectures import Size, design, nearest_fitting_patch
-from tachyvox.tasks.segmentation.channel_choice import choose_channels
+from tachyvox.tasks.segmentation.architectures import Size, design, design_pretrained, nearest_fitting_patch
 from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.framing import choose_framing, frame
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
@@ -48,6 +49,14 @@ BUDGETS = {
     ("large gpu", 3): replace(GPU_3D, patch_voxels=192**3, size=Size(32, 320, 2)),
     ("large gpu", 2): replace(GPU_2D, batches=(24, 64), size=Size(32, 512, 2)),
 }
+WHOLE_PICTURE_BUDGETS = {
+    "cpu": Budget(96 * 128, math.inf, (8, 8), Size(16, 128, 1), 5, (1000, 6000), 4e-3, halve_first=True),
+    **dict.fromkeys(
+        ("small gpu", "gpu", "large gpu"),
+        Budget(256 * 256, math.inf, (16, 32), Size(32, 320, 1), 6, (2000, 50_000), 2e-3, halve_first=True),
+    ),
+}
+PRETRAINED_RATE = 1e-3
 # A CPU's short run cannot learn as much variety as a GPU's long one, and loses by being shown it.
 MILD = replace(Augmentation().scaled(0.5), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.15), mirror_probability=0.5)
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
@@ -65,6 +74,13 @@ def make_plan(brief: Brief) -> Plan:
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
     budget = BUDGETS[brief.device, len(axes)]
+    framing = choose_framing(
+        brief, base, budget.patch_voxels if brief.device == "cpu" else WHOLE_PICTURE_BUDGETS[brief.device].patch_voxels
+    )
+    if framing == "whole":
+        budget = WHOLE_PICTURE_BUDGETS[brief.device]
+    if settings.pretrained:
+        budget = replace(budget, learning_rate=PRETRAINED_RATE)
     if brief.device != "cpu":  # the loss holds several tensors of classes × voxels
         budget = replace(budget, patch_voxels=budget.patch_voxels * min(1, ROOMY_CLASSES / labels.out_channels))
     channels = choose_channels(brief.declared, scans)
@@ -77,11 +93,21 @@ def make_plan(brief: Brief) -> Plan:
     wanted = settings.patch_size or (
         base.patch if base else geometry.fitted_patch(shape, spacing, budget.patch_voxels).tolist()
     )
+    if framing == "whole":
+        wanted, spacing = settings.patch_size or (base.patch if base else frame(scans, budget.patch_voxels)), np.ones(2)
     network, patch = _choose_network(
         brief, _per_axis(wanted, axes, "patch_size"), spacing, budget, len(channels), labels
     )
     mirror_axes = tuple(axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes)
     strength = 1.0 if settings.augmentation is None else settings.augmentation
+    if framing == "whole":
+        augmentation = replace(
+            for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans)), mirror_axes=mirror_axes
+        )
+    else:
+        augmentation = _choose_augmentation(
+            MILD if brief.device == "cpu" else Augmentation(), spacing, patch, mirror_axes
+        )
     recipe = Recipe(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
@@ -90,11 +116,10 @@ def make_plan(brief: Brief) -> Plan:
         channels=channels,
         labels=labels,
         loss=settings.loss_name or ("adaptive_wing" if labels.soft else "dice_ce"),
-        foreground_share=0.33,
+        foreground_share=0.0 if framing == "whole" else 0.33,
         slice_filter=settings.slice_filter,
-        augmentation=_choose_augmentation(
-            MILD if brief.device == "cpu" else Augmentation(), spacing, patch, mirror_axes
-        ).scaled(strength),
+        augmentation=augmentation.scaled(strength),
+        framing=framing,
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
 
@@ -167,6 +192,8 @@ def _choose_network(
     stages = geometry.stages(patch, spacing.tolist(), budget.stages, budget.halve_first, exact=is_asked)
     name = brief.settings.architecture or "unet"
     network = design(name, stages, budget.size, in_channels, labels.out_channels)
+    if brief.settings.pretrained:
+        network = design_pretrained(brief.settings.pretrained, len(patch), in_channels, labels.out_channels)
     if brief.base is not None:
         network = Network(
             brief.base.network.name, {**brief.base.network.arguments, "out_channels": labels.out_channels}

@@ -9,14 +9,15 @@ from monai.transforms import Transform
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
 from tachyvox.data.entries import Entry, Item
-from tachyvox.data.stamps import require_unchanged
 from tachyvox.data.store import Store
 from tachyvox.errors import UserError
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
 from tachyvox.scans.normalization import Channel, normalized, with_channels
-from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.scans.pictures import fitted
+from tachyvox.scans.reading import Scan
 from tachyvox.scans.resampling import resize, resize_indices
+from tachyvox.scans.surveyed import surveyed_scan
 from tachyvox.tasks.segmentation.findings import SAMPLED_VOXELS, ScanFindings, locations_by_value, nonzero_box, sampled
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
@@ -37,7 +38,7 @@ class Geometry:
     orientation: list[list[float]]
 
     def cropped(self, array: np.ndarray) -> np.ndarray:
-        """From RAS order."""
+        """From RAS order. A picture that was shrunk is used whole, so it lies within the box."""
         return array.transpose(self.axes)[self.box]
 
     def in_file_order(self, array: np.ndarray) -> np.ndarray:
@@ -52,20 +53,20 @@ class Preparation(Transform):
     typical_spacing_mm: tuple[float, ...] | None
     channels: tuple[Channel, ...]
     labels: Labels
+    frame: tuple[int, ...] | None  # which a whole picture is fitted into
+    long_side: int | None
     store: Store | None = field(default=None, repr=False)
     revision: int = 1  # raise it with any change to an entry's content
 
     @staticmethod
     def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
         spacings = recipe.spacing_mm, recipe.typical_spacing_mm
-        return Preparation(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, store)
+        frame = recipe.patch if recipe.framing == "whole" else None
+        return Preparation(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, recipe.long_side, store)
 
     def __call__(self, item: Item) -> Entry:
         """A training case. `label` is (raters, 1 or classes, x, y, z); `foreground` lists voxels, class after class."""
-        decoded = self.store and self.store.load("decoded", item.findings.fingerprint)
-        scan = Scan.from_entry(decoded) if decoded else read_scan(item.case)
-        if not decoded:
-            require_unchanged(item.case, item.findings.stamp)
+        scan = surveyed_scan(item, self.store, self.long_side)
         image, geometry = self.image(scan, item.case.name)
         raters = max(map(len, scan.labels))
         ratings = [[files[rater % len(files)] for files in scan.labels] for rater in range(raters)]
@@ -88,6 +89,8 @@ class Preparation(Transform):
             raise UserError(f"{name} has {len(voxels)} channel(s), but the model takes {len(self.channels)}: {names}.")
         if scan.picture and self.slice_axis != 2:
             raise UserError(f"{name} is a 2D picture, but the model is for volumes.")
+        if self.frame and scan.shape[2] > 1:
+            raise UserError(f"{name} is a volume, but the model is for 2D pictures.")
         geometry = self._geometry(scan)
         self.require_sane(name, geometry.prepared_shape, scan.spacing_mm)
         image = np.empty((len(voxels), *geometry.prepared_shape), np.float16)
@@ -103,6 +106,8 @@ class Preparation(Transform):
 
     def prepared_shape(self, shape: Sequence[int], scan: Scan | ScanFindings) -> tuple[int, ...]:
         """From a shape in RAS order, to one in the working order."""
+        if self.frame:
+            return (1, *fitted(np.multiply(shape, scan.spacing_mm)[:2].tolist(), self.frame))
         native, target = self._spacings(scan)
         sizes = [shape[axis] for axis in working_axes(self.slice_axis)]
         return tuple(max(1, round(size * old / new)) for size, old, new in zip(sizes, native, target, strict=True))
@@ -129,11 +134,12 @@ class Preparation(Transform):
         return native, [native[0], *self.spacing_mm][-3:]
 
     def _geometry(self, scan: Scan) -> Geometry:
-        axes, box = working_axes(self.slice_axis), nonzero_box(scan.image)
+        axes = working_axes(self.slice_axis)
+        box = tuple(slice(0, size) for size in scan.shape) if self.frame else nonzero_box(scan.image)
         native, target = self._spacings(scan)
         stepwise = {*coarse_axes(native), *coarse_axes(target)} if self.slice_axis is None else set()
         return Geometry(
-            shape=tuple(scan.image.shape[1 + axis] for axis in axes),
+            shape=tuple(scan.shape[axis] for axis in axes),
             box=tuple(box[axis] for axis in axes),
             prepared_shape=self.prepared_shape([axis.stop - axis.start for axis in box], scan),
             stepwise_axes=tuple(stepwise) if len(stepwise) == 1 else (),

@@ -1,14 +1,14 @@
 """Segmentation's part of a plan."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 from tachyvox.augment.recipe import Augmentation
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range
 from tachyvox.scans.normalization import Channel
 from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.settings import SliceFilter
+from tachyvox.settings import Framing, SliceFilter
 from tachyvox.tasks.segmentation.labels import Labels
 
 
@@ -26,7 +26,7 @@ class Recipe:
     foreground_share: Fraction  # of the patches, which are placed on a label
     slice_filter: SliceFilter
     augmentation: Augmentation
-    framing: Literal["patches", "whole"] = "patches"  # a whole picture is fitted into one patch, whatever its size
+    framing: Framing = "patches"  # a whole picture is fitted into one patch, whatever its size
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:

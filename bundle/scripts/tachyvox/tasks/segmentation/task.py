@@ -76,8 +76,13 @@ class Segmentation(Task):
         slices = "3D" if recipe.slice_axis is None else f"2D, on {planner.AXIS_NAMES[recipe.slice_axis]} slices"
         kind = "soft" if labels.soft else "exclusive" if labels.exclusive else "overlapping"
         unit = "mm" if recipe.typical_spacing_mm else "of the pictures' pixels"
+        seen = f"{slices}; patches of {_times(recipe.patch)} at a spacing of {_times(recipe.spacing_mm)} {unit}"
+        if recipe.framing == "whole":
+            seen = f"2D; each whole picture at low resolution, within {_times(recipe.patch)} (or --framing patches)"
+        elif not recipe.typical_spacing_mm:
+            seen += " (or --framing whole)"
         return [
-            f"{slices}; patches of {_times(recipe.patch)} at a spacing of {_times(recipe.spacing_mm)} {unit}",
+            seen,
             "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
             f"{kind} classes: {', '.join(one.name for one in labels.classes)}; loss {recipe.loss}",
             f"mirrored axes: {', '.join(map(str, recipe.augmentation.mirror_axes)) or 'none'}",
@@ -158,6 +163,8 @@ class Segmentation(Task):
         """A plan that was given, or a model to fine-tune, has already settled these."""
         recipe = self.recipe
         pairs: dict[str, tuple[Any, Any]] = {
+            "framing": (settings.framing, recipe.framing),
+            "pretrained": (settings.pretrained, self.plan.training.pretrained or "none"),
             "spatial_dims": (settings.spatial_dims, recipe.spatial_dims),
             "slice_axis": (planner.slice_axis_number(settings), recipe.slice_axis),
             "soft_labels": (settings.soft_labels, recipe.labels.soft),

@@ -2,19 +2,42 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tachyvox.case import Declared
+from tachyvox.planning.survey import Findings
 from tachyvox.scans.normalization import Channel
-from tachyvox.tasks.segmentation.findings import ScanFindings
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024
 LEAST_WINDOW_HU = 200
 MASKED_BELOW_SHARE = 0.75
+IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.225))  # mean and deviation, of white
 
 
-def choose_channels(declared: Declared, scans: Sequence[ScanFindings]) -> tuple[Channel, ...]:
+@dataclass(frozen=True, kw_only=True)
+class ImageFindings(Findings):
+    picture: bool
+    filled_share: float  # of the whole scan that lies within its border of zeros
+    ranges: tuple[tuple[float, ...], ...]  # each channel's lowest and highest
+    intensities: tuple[tuple[float, ...], ...]  # a sample of the tissue that matters, for each channel
+
+    @property
+    def channels(self) -> int:
+        return len(self.ranges)
+
+
+def are_colour_pictures(scans: Sequence[ImageFindings]) -> bool:
+    return scans[0].picture and 2 * sum(scan.channels == 3 for scan in scans) >= len(scans)
+
+
+def true_colours() -> tuple[Channel, ...]:
+    """Scaled alike in every picture, so that a colour keeps its meaning; and as ImageNet's networks expect."""
+    return tuple(Channel(name, "colour", mean=mean, deviation=deviation) for name, mean, deviation in IMAGENET)
+
+
+def choose_channels(declared: Declared, scans: Sequence[ImageFindings]) -> tuple[Channel, ...]:
     counts = Counter(scan.channels for scan in scans)
     commonest = max(counts, key=lambda count: (counts[count], count))
     names = declared.channels
@@ -24,7 +47,7 @@ def choose_channels(declared: Declared, scans: Sequence[ScanFindings]) -> tuple[
     return tuple(_channel(name, index, whole, is_named=names is declared.channels) for index, name in enumerate(names))
 
 
-def _channel(name: str, index: int, scans: Sequence[ScanFindings], is_named: bool) -> Channel:
+def _channel(name: str, index: int, scans: Sequence[ImageFindings], is_named: bool) -> Channel:
     """nnU-Net's special names are honoured. A channel without a name is CT if it shows air in Hounsfield units."""
     scans = [scan for scan in scans if index < scan.channels]
     if name.lower() == "nonorm":
@@ -38,7 +61,7 @@ def _channel(name: str, index: int, scans: Sequence[ScanFindings], is_named: boo
     return Channel(name, "zscore_nonzero" if masked else "zscore")
 
 
-def _looks_like_ct(scans: Sequence[ScanFindings], index: int) -> bool:
+def _looks_like_ct(scans: Sequence[ImageFindings], index: int) -> bool:
     low, high = np.median([scan.ranges[index] for scan in scans], axis=0)
     return bool(AIR_HU[0] <= low <= AIR_HU[1] and 100 < high < 35000)
 
