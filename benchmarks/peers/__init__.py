@@ -1,0 +1,1 @@
+"""tachyvox beside its peers, on the same data and cores. See README.md."""

@@ -1,0 +1,1 @@
+"""What runs in a process of its own, in the environment that it needs."""
