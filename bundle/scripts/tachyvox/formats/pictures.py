@@ -14,6 +14,7 @@ from PIL.ExifTags import Base as Tag
 
 from tachyvox.atomic import atomic_path
 from tachyvox.case import Source
+from tachyvox.formats.png import write_png
 from tachyvox.formats.volume import MAX_VALUES, Volume, check_size
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 Image.MAX_IMAGE_PIXELS = MAX_VALUES  # Pillow's own limit is below the size of a stitched micrograph
 COLOUR = 0x1000000  # added to a mask's 0xRRGGBB. Greys keep their value, so white is 255 in every file and blue is not.
 MAX_MASK_COLOURS = 256
+BAND_ROWS = 32
 PAGES_CHECKED = 32
 REDUCED_PAGE = 1  # a bit of TIFF's NewSubfileType
 QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
@@ -42,7 +44,7 @@ def read(source: Source, long_side: int | None = None) -> Volume:
 def read_labels(source: Source) -> Volume:
     with _opened(source.path) as image:
         if image.mode in ("P", "PA"):
-            labels = np.atleast_3d(_upright(image))[..., :1]
+            labels = _upright(image)[..., :1]
         elif image.format in ("JPEG", "MPO"):
             labels = _thresholded(_pixels(image, source.path))
             logger.info("%s: JPEG blurs a mask's values, so it is thresholded to 0 and 255.", source.path)
@@ -57,15 +59,19 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     (pixels,) = np.moveaxis(voxels, 2, 0)
     if pixels.dtype.kind == "f":
         pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
-    elif pixels.min() < 0 or 0xFFFF < pixels.max() < COLOUR or pixels.max() >= 2 * COLOUR:
-        raise ValueError(f"A PNG cannot hold values from {pixels.min()} to {pixels.max()}.")
-    elif pixels.max() >= COLOUR:
-        pixels = np.where(pixels < COLOUR, pixels * 0x010101, pixels)
-        pixels = np.stack([(pixels >> shift).astype(np.uint8) for shift in (16, 8, 0)], axis=-1)
-    else:
-        pixels = pixels.astype(np.uint16 if pixels.max() > 0xFF else np.uint8)
+    elif pixels.dtype != np.uint8:
+        pixels = _narrowed(pixels)
     with atomic_path(path) as partial:
-        Image.fromarray(pixels).save(partial, "PNG", compress_level=1)
+        write_png(partial, pixels)
+
+
+def _narrowed(pixels: np.ndarray) -> np.ndarray:
+    if pixels.min() < 0 or 0xFFFF < pixels.max() < COLOUR or pixels.max() >= 2 * COLOUR:
+        raise ValueError(f"A PNG cannot hold values from {pixels.min()} to {pixels.max()}.")
+    if pixels.max() >= COLOUR:
+        pixels = np.where(pixels < COLOUR, pixels * 0x010101, pixels)
+        return np.stack([(pixels >> shift).astype(np.uint8) for shift in (16, 8, 0)], axis=-1)
+    return pixels.astype(np.uint16 if pixels.max() > 0xFF else np.uint8)
 
 
 @contextmanager
@@ -95,8 +101,16 @@ def _is_stack(image: Any) -> bool:
 
 
 def _upright(image: Any) -> np.ndarray:
+    """(rows, columns, bands)."""
     ImageOps.exif_transpose(image, in_place=True)
-    return np.array(image)
+    # In bands: for a whole picture Pillow builds two more copies, which takes three times as long.
+    pixels = np.empty_like(
+        np.asarray(image.crop((0, 0, 1, 1))), shape=(image.height, image.width, len(image.getbands()))
+    )
+    for top in range(0, image.height, BAND_ROWS):
+        band = image.crop((0, top, image.width, min(top + BAND_ROWS, image.height)))
+        pixels[top : top + BAND_ROWS] = np.atleast_3d(np.asarray(band))
+    return pixels
 
 
 def _pixels(image: Any, path: Path) -> np.ndarray:
@@ -109,7 +123,7 @@ def _pixels(image: Any, path: Path) -> np.ndarray:
         image = image.convert("RGBA")
     elif len(image.getbands()) > 2 and image.mode not in ("RGB", "RGBA"):
         image = image.convert("RGB")
-    pixels = np.atleast_3d(_upright(image))
+    pixels = _upright(image)
     return pixels[..., : 3 if pixels.shape[2] > 2 else 1].astype(pixels.dtype.newbyteorder("="), copy=False)
 
 

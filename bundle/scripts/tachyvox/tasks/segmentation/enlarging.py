@@ -35,7 +35,7 @@ def fill_enlarged(codes: np.ndarray, probabilities: torch.Tensor, decide: Decide
     (tops, downs), (lefts, rights) = map(_cells, probabilities.shape[1:], codes.shape[1:])
     for top in np.unique(tops).tolist():
         band = slice(*np.searchsorted(tops, (top, top + 1)))
-        codes[:, band] = corner[:, top, None, lefts]
+        codes[:, band] = corner[:, top].take(lefts, axis=1)[:, None]
         columns = np.flatnonzero(mixed[top, lefts])
         if len(columns):
             pair = padded[:, top : top + 2]
