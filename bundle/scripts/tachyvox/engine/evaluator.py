@@ -4,23 +4,35 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import monai.engines
 import torch
 from torch import nn
 
-from tachyvox.data.entries import Item
+from tachyvox.data.entries import Entry, Item
 from tachyvox.data.prefetch import attempt
 from tachyvox.data.sweep import SweepLoader, Work
 from tachyvox.distributed import Group
+from tachyvox.engine.notes import Notes
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import Interrupted, UserError, listing
 from tachyvox.signals import raise_if_stop_requested
 
 Identity = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """All that one run over the items gave, for a report."""
+
+    results: Results
+    conclusion: dict[str, Any]
+    notes: Notes
 
 
 class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
@@ -41,6 +53,8 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         self.precision = Precision.of(torch.device(device), amp)
         self._finishing: deque[tuple[Identity, Future]] = deque()
         self._results: dict[Identity, Any] = {}
+        self.latest: Sweep | None = None  # in the lead process
+        self.stopwatch = Stopwatch()
         super().__init__(
             device,
             val_data_loader,
@@ -54,6 +68,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._results, self.state.metrics = {}, {}
         self._finishing.clear()
+        self.procedure.notes = notes = self.procedure.notes.emptied()
         stopped = False
         parallel = isinstance(self.network, ParallelNetwork)
         unwrapped = self.network.unwrapped() if parallel else nullcontext(self.network)  # type: ignore[operator]
@@ -66,10 +81,14 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
                 stopped = True
             self._collect(leaving=0)
         self.state.epoch = global_epoch
-        shares = self.group.gather((self._results, stopped))
-        if any(stopped for _, stopped in shares):
+        shares, all_notes, stops = zip(
+            *self.group.gather((self._results, replace(notes, judge=None), stopped)), strict=True
+        )
+        if any(stops):
             raise Interrupted
-        self.state.metrics = self.group.by_lead(lambda: self._conclude([results for results, _ in shares]))
+        for other in all_notes[1:] if self.group.is_lead else ():
+            notes.merge(other)
+        self.state.metrics = self.group.by_lead(self.stopwatch.timing("finishing", lambda: self._conclude(shares)))
 
     @property
     def _finishers(self) -> int:
@@ -79,28 +98,36 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
     def _iteration(self, engine: Any, batchdata: Any) -> dict[str, Any]:
         item, entry, is_padding = Work(*batchdata)
         raise_if_stop_requested()
-        prediction = entry if isinstance(entry, UserError) else attempt(self.procedure.predict, entry, self._model)
+        prediction = entry if isinstance(entry, UserError) else self._predict(item, entry)
         if isinstance(prediction, UserError):
             self._results[item.identity] = (
                 prediction if prediction is entry else UserError(f"{item.case.name}: {prediction}")
             )
         else:
             self._collect(leaving=self._finishers - 1)
-            future = self._pool.submit(attempt, self.procedure.finish, item, prediction, is_padding)
+            finish = self.stopwatch.timing("finishing", self.procedure.finish)
+            future = self._pool.submit(attempt, finish, item, prediction, is_padding)
             self._finishing.append((item.identity, future))
         return {}
+
+    def _predict(self, item: Item, entry: Entry) -> Any:
+        if "traits" in entry.meta:
+            self.procedure.notes.note_traits(item.case.name, entry.meta["traits"])
+        return attempt(self.stopwatch.timing("network", self.procedure.predict), entry, self._model)
 
     def _collect(self, leaving: int) -> None:
         while len(self._finishing) > leaving:
             identity, future = self._finishing.popleft()
             self._results[identity] = future.result()
 
-    def _conclude(self, shares: list[dict[Identity, Any]]) -> dict[str, Any]:
+    def _conclude(self, shares: Sequence[dict[Identity, Any]]) -> dict[str, Any]:
         items = self.loader.dataset.data
         problems = {str(result) for share in shares for result in share.values() if isinstance(result, UserError)}
         if problems:
             raise UserError(listing(f"{self.procedure.title} met {len(problems)} problem(s):", sorted(problems)))
-        return self.procedure.conclude(once_each(items, shares))
+        results = once_each(items, shares)
+        self.latest = Sweep(results, self.procedure.conclude(results), self.procedure.notes)
+        return self.latest.conclusion
 
 
 def once_each(items: Sequence[Item], shares: Sequence[dict[Identity, Any]]) -> Results:

@@ -1,14 +1,16 @@
 """What an evaluator does with each item. Validation, inference and evaluation are each one of these, per task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from tachyvox.data.entries import Entry, Item
+from tachyvox.engine.notes import Notes
 from tachyvox.engine.precision import Precision, channels_last
 from tachyvox.errors import UserError
 from tachyvox.signals import raise_if_stop_requested
@@ -51,11 +53,29 @@ def require_finite(output: torch.Tensor) -> torch.Tensor:
     return output
 
 
+@dataclass(frozen=True)
+class Review:
+    """What a report says of a validation or an evaluation, beside the pictures in the procedure's notes."""
+
+    summary: Mapping[str, Any]  # as in summary.json: "cases", "metrics", and perhaps "labels" and "groups"
+    cases: Sequence[Mapping[str, Any]] = ()  # a table's rows, worst first
+    sections: Sequence[Any] = ()  # further `report.page.Section`s, such as a confusion matrix
+
+
 class Procedure(ABC):
-    """`load`, `predict` and `finish` run in different threads, on different items at once."""
+    """`load`, `predict` and `finish` run in different threads, on different items at once.
+
+    The workflows write report.html, flags.csv and the contact sheet from `notes` and `review`. For these, `load` puts
+    the scan's "traits" in its entry's meta, and `finish` calls `self.notes.offer`; in inference with a score of 0, or
+    with one that is lower where a look is more needed.
+    """
 
     title: str
     items: Sequence[Item]
+
+    @cached_property
+    def notes(self) -> Notes:
+        return Notes()
 
     @abstractmethod
     def load(self, item: Item) -> Entry: ...
@@ -71,3 +91,7 @@ class Procedure(ABC):
     @abstractmethod
     def conclude(self, results: Results) -> dict[str, Any]:
         """Runs in the lead process, with one result for each item, in the items' order."""
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review | None:
+        """For the report, from what `conclude` took and gave. In training it is asked once, of the best epoch."""
+        return None

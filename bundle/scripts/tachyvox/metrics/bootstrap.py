@@ -1,11 +1,18 @@
 """A mean over cases, with an interval that treats the subject as the unit of sampling."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 RESAMPLES = 2000
 SEED = 0
+
+
+def defined_mean(values: Sequence[float]) -> float:
+    """Of the finite values; NaN if there is none."""
+    defined = [value for value in values if math.isfinite(value)]
+    return math.fsum(defined) / len(defined) if defined else math.nan
 
 
 def mean_with_interval(

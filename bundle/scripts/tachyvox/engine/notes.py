@@ -1,0 +1,93 @@
+"""What a sweep notes beside its results: flags, and a few cases to show. Its size in pictures is fixed."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Any
+
+from tachyvox.errors import Interrupted
+
+logger = logging.getLogger(__name__)
+
+WORST_SHOWN = 8
+_lock = Lock()  # not a field, since notes travel between processes
+
+
+@dataclass
+class Notes:
+    """A procedure calls `offer` and `flag` from `finish`. The evaluator empties the notes, and merges the processes'.
+
+    An entry's `meta["traits"]` are noted unasked, and flagged if they are unlike the training data's.
+    """
+
+    room: int = WORST_SHOWN
+    flagged_first: bool = False
+    judge: Callable[[Mapping[str, float]], Sequence[str]] | None = None  # says what is odd about a scan's traits
+    traits: dict[str, Mapping[str, float]] = field(default_factory=dict)
+    flags: dict[str, list[str]] = field(default_factory=dict)
+    _shown: dict[str, tuple[tuple, Any]] = field(default_factory=dict)
+
+    @property
+    def examples(self) -> list[Any]:
+        """Worst first. The same whatever the order of the offers, and the number of processes."""
+        return [example for _, example in sorted(self._shown.values(), key=lambda kept: kept[0])]
+
+    def offer(self, case: str, score: float, make: Callable[[], Any], part: int = 0) -> None:
+        """Keeps the cases of the lowest `score`; NaN is never kept. Equal scores go by name, and then by `part`.
+
+        `make` gives a `report.pictures.Example`. It is called at once, and only if the case is among the worst so far.
+        A case that is offered in parts, such as slices, is shown by its worst.
+        """
+        rank = (self.flagged_first and case not in self.flags, score, case, part)
+        if not math.isnan(score) and self._has_room(case, rank):
+            with sparing_results(f"The picture of {case}"):
+                self._keep(case, rank, make())
+
+    def flag(self, case: str, reasons: Iterable[str]) -> None:
+        """Why someone should look at this case. Call it before `offer`."""
+        with _lock:
+            if merged := list(dict.fromkeys([*self.flags.get(case, ()), *reasons])):
+                self.flags[case] = merged
+
+    def note_traits(self, case: str, traits: Mapping[str, float]) -> None:
+        self.traits[case] = traits
+        self.flag(case, self.judge(traits) if self.judge else ())
+
+    def emptied(self) -> "Notes":
+        return Notes(self.room, self.flagged_first, self.judge)
+
+    def merge(self, other: "Notes") -> None:
+        self.traits.update(other.traits)
+        for case, reasons in other.flags.items():
+            self.flag(case, reasons)
+        for case, (rank, example) in other._shown.items():
+            self._keep(case, rank, example)
+
+    def _has_room(self, case: str, rank: tuple) -> bool:
+        with _lock:
+            if case in self._shown:
+                return rank < self._shown[case][0]
+            return len(self._shown) < self.room or any(rank < other for other, _ in self._shown.values())
+
+    def _keep(self, case: str, rank: tuple, example: Any) -> None:
+        with _lock:
+            if case not in self._shown or rank < self._shown[case][0]:
+                self._shown[case] = rank, example
+            if len(self._shown) > self.room:
+                del self._shown[max(self._shown, key=lambda name: self._shown[name][0])]
+
+
+@contextmanager
+def sparing_results(what: str) -> Iterator[None]:
+    """A fault in drawing must never cost a run its results, so it becomes a warning."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except Exception as error:
+        logger.warning(
+            "%s could not be made (%s: %s). The results are not affected.", what, type(error).__name__, error
+        )

@@ -1,0 +1,108 @@
+"""Small views of a scan, cut out while it is in memory and drawn only when a page is written."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+SIDE = 384  # the most pixels that are kept along an axis
+THUMBNAIL_SIDE = 192
+
+
+class Pen(NamedTuple):
+    name: str
+    colour: str
+    dashed: bool = False
+    order: int = 0  # in the legend
+
+
+class Outline(NamedTuple):
+    pen: Pen
+    mask: np.ndarray
+
+
+@dataclass(frozen=True)
+class Panel:
+    pixels: np.ndarray  # (1 or 3, rows, columns), of any type
+    aspect: float  # width over height, in the world
+    title: str = ""
+    edges: str = ""  # the directions at the left, right, top and bottom, a letter each
+    outlines: Sequence[Outline] = ()  # their masks cover the same area, on any grid
+    window: tuple[float, float] | None = None  # the values shown as black and white; else nearly all are spanned
+    heat: bool = False  # in colours from black through red to white, as for an error
+    side: int = SIDE  # of the drawn picture
+
+
+@dataclass(frozen=True)
+class Example:
+    """A case in a gallery."""
+
+    case: str
+    caption: str
+    panels: Sequence[Panel]
+
+
+class Plane(NamedTuple):
+    title: str
+    edges: str
+
+
+PLANES = (Plane("sagittal", "PASI"), Plane("coronal", "LRSI"), Plane("axial", "LRAP"))
+
+
+def scan_panels(image: np.ndarray, spacing_mm: Sequence[float], picture: bool, side: int = SIDE) -> list[Panel]:
+    """Of a `Scan.image`, or of a prepared one in the same order, (channels, x, y, z): the picture, or three planes."""
+    extent = [size * step for size, step in zip(image.shape[1:], spacing_mm, strict=False)]
+    if picture:
+        return [picture_panel(image[..., 0], extent[1] / extent[0], side=side)]
+    return plane_panels(image[0], extent, side=side)
+
+
+def picture_panel(
+    image: np.ndarray, aspect: float | None = None, outlines: Sequence[Outline] = (), side: int = SIDE
+) -> Panel:
+    """Of (channels, rows, columns). Three channels are colours; of any other number, the first is shown."""
+    pixels = thinned(image if len(image) == 3 else image[:1], 2 * side)  # drawing averages them down
+    small = [Outline(pen, thinned(mask, side)) for pen, mask in outlines]
+    window = (0, 255) if pixels.dtype == np.uint8 and len(pixels) == 3 else None
+    return Panel(pixels, aspect or image.shape[2] / image.shape[1], outlines=small, window=window, side=side)
+
+
+def plane_panels(
+    volume: np.ndarray,
+    extent_mm: Sequence[float],
+    through: Sequence[float] = (0.5, 0.5, 0.5),
+    outlines: Callable[[int], Sequence[Outline]] = lambda axis: (),
+    side: int = SIDE,
+) -> list[Panel]:
+    """Three planes of an (x, y, z) volume in RAS order, `through` a point given from 0 to 1 along each axis.
+
+    `outlines(axis)` gives masks that were `cut` across that axis. A plane that is only a line is left out.
+    """
+
+    def upright(plane: np.ndarray) -> np.ndarray:
+        return thinned(plane.T[::-1], side)
+
+    panels = []
+    for axis in (2, 1, 0):
+        plane = cut(volume, axis, through)
+        width, height = (extent for other, extent in enumerate(extent_mm) if other != axis)
+        if min(plane.shape) > 1:
+            masks = [Outline(pen, upright(mask)) for pen, mask in outlines(axis)]
+            panels.append(Panel(upright(plane)[None], width / height, *PLANES[axis], masks, side=side))
+    return panels
+
+
+def cut(volume: np.ndarray, axis: int, through: Sequence[float]) -> np.ndarray:
+    """A view of one plane of the last three axes."""
+    planes = np.moveaxis(volume, axis - 3, 0)
+    return planes[min(int(through[axis] * len(planes)), len(planes) - 1)]
+
+
+def thinned(array: np.ndarray, side: int) -> np.ndarray:
+    """A copy, with at most `side` evenly spread samples along each of the last two axes. Only those are read."""
+    if max(array.shape[-2:]) <= side:
+        return array.copy()
+    rows, columns = (((np.arange(min(n, side)) + 0.5) * n / min(n, side)).astype(int) for n in array.shape[-2:])
+    return array[..., rows[:, None], columns]
