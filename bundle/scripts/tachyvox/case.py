@@ -48,6 +48,7 @@ class Query:
     channels: int | None = None  # how many channels the model takes, when there is a model
     task: str = ""  # the user's or the model's; empty leaves it to the layout
     class_column: tuple[str, ...] = ()  # classification: the table's columns that hold the classes
+    multi_label: bool = False  # classification: the model's cases have any number of classes, whatever these have
 
 
 @dataclass(frozen=True)

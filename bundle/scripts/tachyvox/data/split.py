@@ -33,7 +33,17 @@ class Split:
 
 def column_value(case: Case, column: str) -> str:
     """The case's value in a column, whatever the letter case of its name, or "n/a"."""
-    return _plain(_columns(case).get(column.lower(), "")) or MISSING
+    return plain_value(_columns(case).get(column.lower(), "")) or MISSING
+
+
+def plain_value(value: str) -> str:
+    """Spreadsheets write 1.0 for 1, or 1,0."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", value.strip())
+
+
+def value_order(value: str) -> tuple[float, str]:
+    """A sort key: numbers by their value, then text."""
+    return _number(value), value
 
 
 def require_column(cases: Sequence[Case], column: str) -> None:
@@ -47,7 +57,7 @@ def hold_out(cases: Sequence[Case], selection: Mapping[str, Sequence[str]]) -> t
     subjects: set[str] = set()
     for column, values in selection.items():
         require_column(cases, column)
-        wanted = {_plain(str(value)) for value in values}
+        wanted = {plain_value(str(value)) for value in values}
         present = {column_value(case, column) for case in cases}
         if unknown := sorted(wanted - present):
             heading = f"No case has {column} '{unknown[0]}'. The values are:"
@@ -113,11 +123,6 @@ def _columns(case: Case) -> dict[str, str]:
     return {"case": case.name, "subject": case.subject, **{k.lower(): v for k, v in case.columns.items()}}
 
 
-def _plain(value: str) -> str:
-    """Spreadsheets write 1.0 for 1."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", value.strip())
-
-
 def _check_fold(fold: int, count: int, reason: str) -> None:
     if not 0 <= fold < count:
         raise UserError(f"fold is {fold}, but {reason}. Choose from 0 to {count - 1}, or 'all'.")
@@ -143,7 +148,7 @@ def _inseparable(cases: Sequence[Case], twins: Iterable[Sequence[str]]) -> list[
 def _stratified(groups: list[list[Case]], column: str, folds: int, seed: int) -> list[list[Case]]:
     """Orders shuffled groups so that dealing them out in turn spreads the column evenly over the folds."""
     values = [Counter(sorted(column_value(c, column) for c in group)).most_common(1)[0][0] for group in groups]
-    order = sorted(range(len(groups)), key=lambda i: (_number(values[i]), values[i]))
+    order = sorted(range(len(groups)), key=lambda i: value_order(values[i]))
     if len({_number(value) for value in values} - {math.inf}) > folds:
         # A continuous column: each round of neighbours in rank is shuffled, or fold 0 would always get the lowest.
         ranks = sorted(range(len(order)), key=lambda rank: (rank // folds, _lot(seed, rank)))

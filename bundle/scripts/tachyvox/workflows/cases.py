@@ -17,7 +17,14 @@ def collect(
     given: Settings, settings: Settings, labelled: bool, group: Group, refine: Callable[[Query], Query] = lambda q: q
 ) -> Collection:
     """`given` are the user's own settings, and `settings` the same with a plan's defaults filled in."""
-    query = Query(labelled, settings.contrasts or (), bool(settings.multichannel), settings.label_suffix or ())
+    query = Query(
+        labelled,
+        settings.contrasts or (),
+        bool(settings.multichannel),
+        settings.label_suffix or (),
+        task=_task_asked_for(settings),
+        class_column=settings.class_column or (),
+    )
     collection = group.by_lead(lambda: find_cases(settings.roots, refine(query)))
     given.require_task(collection.task)
     idle = [name for name in BIDS_SETTINGS if name in given.given() and "bids" not in collection.layout]
@@ -29,6 +36,13 @@ def collect(
             "Found %d case(s) of %d subject(s), in the %s layout.", len(collection.cases), subjects, collection.layout
         )
     return collection
+
+
+def _task_asked_for(settings: Settings) -> str:
+    if settings.task != "auto":
+        return settings.task
+    scores_a_table = str(settings.predictions).lower().endswith(".csv")
+    return "classification" if settings.class_column or scores_a_table else ""
 
 
 def layout_defaults(collection: Collection, settings: Settings) -> dict[str, object]:

@@ -1,11 +1,12 @@
 """Finds the cases in a dataset's folder. A layout is a module with `recognises` and `read`, and a line in LAYOUTS."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from tachyvox.case import Collection, Query
-from tachyvox.data.layouts import bids, decathlon, fastmri, folders, unlabelled
+from tachyvox.data.layouts import bids, decathlon, fastmri, folders, loose
 from tachyvox.data.layouts.merging import merge
 from tachyvox.errors import UserError, listing
 
@@ -23,6 +24,12 @@ LAYOUTS: tuple[tuple[Layout, str], ...] = (
     (bids, "sub-*/ with labels under derivatives/ (BIDS)"),
     (fastmri, ".h5 files of k-space (fastMRI)"),
 )
+# What `loose` looks for in any other folder.
+LOOSE = (
+    "masks beside their images, such as NAME_mask.png",
+    "a CSV or TSV table of files with their classes or masks",
+    "a folder per class (where their names leave doubt, add --task classification)",
+)
 
 
 def find_cases(roots: Sequence[Path], query: Query) -> Collection:
@@ -30,7 +37,10 @@ def find_cases(roots: Sequence[Path], query: Query) -> Collection:
     if not roots:
         raise UserError("dataset_dir names no folder.")
     distinct = {root.resolve(): root for root in roots}
-    return merge([_read(root, query) for root in distinct.values()])
+    collection = merge([_read(root, query) for root in distinct.values()])
+    if not query.labelled and (collection.task, query.task) == ("segmentation", "classification"):
+        return replace(collection, task=query.task)  # images without labels serve either
+    return collection
 
 
 def _read(root: Path, query: Query) -> Collection:
@@ -40,9 +50,9 @@ def _read(root: Path, query: Query) -> Collection:
         for layout, _ in LAYOUTS:
             if layout.recognises(root):
                 return layout.read(root, query)
-        if not query.labelled:
-            return unlabelled.read(root, query)
+        if collection := loose.read(root, query):
+            return collection
         state = "is empty" if root.is_dir() and not any(root.iterdir()) else "is not a labelled dataset"
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or root}: {error.strerror or error}.") from error
-    raise UserError(listing(f"dataset_dir {root} {state}. Looked for:", (text for _, text in LAYOUTS)))
+    raise UserError(listing(f"dataset_dir {root} {state}. Looked for:", [*(text for _, text in LAYOUTS), *LOOSE]))

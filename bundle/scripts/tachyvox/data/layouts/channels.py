@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Case, Source
+from tachyvox.case import Case, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import is_picture
 
@@ -40,6 +40,13 @@ def require_all_channels(root: Path, groups: Numbered, declared_count: int) -> N
     ]
     if faults:
         raise UserError(listing(f"Every case in {root} needs {len(expected)} channel file(s), but:", faults))
+
+
+def input_cases(images: Mapping[str, Source], query: Query, declared_count: int = 0) -> list[Case]:
+    """A classifier's cases are a file each, as they are where they have classes."""
+    if query.task == "classification":
+        return [Case(name, name, (source,)) for name, source in images.items()]
+    return unlabelled_cases(images, query.channels or declared_count or 1)
 
 
 def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:

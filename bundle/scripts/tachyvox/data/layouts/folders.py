@@ -1,11 +1,17 @@
-"""images/ beside labels/ or masks/, paired by name, with an optional dataset.json."""
+"""images/ beside labels/ or masks/, paired by name, with an optional dataset.json and optional tables."""
 
+from functools import partial
 from pathlib import Path
 
 from tachyvox.case import Collection, Query, Source
-from tachyvox.data.layouts.channels import unlabelled_cases
+from tachyvox.data.layouts import class_folders
+from tachyvox.data.layouts.channels import input_cases
+from tachyvox.data.layouts.choosing import Labels, choose_task
 from tachyvox.data.layouts.dataset_json import read_description
+from tachyvox.data.layouts.file_index import FileIndex
+from tachyvox.data.layouts.masks import separate, without_superpixels
 from tachyvox.data.layouts.pairing import pair
+from tachyvox.data.layouts.sheet import Sheet, tables_in
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
@@ -32,21 +38,30 @@ def recognises(root: Path) -> bool:
 def read(root: Path, query: Query) -> Collection:
     declared = read_description(root).declared
     folder = subfolder(root, "images") or root / "images"
-    images = find_images(folder)
+    images, beside = separate(find_images(folder))
     if not images:
         raise UserError(f"{folder} holds no images.")
-    if query.labelled:
-        cases = pair(root, images, _labels(root), len(declared.channels))
-    else:
-        cases = unlabelled_cases(images, query.channels or len(declared.channels) or 1)
-    return Collection("folders", "segmentation", (root,), tuple(cases), declared)
+    if not query.labelled:
+        cases = input_cases(images, query, len(declared.channels))
+        return Collection("folders", "segmentation", (root,), tuple(cases), declared)
+    masks = _masks(root) or beside
+    labels = Labels(
+        Sheet(tables_in(root), FileIndex(root, images)),
+        partial(pair, root, images, masks, len(declared.channels)) if masks else None,
+        class_folders.read_classes(folder, images, asked_for=True) if query.task == "classification" else None,
+        declared,
+    )
+    if collection := choose_task("folders", root, query, labels):
+        return collection
+    raise UserError(
+        f"{root} has no usable case: found no label files in labels/ or masks/ beside images/. For classification, "
+        "put a table of files and classes there, or a folder per class in images/ and add --task classification."
+    )
 
 
-def _labels(root: Path) -> dict[str, Source]:
+def _masks(root: Path) -> dict[str, Source]:
     folders = [folder for name in LABEL_FOLDERS if (folder := subfolder(root, name))]
-    found = [labels for labels in map(find_images, folders) if labels]
-    if not found:
-        raise UserError(f"{root} has no usable case: found no label files in labels/ or masks/ beside images/.")
+    found = [labels for folder in folders if (labels := without_superpixels(find_images(folder)))]
     if len(found) > 1:
         raise UserError(f"{root} has label files in both labels/ and masks/. Rename the one that is not to be used.")
-    return found[0]
+    return found[0] if found else {}

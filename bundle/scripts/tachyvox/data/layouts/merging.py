@@ -55,6 +55,8 @@ def _declared(parts: Sequence[Collection]) -> Declared:
         region_order=_agreed(parts, "regions_class_order", [declared.region_order for declared in each]),
         ignore=_agreed(parts, "ignore labels", [declared.ignore for declared in each]),
         suffixes=_agreed(parts, "label suffixes (set label_suffix)", [declared.suffixes for declared in each]),
+        classes=tuple(dict.fromkeys(name for declared in each for name in declared.classes)),
+        multi_label=any(declared.multi_label for declared in each),
     )
 
 

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 # A suffix starts with a letter: what follows case_1 in case_10 or case_1_2 is part of another case's name.
 SUFFIX_START = re.compile(r"(?<![-_. ])[-_. ]+(?=[^\W\d_][^/]*$)")
 LABEL_WORDS = re.compile(r"([-_. ]+(seg|segmentation|masks?|labels?|gt|manual|annotation))*")
+NAMING = ". A label needs its image's name, or that plus a suffix"
 
 
 def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source], channels: int) -> list[Case]:
@@ -37,14 +38,12 @@ def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source],
     return cases
 
 
-def report_left_out(root: Path, cases: Sequence[Case], left_out: Sequence[str]) -> None:
+def report_left_out(root: Path, cases: Sequence[Case], left_out: Sequence[str], advice: str = NAMING) -> None:
     """One warning for all that could not be used, or a refusal when nothing could."""
     if not cases and not left_out:
         raise UserError(f"{root} has no usable case: found no images in it.")
     if not cases:
-        raise UserError(
-            listing(f"{root} has no usable case. A label needs its image's name, or that plus a suffix:", left_out)
-        )
+        raise UserError(listing(f"{root} has no usable case{advice}:", left_out))
     if left_out:
         logger.warning(listing(f"Left out of {root} ({len(left_out)}):", left_out))
 

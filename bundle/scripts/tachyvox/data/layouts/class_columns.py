@@ -1,0 +1,116 @@
+"""Finds the columns of a sheet that hold the classes, and reads them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from tachyvox.case import Query
+from tachyvox.data.layouts.classes import Classes, class_names
+from tachyvox.data.layouts.sheet import SET_COLUMNS, Sheet
+from tachyvox.data.split import plain_value
+from tachyvox.errors import UserError, listing, suggestion
+
+CLASS_COLUMN = re.compile(r"(class(es)?|labels?|finding labels?|diagnos[ie]s|dx|category|target)([\W_]?names?)?")
+NOT_CLASSES = re.compile(
+    r"(.*[\W_])?(id|uid|index|weight|width|height|age|sex|gender|male|female|site|cent(er|re)|hospital|scanner|date"
+    r"|fold|notes?|comments?)|(age|anatom)[\W_].*|unnamed.*"
+)
+FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+FRACTION = re.compile(r"-?\d*[.]\d+")
+
+
+def read_classes(sheet: Sheet, query: Query) -> Classes | None:
+    """None if the sheet has no column that could hold classes."""
+    columns = _chosen(sheet, query.class_column) if query.class_column else _guessed(sheet)
+    if not columns:
+        return None
+    origin = f"{', '.join(columns)} in {sheet.title}"
+    return _named(sheet, columns[0], origin) if len(columns) == 1 else _flagged(sheet, columns, origin, query)
+
+
+def _chosen(sheet: Sheet, wanted: Sequence[str]) -> list[str]:
+    columns = list(dict.fromkeys(column.strip().lower() for column in wanted))
+    if not sheet.tables:
+        raise UserError(f"class_column is set, but {sheet.index.folder} has no table that lists its images.")
+    for column in columns:
+        if column not in sheet.columns:
+            raise UserError(
+                f"class_column: {sheet.title} has no column '{column}'. {suggestion(column, sheet.columns)}"
+            )
+    return columns
+
+
+def _guessed(sheet: Sheet) -> list[str]:
+    columns = [column for column in sheet.columns if column not in SET_COLUMNS and sheet.values(column)]
+    candidates = [column for column in columns if CLASS_COLUMN.fullmatch(column)]
+    if not candidates:
+        subjects = sheet.subject_columns()
+        candidates = [c for c in columns if c not in subjects and _could_hold_classes(c, sheet.values(c))]
+        flags = [column for column in candidates if all(value.lower() in FLAGS for value in sheet.values(column))]
+        if len(flags) > 1 and (flags == candidates or _most_flags_in_a_row(sheet, flags) == 1):
+            return flags
+    if len(candidates) > 1:
+        raise UserError(
+            f"In {sheet.title}, the classes could be in any of {', '.join(candidates)}. "
+            "Set class_column to the one that holds them, or to several columns of 0 and 1."
+        )
+    return candidates
+
+
+def _could_hold_classes(column: str, values: Sequence[str]) -> bool:
+    """Not if it is known to hold something else, holds measurements, or never repeats a value."""
+    repeats = len(set(values)) < len(values) or len(values) <= 2
+    return repeats and not NOT_CLASSES.fullmatch(column) and not any(map(FRACTION.fullmatch, values))
+
+
+def _most_flags_in_a_row(sheet: Sheet, columns: Sequence[str]) -> int:
+    counts = Counter(name for c in columns for name, value in sheet.column(c).items() if FLAGS[value.lower()])
+    return max(counts.values(), default=0)
+
+
+def _named(sheet: Sheet, column: str, origin: str) -> Classes:
+    cells = sheet.column(column)
+    separators = "[;|,]" if _commas_separate(set(cells.values())) else "[;|]"
+    of = {name: class_names([_parts(cell, separators)]) for name, cell in cells.items()}
+    multi_label = any(len(classes) != 1 for classes in of.values())
+    if multi_label:
+        of = {name: tuple(c for c in classes if c.lower() != "none") for name, classes in of.items()}
+    names = class_names(of.values())
+    spellings = Counter(name.lower() for name in names)
+    if alike := [name for name in names if len(name) > 1 and spellings[name.lower()] > 1]:
+        raise UserError(listing(f"These classes of {origin} differ only in capitals. Spell each one way:", alike))
+    return Classes(origin, of, names, multi_label, (column,))
+
+
+def _parts(cell: str, separators: str) -> tuple[str, ...]:
+    if cell.startswith("[") and cell.endswith("]"):  # a list, as pandas writes one
+        cell, separators = re.sub("['\"]", "", cell[1:-1]), ","
+    return tuple(filter(None, map(plain_value, re.split(separators, cell))))
+
+
+def _commas_separate(cells: set[str]) -> bool:
+    """A comma may be part of a name, as in "carcinoma, in situ". It separates names that also occur otherwise."""
+    uses = Counter(part for cell in cells for part in set(_parts(cell, "[;|,]")))
+    return any("," in cell and all(uses[part] > 1 for part in _parts(cell, "[;|,]")) for cell in cells) or any(
+        re.search(r"\D,\S", cell) for cell in cells
+    )
+
+
+def _flagged(sheet: Sheet, columns: Sequence[str], origin: str, query: Query) -> Classes:
+    cells = {column: sheet.column(column) for column in columns}
+    faults = [f"{name}: {c} is {v}" for c in columns for name, v in cells[c].items() if v.lower() not in FLAGS]
+    if faults:
+        raise UserError(
+            listing(f"When class_column names several columns of {sheet.title}, each holds 0 or 1:", faults)
+        )
+    flags = {column: {name: FLAGS[value.lower()] for name, value in cells[column].items()} for column in columns}
+    # ISIC's UNK is kept for its test set. A blank means 0 only in a table that has no zeros.
+    names = tuple(column for column in columns if column != "unk" or any(flags[column].values()))
+    is_stated = any if all(all(values.values()) for values in flags.values()) else all
+    stated = [name for name in sheet.rows if is_stated(name in flags[column] for column in names)]
+    of = {name: tuple(column for column in names if flags[column].get(name)) for name in stated}
+    multi_label = query.multi_label or any(len(classes) > 1 for classes in of.values())
+    if not multi_label and not all(of.values()):
+        rest = "other" if "other" not in names else "none"
+        of, names = {name: classes or (rest,) for name, classes in of.items()}, (*names, rest)
+    return Classes(origin, of, names, multi_label, tuple(columns))

@@ -1,0 +1,89 @@
+"""Any folder of images, one image, or one table. Its labels are in a table, in folder names, or beside the images."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from tachyvox.case import Case, Collection, Query
+from tachyvox.data.layouts import class_folders
+from tachyvox.data.layouts.bids.tree import NEVER_INPUT
+from tachyvox.data.layouts.channels import input_cases
+from tachyvox.data.layouts.choosing import Labels, choose_task
+from tachyvox.data.layouts.file_index import FileIndex
+from tachyvox.data.layouts.masks import Images, in_mask_folder, separate
+from tachyvox.data.layouts.pairing import pair
+from tachyvox.data.layouts.sheet import Sheet, is_table, tables_in
+from tachyvox.data.layouts.table_masks import listed_masks, with_listed_masks
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.listing import find_images
+
+logger = logging.getLogger(__name__)
+
+
+def read(root: Path, query: Query) -> Collection | None:
+    """None if labels are asked for and there are none."""
+    folder = root.parent if is_table(root) else root
+    found = _without_derivatives(folder, find_images(folder))
+    inputs, masks = separate(found)
+    inputs = {name: source for name, source in inputs.items() if not in_mask_folder(name)}
+    others = {name: source for name, source in found.items() if name not in inputs}
+    top = folder
+    if inputs and all(name.startswith("images/") for name in inputs):
+        top, inputs, masks = folder / "images", _below_images(inputs), _below_images(masks)
+    sheet = Sheet([root] if is_table(root) else tables_in(root) if root.is_dir() else [], FileIndex(folder, inputs))
+    listed = listed_masks(sheet, others)
+    if is_table(root):
+        _require_rows(root, sheet)
+    if not query.labelled:
+        return _unlabelled(root, query, sheet, others)
+    if sheet.mask_column:
+        return choose_task("table", root, query, Labels(sheet, partial(with_listed_masks, root, sheet, listed)))
+    labels = Labels(sheet)
+    if root.is_dir():
+        half_made = not masks and any(map(in_mask_folder, others))
+        asked_for = query.task == "classification"
+        classes = class_folders.read_classes(top, inputs, asked_for) if asked_for or not half_made else None
+        labels = Labels(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
+    layout = "table" if sheet.tables else "class folders" if labels.folder_classes else "images with masks"
+    collection = choose_task(layout, root, query, labels)
+    if collection is None and sheet.tables:
+        raise UserError(
+            f"{sheet.title} lists images, but no masks and no classes. If one of its columns holds the classes, "
+            f"name it in class_column. It has: {', '.join(sheet.columns) or 'no other column'}."
+        )
+    return collection
+
+
+def _without_derivatives(root: Path, found: Images) -> Images:
+    images = {name: source for name, source in found.items() if NEVER_INPUT.isdisjoint(name.split("/")[:-1])}
+    if skipped := sorted(found.keys() - images.keys()):
+        logger.warning(listing(f"Left out of {root}, as they lie in derivatives/ or sourcedata/:", skipped))
+    return images
+
+
+def _below_images(images: Images) -> Images:
+    return {name.removeprefix("images/"): source for name, source in images.items()}
+
+
+def _require_rows(table: Path, sheet: Sheet) -> None:
+    """Keeps only the images that the table lists."""
+    if sheet.problems:
+        raise sheet.problems[0]
+    if not sheet.rows:
+        raise UserError(f"No column of {table} names an image in or below its folder, or gives the path of one.")
+    sheet.index.images = {name: source for name, source in sheet.index.images.items() if name in sheet.rows}
+
+
+def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Collection:
+    images = sheet.index.images
+    if not images:
+        raise UserError(f"Found no images in {root}. Looked for NIfTI, DICOM, NRRD, MetaImage and pictures.")
+    if is_table(root) and sheet.absent:
+        logger.warning(listing(f"Left out of {root} ({len(sheet.absent)}):", sheet.absent))
+    if others and not is_table(root):
+        logger.info(listing(f"Left out of {root}, as they are masks or superpixels:", others))
+    if sheet.tables:  # a row is a case, whatever number its file's name ends in
+        cases = [Case(name, name, (source,)) for name, source in images.items()]
+    else:
+        cases = input_cases(images, query)
+    return Collection("images", "segmentation", (root,), tuple(cases))
