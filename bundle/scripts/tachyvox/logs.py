@@ -3,15 +3,25 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
-from tqdm.auto import tqdm
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "IProgress not found")  # our bars need no widgets
+    from tqdm.auto import tqdm
 
 from tachyvox.errors import UserError
 
 package_logger = logging.getLogger("tachyvox")
+errors_are_raised = ContextVar("errors_are_raised", default=False)  # to a caller, who would see them twice
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
 
 
 def append_line(path: Path, line: str) -> None:
@@ -34,6 +44,8 @@ class Screen(logging.Handler):
         super().__init__(logging.DEBUG if is_lead else logging.WARNING)
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR and errors_are_raised.get():
+            return
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
         prefix = {logging.WARNING: "Note: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         with suppress(OSError):  # a closed terminal must not end a run
@@ -70,13 +82,25 @@ class LogFile(logging.Handler):
 def logging_of_process(rank: int) -> Iterator[None]:
     handlers = [Screen(rank == 0), LogFile(rank)]
     earlier = package_logger.handlers, package_logger.propagate
-    package_logger.setLevel(package_logger.level or logging.INFO)
     package_logger.handlers = [*(one for one in earlier[0] if not isinstance(one, Screen | LogFile)), *handlers]
     package_logger.propagate = False
     try:
-        yield
+        with log_levels({package_logger.name: package_logger.level or logging.INFO}):
+            yield
     finally:
         package_logger.handlers, package_logger.propagate = earlier
+
+
+@contextmanager
+def log_levels(levels: Mapping[str, int | str]) -> Iterator[None]:
+    earlier = {name: logging.getLogger(name).level for name in levels}
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    try:
+        yield
+    finally:
+        for name, level in earlier.items():
+            logging.getLogger(name).setLevel(level)
 
 
 def write_log_to(path: Path) -> None:

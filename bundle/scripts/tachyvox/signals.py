@@ -11,6 +11,7 @@ from tachyvox.errors import Interrupted
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 stop_requested = threading.Event()
+_deferring = threading.Lock()
 
 
 def raise_if_stop_requested() -> None:
@@ -20,7 +21,7 @@ def raise_if_stop_requested() -> None:
 
 @contextmanager
 def deferring_signals() -> Iterator[None]:
-    """A second Ctrl-C stops at once."""
+    """A second Ctrl-C stops at once. A request lasts until the outermost such block ends."""
 
     def request_stop(number: int, _frame: FrameType | None) -> None:
         if number in received and number == signal.SIGINT:
@@ -28,12 +29,16 @@ def deferring_signals() -> Iterator[None]:
         received.add(number)
         stop_requested.set()
 
+    if not _deferring.acquire(blocking=False):
+        yield
+        return
     received: set[int] = set()
     handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, request_stop) for number in handled}
     try:
         yield
     finally:
+        stop_requested.clear()
+        _deferring.release()
         for number, handler in previous.items():
             signal.signal(number, handler)
-        stop_requested.clear()

@@ -9,9 +9,10 @@ from typing import Any
 import fire
 
 from tachyvox import __version__
-from tachyvox.cli import sharing, tools
-from tachyvox.cli.workflows import run_workflow
-from tachyvox.errors import BAD_INPUT_STATUS, UserError, suggestion
+from tachyvox.cli import sharing, studies, tools
+from tachyvox.cli.settings import given_values
+from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError, suggestion
+from tachyvox.launching import Invocation
 from tachyvox.logs import logging_of_process
 from tachyvox.workflows.help import workflow_help
 
@@ -25,12 +26,19 @@ class Command:
     help: Callable[[], str]
 
 
-def _workflow(name: str, workflow: str, arguments: str, summary: str) -> Command:
+def _with_settings(
+    workflow: str, usage: str, summary: str, run: Callable[[dict[str, Any]], Any], more: str = ""
+) -> Command:
+    """A command that takes a workflow's settings. `run` gets them as `Invocation.of` takes them."""
     return Command(
         summary,
-        partial(run_workflow, workflow),
-        lambda: workflow_help(workflow, f"tachyvox {name} {arguments}") + PROCESSES,
+        lambda positional, flags: run(given_values(positional, flags)),
+        lambda: workflow_help(workflow, f"tachyvox {usage}", more) + PROCESSES,
     )
+
+
+def _workflow(workflow: str, usage: str, summary: str) -> Command:
+    return _with_settings(workflow, usage, summary, lambda given: Invocation.of(workflow, given).run())
 
 
 def _tool(function: Callable[..., None]) -> Command:
@@ -39,14 +47,19 @@ def _tool(function: Callable[..., None]) -> Command:
 
 
 COMMANDS = {
-    "train": _workflow("train", "training", "DATA --output_dir RUN", "Train a model, or continue a run."),
-    "predict": _workflow("predict", "inference", "SCANS --model RUN --output_dir OUT", "Apply a model."),
+    "train": _workflow("training", "train DATA --output_dir RUN", "Train a model, or continue a run."),
+    "predict": _workflow("inference", "predict SCANS --model RUN --output_dir OUT", "Apply a model."),
     "evaluate": _workflow(
-        "evaluate",
-        "evaluation",
-        "TEST --model RUN --output_dir SCORES",
-        "Score a model, or another tool's predictions.",
+        "evaluation", "evaluate TEST --model RUN --output_dir SCORES", "Score a model, or another tool's predictions."
     ),
+    "crossval": _with_settings(
+        "training",
+        "crossval DATA --output_dir CV",
+        "Train every fold, and pool their out-of-fold scores.",
+        studies.crossval,
+        studies.CROSSVAL_HELP,
+    ),
+    "compare": _tool(studies.compare),
     "pack": _tool(sharing.pack),
     "export": _tool(sharing.export),
     "import": _tool(tools.import_configuration),
@@ -71,6 +84,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(BAD_INPUT_STATUS) from error
+    except Interrupted as error:  # between a command's workflows, each of which reports its own
+        print("Stopped by a signal. Repeat the command to continue.", file=sys.stderr)
+        raise SystemExit(INTERRUPTED_STATUS) from error
 
 
 def _run(command: Command, arguments: list[str]) -> None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import GenericAlias
 from typing import Literal, get_type_hints
 
 from tachyvox.errors import UserError, suggestion
@@ -15,13 +16,17 @@ def documentation(function: Callable[..., None]) -> str:
 
 def call(function: Callable[..., None], positional: Sequence[str], flags: Mapping[str, str]) -> None:
     signature, kinds = inspect.signature(function), get_type_hints(function, include_extras=True)
-    for name in flags.keys() - signature.parameters.keys():
-        raise UserError(f"There is no setting '{name}'. {suggestion(name, signature.parameters)}")
+    named = [name for name, parameter in signature.parameters.items() if parameter.kind is not parameter.VAR_POSITIONAL]
+    for name in flags.keys() - set(named):
+        raise UserError(f"There is no setting '{name}'. {suggestion(name, named)}")
     try:
-        given = signature.bind(*positional, **flags).arguments
+        given = signature.bind(*positional, **flags)
     except TypeError as error:
         raise UserError(f"{str(error).capitalize()}. See --help.") from None
-    function(**{name: convert(value, kinds[name], name) for name, value in given.items()})
+    for name, value in given.arguments.items():
+        kind = kinds[name] if name in named else GenericAlias(tuple, (kinds[name], ...))
+        given.arguments[name] = convert(value, kind, name)
+    function(*given.args, **given.kwargs)
 
 
 def cache(

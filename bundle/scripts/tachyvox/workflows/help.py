@@ -12,8 +12,8 @@ OVERRIDES = (
 )
 
 
-def workflow_help(workflow: str, usage: str) -> str:
-    lines = [f"Usage: {usage} [--SETTING VALUE ...]"]
+def workflow_help(workflow: str, usage: str, more: str = "") -> str:
+    lines = [f"Usage: {usage} [--SETTING VALUE ...]", *(["", textwrap.fill(more, WIDTH)] if more else [])]
     entries = settings_of(workflow)
     for tasks in dict.fromkeys(entry.metadata["tasks"] for entry in entries):
         lines += ["", f"Settings for {' and '.join(tasks)}:" if tasks else "Settings:"]

@@ -1,0 +1,5 @@
+"""The one way from a user's settings to a running workflow, for the command line and for Python alike."""
+
+from tachyvox.launching.invocation import Invocation
+
+__all__ = ["Invocation"]

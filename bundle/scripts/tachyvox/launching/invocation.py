@@ -1,0 +1,77 @@
+"""A workflow with a user's settings, checked before torch is imported."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tachyvox.bundle_files import CONFIG_FILES
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_yaml
+from tachyvox.records import Count, convert, to_plain
+from tachyvox.settings import Settings, parse_settings, settings_of
+from tachyvox.signals import deferring_signals
+from tachyvox.workflows.overrides import apply_override, overridden_nodes, refuse_unknown_ids, shipped_config
+
+
+@dataclass(frozen=True)
+class Invocation:
+    workflow: str
+    settings: Settings
+    overrides: dict[str, Any]  # the nodes that are not the shipped ones, by id
+    arguments: dict[str, Any]  # for MONAI's `run`
+    processes: int
+
+    @staticmethod
+    def of(workflow: str, given: Mapping[str, Any]) -> "Invocation":
+        """`given` holds settings, overrides of nodes, and perhaps `args_file`, `config_file` and `processes`."""
+        values = with_args_file(given)
+        processes = convert(values.pop("processes", None), Count | None, "processes")
+        overlays = convert(values.pop("config_file", ()), tuple[Path, ...], "config_file")
+        config, shipped = shipped_config(workflow), shipped_config(workflow)
+        for overlay in overlays:
+            for id, node in _read_mapping(overlay).items():
+                apply_override(config, id.lstrip("+"), node)
+        for id, node in values.items():
+            apply_override(config, id, node)
+        refuse_unknown_ids(config, shipped)
+        names = [entry.name for entry in settings_of(workflow) if entry.name in config]
+        known = [name for name in names if name in values or not _is_expression(config[name])]
+        settings = parse_settings({name: config[name] for name in known}, workflow)
+        # Absolute paths begin with no $ or @.
+        values.update({name: to_plain(getattr(settings, name)) for name in names if name in values})
+        values["config_file"] = [str(path) for path in (CONFIG_FILES[workflow], *overlays)]
+        processes = processes or len(settings.gpu_ids or [0])
+        return Invocation(workflow, settings, overridden_nodes(config, workflow), values, processes)
+
+    def run(self) -> None:
+        """A failure is reported on screen and ends in SystemExit, with its status and with its cause chained."""
+        with deferring_signals():
+            if self.processes > 1:
+                from tachyvox.launching.torchrun import run_in_processes
+
+                run_in_processes(self.workflow, self.arguments, self.processes, self.settings.gpu_ids)
+            else:
+                from tachyvox.launching.here import run_here
+
+                run_here(self.workflow, self.arguments)
+
+
+def with_args_file(given: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(given)
+    path = convert(values.pop("args_file", None), Path | None, "args_file")
+    return {**_read_mapping(path), **values} if path else values
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    content = read_yaml(path) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold lines of the form `setting: value`.")
+    return {str(key): value for key, value in content.items()}
+
+
+def _is_expression(value: Any) -> bool:
+    """Only the running config knows its value."""
+    if isinstance(value, dict | list):
+        return any(map(_is_expression, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.startswith(("$", "@", "%"))

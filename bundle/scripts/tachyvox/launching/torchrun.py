@@ -1,0 +1,94 @@
+"""Starts several processes through torchrun, and passes on their real status."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from tachyvox.distributed.lifeline import INTERRUPTION, OUTCOME_VARIABLE, Failure, describe_death
+from tachyvox.distributed.startup import require_gpus
+from tachyvox.errors import BAD_INPUT_STATUS, Interrupted, UserError
+from tachyvox.launching.relay import relaying_output
+from tachyvox.launching.restoring import process_restored
+from tachyvox.logs import log_levels
+from tachyvox.machine import usable_cores
+from tachyvox.signals import stop_requested
+
+CAUSES = {BAD_INPUT_STATUS: UserError, INTERRUPTION.status: Interrupted}
+
+
+def run_in_processes(
+    workflow: str, arguments: Mapping[str, Any], processes: int, gpu_ids: Sequence[int] | None
+) -> None:
+    """This process becomes torchrun's agent, so that killing it ends the others too."""
+    if gpu_ids:
+        require_gpus(gpu_ids, torch.cuda.device_count())
+    with (
+        process_restored(),
+        log_levels({"torch.distributed": logging.CRITICAL}),
+        tempfile.TemporaryDirectory(prefix="tachyvox-") as folder,
+    ):
+        args_file, outcome_file = Path(folder, "settings.json"), Path(folder, "outcome.json")
+        args_file.write_text(_as_json(arguments))
+        _prepare_process(processes, outcome_file)
+        options = ["--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}", f"--log_dir={folder}"]
+        command = ["-m", "monai.bundle", "run", workflow, "--args_file", str(args_file)]
+        with relaying_output(Path(folder)) as redirection:
+            failure = INTERRUPTION if stop_requested.is_set() else _run([*options, *redirection, *command], processes)
+        if failure is not None:
+            _exit(failure, Failure(**json.loads(outcome_file.read_text())) if outcome_file.exists() else None)
+
+
+def _as_json(arguments: Mapping[str, Any]) -> str:
+    def refuse(value: Any) -> NoReturn:
+        raise UserError(
+            f"A {type(value).__name__} cannot be sent to several processes. Give a node with a _target_ instead."
+        )
+
+    return json.dumps(arguments, default=refuse)
+
+
+def _prepare_process(processes: int, outcome_file: Path) -> None:
+    if hasattr(signal, "SIGUSR1") and threading.current_thread() is threading.main_thread():
+        # It would kill torchrun, and leave the processes behind.
+        signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
+    os.environ[OUTCOME_VARIABLE] = str(outcome_file)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
+    os.environ["PYTHONWARNINGS"] = ",".join(
+        filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:parsing config_file"])
+    )
+
+
+def _run(arguments: list[str], processes: int) -> Failure | None:
+    try:
+        torchrun.run(torchrun.parse_args(arguments))
+    except SignalException:
+        return INTERRUPTION
+    except ChildFailedError as error:
+        rank, first = error.get_first_failure()
+        how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"ended with status {first.exitcode}"
+        return Failure(max(first.exitcode, 1), describe_death(rank, processes, how))
+    return None
+
+
+def _exit(seen: Failure, reported: Failure | None) -> NoReturn:
+    """torchrun stops the others when one is killed, and they then report a signal: what it saw counts then."""
+    if reported is None or (reported == INTERRUPTION and seen.status != INTERRUPTION.status):
+        failure = seen
+        print(failure.message, file=sys.stderr)
+    else:
+        failure = reported
+        if failure.status not in CAUSES:
+            print(f"Error: {failure.message.splitlines()[0]}", file=sys.stderr)
+    raise SystemExit(failure.status) from CAUSES.get(failure.status, RuntimeError)(failure.message)

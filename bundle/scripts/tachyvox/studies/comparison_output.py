@@ -1,0 +1,104 @@
+"""A comparison as text, as a table in a file, and as a page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tachyvox.formats.tables import write_rows
+from tachyvox.report.blocks import OPEN_ROWS, table
+from tachyvox.report.charts import interval_chart
+from tachyvox.report.page import Section, shown, write_page
+from tachyvox.studies.compare import Comparison
+
+TABLE, PAGE = "comparison.csv", "comparison.html"
+HALF_PLOT = 10  # characters on each side of zero
+Row = Mapping[str, Any]
+
+
+def write_comparison(comparison: Comparison, folder: Path) -> None:
+    write_rows(folder / TABLE, comparison.rows)
+    write_page(folder / PAGE, "Comparison", in_words(comparison), sections(comparison), comparison.notes)
+
+
+def in_words(comparison: Comparison) -> str:
+    return (
+        f"Differences from {comparison.baseline} on {comparison.cases} shared case(s) of {comparison.subjects} "
+        "subject(s), with 95% bootstrap intervals over subjects."
+    )
+
+
+def sections(comparison: Comparison) -> list[Section]:
+    """The headline's plot and the table, then a plot for each other metric."""
+    headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
+    plots = {
+        metric: interval_chart(f"{metric}, less that of {comparison.baseline}", _intervals(comparison, metric), 0)
+        for metric in (headline, *others)
+    }
+    overall, by_label = ([_cells(row) for row in comparison.rows if bool(row["label"]) == own] for own in (False, True))
+    note = "Where an interval crosses the line at zero, these cases do not show a difference."
+    return [
+        Section("Paired differences", [plots[headline], table(overall)], note),
+        Section("By label", [table(by_label, OPEN_ROWS)]),
+        Section("Other scores", [plots[metric] for metric in others]),
+    ]
+
+
+def as_text(comparison: Comparison) -> str:
+    """Every metric over all labels, and the headline for each."""
+    headline, lines = comparison.rows[0]["metric"], [in_words(comparison)]
+    for name in dict.fromkeys(row["result"] for row in comparison.rows):
+        own = [
+            row for row in comparison.rows if row["result"] == name and (row["metric"] == headline or not row["label"])
+        ]
+        header = [
+            "",
+            "cases",
+            comparison.baseline,
+            name,
+            "difference",
+            "low",
+            "high",
+            "0".center(2 * HALF_PLOT + 1),
+            "",
+        ]
+        lines += ["", *_aligned([header, *(_line(row, own) for row in own)])]
+    return "\n".join(lines)
+
+
+def _intervals(comparison: Comparison, metric: str) -> dict[str, dict[str, Any]]:
+    rows = (row for row in comparison.rows if row["metric"] == metric)
+    return {": ".join(filter(None, (row["result"], row["label"]))): _interval(row) for row in rows}
+
+
+def _interval(row: Row) -> dict[str, Any]:
+    return {"mean": row["difference"], "low": row["low"], "high": row["high"]}
+
+
+def _cells(row: Row) -> dict[str, Any]:
+    names = {name: row[name] for name in ("result", "metric", "label") if row[name]}
+    scores = {"baseline": row["baseline_score"], "score": row["score"], "difference": _interval(row)}
+    return {**names, "cases": row["cases"], **scores, "verdict": row["verdict"]}
+
+
+def _line(row: Row, among: Sequence[Row]) -> list[str]:
+    numbers = (row[name] for name in ("cases", "baseline_score", "score", "difference", "low", "high"))
+    figures = [shown(number).replace("−", "-") for number in numbers]
+    return [f"  {row['label']}" if row["label"] else row["metric"], *figures, _plot(row, among), row["verdict"]]
+
+
+def _plot(row: Row, among: Sequence[Row]) -> str:
+    """The interval in characters, on a scale that a metric's rows share."""
+    marks = [" "] * (2 * HALF_PLOT + 1)
+    marks[HALF_PLOT] = "|"
+    if row["difference"] is not None:
+        ends = (abs(end or 0) for one in among if one["metric"] == row["metric"] for end in _interval(one).values())
+        reach = max(ends) or 1
+        mean, low, high = (HALF_PLOT + round(HALF_PLOT * end / reach) for end in _interval(row).values())
+        marks[low : high + 1] = ["+" if mark == "|" else "-" for mark in marks[low : high + 1]]
+        marks[mean] = "o"
+    return "".join(marks)
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines]

@@ -1,0 +1,131 @@
+"""Trains every fold, scores each on the cases that it has not seen, and pools those scores."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tachyvox.atomic import require_writable, write_json, write_text
+from tachyvox.draws import digest
+from tachyvox.errors import UserError
+from tachyvox.launching.invocation import Invocation, with_args_file
+from tachyvox.records import to_plain
+from tachyvox.settings import settings_of
+from tachyvox.signals import deferring_signals, raise_if_stop_requested
+from tachyvox.studies.crossval_folder import CrossvalFolder, CrossvalRecord, as_recorded, changed_settings
+
+logger = logging.getLogger(__name__)
+
+SCORING = {entry.name for entry in settings_of("evaluation")} - {entry.name for entry in settings_of("training")}
+SCORING -= {"predictions", "subset"}
+# Training lets these change or be left out as a run continues, since the run's plan remembers them.
+PLANNED = (
+    *("model", "plan", "epochs", "steps_per_epoch", "max_minutes", "batch_size", "learning_rate", "patience"),
+    "min_improvement",
+)
+SHARED = ("dataset_dir", "task", "trust", "amp", "gpu_ids", "num_workers", "class_column")
+
+
+def cross_validate(given: Mapping[str, Any]) -> Path:
+    """Takes training's settings and those of scoring. With `fold` it does only that one. Gives the folder."""
+    with deferring_signals():
+        study = CrossValidation(with_args_file(given))
+        try:
+            study.run()
+        finally:
+            study.folder.discard_if_unused()
+    return study.folder.path
+
+
+class CrossValidation:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._scoring = {name: value for name, value in given.items() if name in SCORING}
+        self._training = {name: value for name, value in given.items() if name not in SCORING}
+        self._first = first = Invocation.of("training", self._training)
+        self.folder = CrossvalFolder(first.settings.output)
+        self._only = first.settings.fold if "fold" in given or first.settings.fold != 0 else None
+        if self._only == "all":
+            raise UserError("fold all leaves nothing to validate on. Leave it out, or use train.")
+        _ = first.settings.roots, self._evaluation(0)  # refused now, if they are to be
+        require_writable(self.folder.path)
+        self._earlier = self.folder.earlier_record()
+        if self._earlier:
+            self.folder.refuse_if_any(list(changed_settings(self._earlier.settings, self._shaping_settings())))
+
+    def run(self) -> None:
+        from tachyvox.studies.pooling import pool
+
+        folds = range(self._begin())
+        for fold in folds:
+            if self._only in (None, fold):
+                logger.info("Fold %d, of 0 to %d: %s", fold, folds[-1], self.folder.run(fold))
+                self._train(fold)
+                self._score(fold)
+        if waiting := [str(fold) for fold in folds if not self._is_scored(fold)]:
+            logger.warning("The scores are pooled once fold %s is done too. Without fold, all are.", ", ".join(waiting))
+        else:
+            pool(self.folder, len(folds))
+
+    def _begin(self) -> int:
+        """Gives the number of folds."""
+        from tachyvox.studies.folds import find_folds
+
+        folds = find_folds(self._first.settings, self._evaluation(0).settings)
+        splits = [split.to_json() for split in folds.splits]
+        if self._only not in (None, *range(len(splits))):
+            raise UserError(f"fold is {self._only}, but the folds are 0 to {len(splits) - 1}.")
+        if self._earlier and self._earlier.splits != digest(splits):
+            self.folder.refuse_if_any(["the dataset has other cases, or they fall into other folds"])
+        names = tuple(self.folder.run(fold).name for fold in range(len(splits)))
+        self.folder.write_record(CrossvalRecord(names, self._shaping_settings(), digest(splits)))
+        if folds.replace_own_split:
+            write_json(self.folder.splits, splits)
+            self._training["split"] = self.folder.splits
+        return len(splits)
+
+    def _shaping_settings(self) -> dict[str, Any]:
+        given, fixed = self._first.settings.given(), self._first.settings.given(free=False)
+        shaping = {**fixed, **{name: given[name] for name in PLANNED if name in given}, **self._first.overrides}
+        return as_recorded({name: value for name, value in shaping.items() if name not in ("fold", "device")})
+
+    def _train(self, fold: int) -> None:
+        raise_if_stop_requested()
+        training = Invocation.of("training", {**self._training, "fold": fold, "output_dir": self.folder.run(fold)})
+        try:
+            training.run()
+        except SystemExit as ending:
+            if self._earlier and isinstance(ending.__cause__, UserError) and fold == (self._only or 0):
+                self.folder.write_record(self._earlier)  # the command was refused, so it must not bind the next
+            raise
+
+    def _score(self, fold: int) -> None:
+        if not self._is_scored(fold):
+            raise_if_stop_requested()
+            self._stamp_file(fold).unlink(missing_ok=True)
+            self._evaluation(fold).run()
+            write_text(self._stamp_file(fold), self._stamp(fold))
+
+    def _evaluation(self, fold: int) -> Invocation:
+        first = self._first
+        shared = {name: to_plain(getattr(first.settings, name)) for name in SHARED}
+        device = {"device": first.overrides["device"]} if "device" in first.overrides else {}
+        own = {"model": [self.folder.run(fold)], "subset": "validation", "output_dir": self.folder.scores(fold)}
+        return Invocation.of("evaluation", {**self._scoring, **shared, **device, **own, "processes": first.processes})
+
+    def _is_scored(self, fold: int) -> bool:
+        scores = self.folder.scores(fold)
+        files = (
+            self._stamp_file(fold),
+            self.folder.run(fold) / "run.json",
+            scores / "metrics.csv",
+            scores / "summary.json",
+        )
+        return all(file.is_file() for file in files) and files[0].read_text() == self._stamp(fold)
+
+    def _stamp_file(self, fold: int) -> Path:
+        return self.folder.scores(fold) / ".scored"
+
+    def _stamp(self, fold: int) -> str:
+        """The run's record changes with its result and its cases."""
+        record = (self.folder.run(fold) / "run.json").read_text(encoding="utf-8")
+        return digest(record, self._shaping_settings(), self._evaluation(fold).settings.given(free=False))

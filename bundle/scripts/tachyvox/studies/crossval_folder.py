@@ -1,0 +1,87 @@
+"""A cross-validation's folder, and the record by which all its folds get the same settings."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tachyvox.atomic import write_json
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.documents import read_json
+from tachyvox.plan import require_format
+from tachyvox.records import convert, to_plain
+
+FORMAT_VERSION = 1
+RAISABLE = ("epochs", "max_minutes", "patience")
+
+
+@dataclass(frozen=True)
+class CrossvalRecord:
+    folds: tuple[str, ...]  # the runs' folder names
+    settings: dict[str, Any]  # those that shape the models, and the overridden nodes
+    splits: str  # a digest
+
+
+class CrossvalFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "crossval.json"
+        self.splits = path / "splits.json"
+
+    def run(self, fold: int) -> Path:
+        return self.path / f"fold_{fold}"
+
+    def scores(self, fold: int) -> Path:
+        return self.run(fold) / "validation"
+
+    @property
+    def has_work(self) -> bool:
+        return any(self.path.glob("fold_*/checkpoint.pt")) or any(self.path.glob("fold_*/models/model.pt"))
+
+    def earlier_record(self) -> CrossvalRecord | None:
+        """None if there is nothing to lose."""
+        if self.record.exists():
+            return self.read_record() if self.has_work else None
+        names = ("run.json", "metrics.csv", "summary.json", "report.html", self.splits.name)
+        if present := [str(self.path / name) for name in names if (self.path / name).exists()]:
+            raise UserError(
+                listing("output_dir holds results that are no cross-validation's. Choose another:", present)
+            )
+        return None
+
+    def read_record(self) -> CrossvalRecord:
+        content = read_json(self.record)
+        require_format(content, FORMAT_VERSION, str(self.record))
+        del content["format_version"]
+        return convert(content, CrossvalRecord, f"{self.record}: cross-validation")
+
+    def write_record(self, record: CrossvalRecord) -> None:
+        write_json(self.record, {"format_version": FORMAT_VERSION, **to_plain(record)})
+
+    def discard_if_unused(self) -> None:
+        """A refused command leaves nothing."""
+        if set(self.path.glob("*")) <= {self.record, self.splits} and self.record.exists():
+            self.record.unlink()
+            self.splits.unlink(missing_ok=True)
+            self.path.rmdir()
+
+    def refuse_if_any(self, changes: list[str]) -> None:
+        if changes:
+            heading = (
+                f"{self.path} holds another cross-validation. To continue it, undo these; or choose a new output_dir:"
+            )
+            raise UserError(listing(heading, changes))
+
+
+def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings, default=lambda value: type(value).__qualname__))
+
+
+def changed_settings(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Leaving one out is a change too: a fold that has begun would keep it, and the next would not."""
+    for name in sorted(earlier.keys() | now.keys()):
+        before, after = earlier.get(name, "unset"), now.get(name, "unset")
+        is_raised = name in RAISABLE and name in now and (name not in earlier or after > before)
+        if before != after and not is_raised:
+            yield f"{name}: was {str(before)[:120]}, is now {str(after)[:120]}"
