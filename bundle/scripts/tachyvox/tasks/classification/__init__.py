@@ -1,0 +1,1 @@
+"""Classification of whole pictures and volumes, into one class or several."""

@@ -1,0 +1,105 @@
+"""Inference: one table for all cases, written at the end from a journal that grows with each."""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tachyvox.atomic import atomic_path
+from tachyvox.case import Case
+from tachyvox.data.entries import Entry, Item
+from tachyvox.data.stamps import stamp
+from tachyvox.draws import file_digest
+from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.errors import UserError
+from tachyvox.formats.tables import write_rows
+from tachyvox.logs import append_line
+from tachyvox.metrics.classification import PROBABILITY, joined
+from tachyvox.plan import require_format
+from tachyvox.tasks.classification.classifier import Classifier
+from tachyvox.tasks.protocol import Assignment
+
+logger = logging.getLogger(__name__)
+
+TABLE = "predictions.csv"
+JOURNAL = ".tachyvox-classes"
+FORMAT_VERSION = 1
+
+
+class TableInference(Procedure):
+    """The journal holds each case's probabilities with what they were made from, and a digest of each table written.
+
+    So a repeat predicts only what is new, the table never mixes models, and nobody else's file is replaced.
+    """
+
+    title = "Inference"
+
+    def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
+        self._classifier, self._origin = classifier, assignment.origin
+        self._table, self._journal = (assignment.settings.output / name for name in (TABLE, JOURNAL))
+        self.items = assignment.group.by_lead(lambda: self._remaining(assignment.collection.cases))
+
+    def load(self, item: Item) -> Entry:
+        return self._classifier.load(item.case)
+
+    def predict(self, entry: Entry, model: Model) -> np.ndarray:
+        return self._classifier.predict(entry, model)
+
+    def finish(self, item: Item, prediction: np.ndarray, is_padding: bool) -> list[float]:
+        if not is_padding:
+            source = {"case": item.case.name, "file": str(item.case.images[0].path), "stamp": item.findings}
+            self._note(**source, origin=self._origin, probabilities=prediction.tolist())
+        return prediction.tolist()
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        rows = dict(sorted({**self._earlier, **{item.case.name: row for item, row in results}}.items()))
+        decide = self._classifier.decide
+        predicted = joined(decide(np.array(list(rows.values()))), decide.classes)
+        columns = [PROBABILITY + name for name in decide.classes]
+        table = [
+            {"case": name, "predicted": chosen, **dict(zip(columns, row, strict=True))}
+            for (name, row), chosen in zip(rows.items(), predicted, strict=True)
+        ]
+        self._require_own_table(self._read_journal())
+        with atomic_path(self._table) as partial:
+            write_rows(partial, table)
+            self._note(table=file_digest(partial))
+        kept = len(rows) - len(results)
+        already = f"; {kept} were there already" if kept else ""
+        logger.info("Predicted %d case(s)%s. The classes are in %s", len(results), already, self._table)
+        return {"predicted": len(results), "kept": kept}
+
+    def _remaining(self, cases: Sequence[Case]) -> list[Item]:
+        notes = self._read_journal()
+        self._require_own_table(notes)
+        latest = {note["case"]: note for note in notes if "case" in note}
+        own = {name: note for name, note in latest.items() if note["origin"] == self._origin}
+        if self._table.exists() and len(own) < len(latest) and notes[-1].get("origin") != self._origin:
+            logger.warning("Replacing %s, which holds predictions of another model or other settings.", self._table)
+        self._earlier = {name: note["probabilities"] for name, note in own.items() if Path(note["file"]).exists()}
+        append_line(self._journal, "")  # shows whether the folder can be written, and ends a line that was cut short
+        items = [Item(case, findings=stamp(case)) for case in cases]
+        return [item for item in items if own.get(item.case.name, {}).get("stamp") != item.findings]
+
+    def _require_own_table(self, notes: list[dict[str, Any]]) -> None:
+        ours = {note["table"] for note in notes if "table" in note}
+        if self._table.exists() and not (self._table.is_file() and file_digest(self._table) in ours):
+            raise UserError(
+                f"{self._table} is in the way: it is not ours, or was edited since. Move it, or choose another "
+                "output_dir."
+            )
+
+    def _note(self, **content: Any) -> None:
+        append_line(self._journal, json.dumps({"format_version": FORMAT_VERSION, **content}))
+
+    def _read_journal(self) -> list[dict[str, Any]]:
+        notes = []
+        for line in self._journal.read_bytes().splitlines() if self._journal.exists() else []:
+            with suppress(ValueError):  # empty, or cut short by a full disk
+                notes.append(json.loads(line))
+                require_format(notes[-1], FORMAT_VERSION, str(self._journal))
+        return notes

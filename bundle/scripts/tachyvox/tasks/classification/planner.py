@@ -1,0 +1,177 @@
+"""Makes a classification plan from the survey, for the kind of device."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import nn
+
+from tachyvox.augment.recipe import Augmentation, for_whole_pictures
+from tachyvox.errors import UserError, suggestion
+from tachyvox.networks.pretrained import encoder_arguments, read_pretrained
+from tachyvox.networks.resnet import ResNet
+from tachyvox.plan import Network, Plan, Training
+from tachyvox.planning.brief import Brief, clamp
+from tachyvox.planning.geometry import coarse_axes
+from tachyvox.records import convert, to_plain
+from tachyvox.scans.channels import are_colour_pictures, choose_channels, true_colours
+from tachyvox.scans.normalization import Channel
+from tachyvox.settings import CLASSIFICATION
+from tachyvox.tasks.classification.cues import depend_on_brightness, depend_on_direction
+from tachyvox.tasks.classification.findings import ClassFindings, spread_axes
+from tachyvox.tasks.classification.frames import choose_frame, volume_spacing
+from tachyvox.tasks.classification.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Budget:
+    frame_voxels: int
+    batch: int
+    width: int
+    blocks: int  # in each stage
+    passes: int  # over the data
+    steps: tuple[int, int]
+    learning_rate: float
+
+
+GPU_2D = Budget(256**2, 32, 64, 2, 200, (2000, 50_000), 2e-3)
+GPU_3D = Budget(128**3, 8, 32, 2, 200, (2000, 50_000), 1e-3)
+BUDGETS = {
+    ("cpu", 2): Budget(96**2, 16, 24, 1, 60, (800, 6000), 4e-3),
+    ("cpu", 3): Budget(48**3, 8, 16, 1, 60, (800, 4000), 4e-3),
+    ("small gpu", 2): replace(GPU_2D, frame_voxels=224**2),
+    ("small gpu", 3): replace(GPU_3D, frame_voxels=96**3),
+    ("gpu", 2): GPU_2D,
+    ("gpu", 3): GPU_3D,
+    ("large gpu", 2): replace(GPU_2D, frame_voxels=384**2),
+    ("large gpu", 3): replace(GPU_3D, frame_voxels=160**3),
+}
+PRETRAINED_ON_CPU = Budget(128**2, 16, 0, 0, 20, (150, 2000), 5e-4)
+LEAST_PRETRAINED_SIDE = 64  # its encoder halves five times
+ARCHITECTURES: dict[str, type[nn.Module]] = {"resnet": ResNet}
+WEIGHT_DECAY = 0.05
+SHIFT = 0.06
+VOLUME_AUGMENTATION = replace(
+    Augmentation().scaled(0.5),
+    rotation_probability=0.6,
+    rotation_degrees=(15,) * 3,
+    scale_probability=0.6,
+    scale_range=(0.9, 1.1),
+    low_resolution_probability=0.0,
+)
+
+
+def make_plan(brief: Brief) -> Plan:
+    settings, scans = brief.settings, list(brief.train.values())
+    base: Recipe | None = convert(brief.base.recipe, Recipe, "recipe") if brief.base else None
+    dimensions = len(base.frame if base else spread_axes(scans[0].shape))
+    if settings.pretrained and (base or dimensions == 3):
+        reason = "a model to fine-tune brings its own weights" if base else "its encoders are 2D, and these are volumes"
+        raise UserError(f"Leave pretrained out: {reason}.")
+    budget = _choose_budget(brief, dimensions)
+    classes = _choose_classes(brief, base)
+    frame = _choose_frame(brief, base, budget, dimensions)
+    spacing = volume_spacing(scans, frame) if dimensions == 3 else None
+    channels = base.channels if base else _choose_channels(brief, classes)
+    strength = 1.0 if settings.augmentation is None else settings.augmentation
+    augmentation = _choose_augmentation(scans, classes, len(channels), spacing).scaled(strength)
+    recipe = Recipe(
+        classes, brief.declared.multi_label, frame, spacing, channels, augmentation, SHIFT * min(1.0, strength)
+    )
+    network = brief.overridden(_choose_network(brief, recipe, budget))
+    return Plan(CLASSIFICATION, network, _choose_training(brief, budget), to_plain(recipe))
+
+
+def _choose_budget(brief: Brief, dimensions: int) -> Budget:
+    budget = BUDGETS[brief.device, dimensions]
+    if not (brief.settings.pretrained or (brief.base and brief.base.network.arguments.get("smooth") is False)):
+        return budget
+    on_gpu = replace(budget, passes=40, steps=(500, 20_000), learning_rate=PRETRAINED_ON_CPU.learning_rate)
+    return PRETRAINED_ON_CPU if brief.device == "cpu" else on_gpu
+
+
+def _choose_classes(brief: Brief, base: Recipe | None) -> tuple[str, ...]:
+    """The dataset's, so that all folds have the same. A model to fine-tune keeps its order of the same classes."""
+    classes = brief.declared.classes
+    seen = {name for scan in brief.train.values() for name in scan.classes}
+    if unseen := [name for name in classes if name not in seen]:
+        logger.warning("No training case has these classes, so they cannot be learnt: %s.", ", ".join(unseen))
+    return base.classes if base and set(base.classes) == set(classes) else classes
+
+
+def _choose_frame(brief: Brief, base: Recipe | None, budget: Budget, dimensions: int) -> tuple[int, ...]:
+    if asked := brief.settings.patch_size:
+        if len(asked) not in (1, dimensions):
+            raise UserError(f"patch_size needs one value or {dimensions}, as the images are {dimensions}D.")
+        return asked * (dimensions // len(asked))
+    if base:
+        return base.frame
+    frame = choose_frame(list(brief.train.values()), budget.frame_voxels)
+    growth = max(1, math.ceil(LEAST_PRETRAINED_SIDE / max(frame))) if brief.settings.pretrained else 1
+    return tuple(size * growth for size in frame)
+
+
+def _choose_channels(brief: Brief, classes: Sequence[str]) -> tuple[Channel, ...]:
+    """A grey image is normalized by itself, as scanners differ, unless that would remove what tells the classes."""
+    scans = list(brief.train.values())
+    if are_colour_pictures(scans):
+        return true_colours()
+    channels = choose_channels(brief.declared, scans)
+    if all(one.normalization != "zscore" for one in channels) or not depend_on_brightness(
+        scans, classes, len(channels)
+    ):
+        return channels
+    logger.warning(
+        "The classes differ in plain brightness, so it is kept. If that comes from the scanners and not from the "
+        "subjects, set the channels' normalization to zscore in the plan."
+    )
+    return tuple(
+        _fixed(one, index, scans) if one.normalization == "zscore" else one for index, one in enumerate(channels)
+    )
+
+
+def _fixed(channel: Channel, index: int, scans: Sequence[ClassFindings]) -> Channel:
+    levels, deviations = np.transpose([(s.levels[index], s.deviations[index]) for s in scans if index < s.channels])
+    mean, deviation = (float(f"{x:.5g}") for x in (levels.mean(), np.sqrt(levels.var() + np.mean(deviations**2))))
+    return Channel(channel.name, "colour" if scans[0].picture else "fixed", mean=mean, deviation=deviation or 1)
+
+
+def _choose_augmentation(
+    scans: Sequence[ClassFindings], classes: Sequence[str], channels: int, spacing: Sequence[float] | None
+) -> Augmentation:
+    """Volumes and grey pictures, such as radiographs, have sides, and are never mirrored."""
+    if spacing is None:
+        colour = are_colour_pictures(scans) and channels == 3
+        chosen = for_whole_pictures(colour and not depend_on_direction(scans, classes), colour)
+    else:
+        flat = coarse_axes(spacing)  # thick slices are turned only within their plane
+        degrees = (tilt if {*flat} <= {axis} else 0 for axis, tilt in enumerate(VOLUME_AUGMENTATION.rotation_degrees))
+        chosen = replace(VOLUME_AUGMENTATION, rotation_degrees=tuple(degrees), flat_axes=flat)
+    if depend_on_brightness(scans, classes, channels):
+        return replace(chosen, colour_probability=0.0, brightness_probability=0.0)
+    return chosen
+
+
+def _choose_network(brief: Brief, recipe: Recipe, budget: Budget) -> Network:
+    name, outputs = brief.settings.architecture or "resnet", {"out_channels": len(recipe.classes)}
+    if brief.base:
+        same = brief.base.recipe["classes"] == list(recipe.classes)
+        return Network(brief.base.network.name, {**brief.base.network.arguments, **({} if same else outputs)})
+    if name not in ARCHITECTURES:
+        raise UserError(f"There is no architecture '{name}' for classification. {suggestion(name, ARCHITECTURES)}")
+    ends = {"spatial_dims": len(recipe.frame), "in_channels": len(recipe.channels), **outputs}
+    if brief.settings.pretrained:
+        return Network(name, {**ends, **encoder_arguments(read_pretrained(brief.settings.pretrained)), "smooth": False})
+    stages = int(clamp(math.log2(max(recipe.frame) / 6), (2, 4)))  # which leaves about three features across
+    return Network(name, {**ends, "blocks": [budget.blocks] * stages, "width": budget.width, "smooth": True})
+
+
+def _choose_training(brief: Brief, budget: Budget) -> Training:
+    steps = clamp(len(brief.train) * budget.passes / budget.batch, budget.steps)
+    # A case is validated alone, which on a GPU takes a good part of the time of a whole batch.
+    validation_samples = len(brief.validation) * (1 if brief.device == "cpu" else budget.batch / 4)
+    return brief.training(budget.batch, steps * budget.batch, validation_samples, budget.learning_rate, WEIGHT_DECAY)

@@ -1,0 +1,82 @@
+"""From a scan to what the network sees: normalized, and fitted whole into the frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from monai.transforms import Transform
+
+from tachyvox.data.entries import Entry, Item
+from tachyvox.data.stamps import require_unchanged
+from tachyvox.data.store import Store
+from tachyvox.errors import UserError
+from tachyvox.metrics.classification import membership
+from tachyvox.scans.normalization import Channel, normalized, with_channels
+from tachyvox.scans.pictures import PREVIEW_SIDE, fitted
+from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.scans.resampling import resize
+from tachyvox.tasks.classification.findings import spread_axes
+from tachyvox.tasks.classification.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Preparation(Transform):
+    classes: tuple[str, ...]
+    frame: tuple[int, ...]
+    spacing_mm: tuple[float, ...] | None
+    channels: tuple[Channel, ...]
+    long_side: int
+    store: Store | None = field(default=None, repr=False)
+    revision: int = 1  # raise it with any change to an entry's content
+
+    @staticmethod
+    def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
+        return Preparation(recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, store)
+
+    def __call__(self, item: Item) -> Entry:
+        """A training case: its `image`, and a `target` that marks its classes."""
+        survey_suffices = self.long_side == PREVIEW_SIDE or len(self.frame) == 3
+        decoded = self.store.load("decoded", item.findings.fingerprint) if self.store and survey_suffices else None
+        if not decoded:
+            require_unchanged(item.case, item.findings.stamp)
+        scan = Scan.from_entry(decoded) if decoded else read_scan(item.case, self.long_side)
+        target = membership([item.case.classes], self.classes)[0].astype(np.float32)
+        return Entry({"image": self.image(scan, item.case.name), "target": target})
+
+    def image(self, scan: Scan, name: str) -> np.ndarray:
+        """(channels, *frame), in half precision."""
+        self.require_fit(name, scan.shape, len(scan.image), scan.picture)
+        voxels = with_channels(scan.image, len(self.channels)).astype(scan.image.dtype, copy=False)
+        axes = spread_axes(scan.shape)
+        extent = np.multiply(scan.shape, scan.spacing_mm)[axes]
+        shape = np.ones(3, int)
+        shape[axes] = self._shape(extent)
+        image = np.empty((len(voxels), *self.frame), np.float16)
+        for index, channel in enumerate(self.channels):
+            values = resize(normalized(voxels[index], channel), shape.tolist(), ()).reshape(shape[axes])
+            if np.abs(values).max() > np.finfo(image.dtype).max:
+                raise UserError(f"The intensities of {name} are far beyond those that the plan normalizes.")
+            image[index] = _framed(values, self.frame)
+        return image
+
+    def require_fit(self, name: str, shape: Sequence[int], channels: int, picture: bool) -> None:
+        if len(spread_axes(shape)) != len(self.frame):
+            kinds = ("a volume", "2D images") if len(self.frame) == 2 else ("a 2D image", "volumes")
+            raise UserError(f"{name} is {kinds[0]}, but the model is for {kinds[1]}.")
+        expected = len(self.channels)
+        if channels != expected and not (picture and {channels, expected} == {1, 3}):
+            raise UserError(f"{name} has {channels} channel(s), but the model takes {expected}.")
+
+    def _shape(self, extent: np.ndarray) -> tuple[int, ...]:
+        """Volumes share one spacing where they can, since the size of an organ may be what tells the class."""
+        if self.spacing_mm is None:
+            return fitted(extent.tolist(), self.frame)
+        voxels = extent / self.spacing_mm
+        return fitted(voxels.tolist(), np.minimum(voxels, self.frame).tolist())
+
+
+def _framed(values: np.ndarray, frame: Sequence[int]) -> np.ndarray:
+    """In the middle, with the usual value of its border around it, so that no false edge appears."""
+    border = np.concatenate([values.take([0, -1], axis).ravel() for axis in range(values.ndim)])
+    spare = np.subtract(frame, values.shape)
+    return np.pad(values, np.transpose([spare // 2, spare - spare // 2]), constant_values=np.median(border))

@@ -1,0 +1,154 @@
+"""Classification, as the workflows see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from monai.inferers import SimpleInferer
+from torch import nn
+
+from tachyvox.augment.apply import augment
+from tachyvox.case import Case, Declared, Query
+from tachyvox.data.entries import Item
+from tachyvox.data.loading import Cut
+from tachyvox.data.sampling import Weigh
+from tachyvox.data.store import Store
+from tachyvox.engine.procedure import Procedure
+from tachyvox.errors import UserError
+from tachyvox.plan import Plan
+from tachyvox.planning.brief import Brief
+from tachyvox.planning.survey import Surveyor
+from tachyvox.records import convert
+from tachyvox.settings import Settings
+from tachyvox.tasks.classification import planner
+from tachyvox.tasks.classification.classifier import Classifier, Decision, mirrored_axes
+from tachyvox.tasks.classification.evaluation import ModelScoring, TableScoring, require_classes
+from tachyvox.tasks.classification.findings import ClassFindings, ClassSurveyor, spread_axes
+from tachyvox.tasks.classification.outputs import TableInference
+from tachyvox.tasks.classification.preparation import Preparation
+from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.samples import ClassificationLoss, Sampler, weigh_by_class
+from tachyvox.tasks.classification.validation import KEY_SCORE, Validation
+from tachyvox.tasks.protocol import Assignment, Task
+
+
+class Classification(Task):
+    key_score = KEY_SCORE
+    architectures = planner.ARCHITECTURES
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
+
+    @classmethod
+    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
+        return ClassSurveyor(store)
+
+    @classmethod
+    def make_plan(cls, brief: Brief) -> Plan:
+        _require_one_kind({**brief.train, **brief.validation}, brief.base)
+        return planner.make_plan(brief)
+
+    def check(self, brief: Brief) -> None:
+        recipe, findings, preparation = self.recipe, {**brief.train, **brief.validation}, Preparation.of(self.recipe)
+        for name, found in findings.items():
+            preparation.require_fit(name, found.shape, found.channels, found.picture)
+        Decision(recipe.classes, recipe.multi_label, brief.settings.threshold)
+        self._check_settings(brief.settings)
+        self._check_network()
+
+    def describe(self) -> list[str]:
+        recipe, start = self.recipe, self.plan.training.pretrained
+        spacing = f", at {'×'.join(f'{step:.3g}' for step in recipe.spacing_mm)} mm" if recipe.spacing_mm else ""
+        return [
+            f"{len(recipe.frame)}D; each image is fitted whole into {'×'.join(map(str, recipe.frame))}{spacing}",
+            "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
+            f"{'any number' if recipe.multi_label else 'one'} of the classes: {', '.join(recipe.classes)}",
+            f"mirrored axes: {', '.join(map(str, mirrored_axes(recipe))) or 'none'}",
+            *([f"the encoder starts from {start}"] if start else []),
+        ]
+
+    def classes(self) -> Any:
+        return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
+
+    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
+        recipe = self.recipe
+        require_classes(cases, recipe.classes, recipe.multi_label)
+        nbytes = 2 * len(recipe.channels) * torch.Size(recipe.frame).numel() + 4 * len(recipe.classes)
+        # A table can give a file another class while the survey still remembers the old one.
+        return [Item(case, None, replace(findings[case.name], classes=case.classes), nbytes) for case in cases]
+
+    def preparation(self, store: Store | None) -> Preparation:
+        return Preparation.of(self.recipe, store)
+
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+        return Sampler(self.recipe)
+
+    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
+        return weigh_by_class if balance_by.lower() in ("class", "label") else super().weigh(items, balance_by)
+
+    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        return augment(batch["image"], None, batch["augmentation"], self.recipe.frame)[0], batch["label"]
+
+    def loss(self) -> nn.Module:
+        return ClassificationLoss(self.recipe.multi_label)
+
+    def validation(self, items: Sequence[Item]) -> Procedure:
+        recipe = self.recipe
+        return Validation(
+            recipe, Decision(recipe.classes, recipe.multi_label, self.plan.defaults.get("threshold")), items
+        )
+
+    def query(self, query: Query) -> Query:
+        return replace(super().query(query), channels=len(self.recipe.channels), multi_label=self.recipe.multi_label)
+
+    def inferer(self, settings: Settings | None = None) -> Callable:
+        return SimpleInferer()
+
+    def inference(self, assignment: Assignment) -> Procedure:
+        return TableInference(self._classifier(assignment.settings), assignment)
+
+    def evaluation(self, assignment: Assignment) -> Procedure:
+        return ModelScoring(self._classifier(assignment.settings), assignment)
+
+    @classmethod
+    def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
+        return TableScoring(assignment, cls(plan).recipe if plan else None)
+
+    def _classifier(self, settings: Settings) -> Classifier:
+        return Classifier([member.recipe for member in self.members], settings)
+
+    def _check_settings(self, settings: Settings) -> None:
+        """A plan that was given, or a model to fine-tune, has already settled these."""
+        frame, asked = self.recipe.frame, settings.patch_size
+        if asked and frame not in (asked, asked * len(frame)):
+            raise UserError(f"patch_size is {asked}, but the plan's frame is {frame}. Leave it out, or edit the plan.")
+        for name, planned in {
+            "architecture": self.plan.network.name,
+            "pretrained": self.plan.training.pretrained,
+        }.items():
+            if getattr(settings, name) not in (None, planned):
+                raise UserError(f"The plan's {name} is {planned}. Leave the setting out, or edit the plan.")
+
+    def _check_network(self) -> None:
+        recipe = self.recipe
+        try:
+            with torch.no_grad():
+                output = self.network().eval()(torch.zeros(1, len(recipe.channels), *recipe.frame))
+            found = f"it gives {tuple(output.shape[1:])}" if output.shape[1:] != (len(recipe.classes),) else None
+        except (RuntimeError, ValueError, AssertionError, AttributeError, TypeError) as error:
+            found = str(error).partition("\n")[0]
+        if found is not None:
+            raise UserError(
+                f"The network '{self.plan.network.name}' must take {len(recipe.channels)} channel(s) of "
+                f"{recipe.frame} and give {len(recipe.classes)} logit(s), but: {found}"
+            )
+
+
+def _require_one_kind(findings: Mapping[str, ClassFindings], base: Plan | None) -> None:
+    kinds = {len(spread_axes(found.shape)): name for name, found in findings.items()}
+    if len(kinds) > 1:
+        raise UserError(f"The data mixes 2D images and volumes, such as {kinds[2]} and {kinds[3]}.")
+    if base and (dimensions := len(base.recipe["frame"])) not in kinds:
+        raise UserError(f"The model to fine-tune is {dimensions}D, but the images are not.")
