@@ -17,6 +17,7 @@ from tachyvox.formats.documents import read_json
 logger = logging.getLogger(__name__)
 
 MISSING = "n/a"
+SETS = ("train", "validation", "test")  # the values of the column "set", by which a dataset brings its own split
 Fold = int | Literal["all"]
 
 
@@ -64,6 +65,18 @@ def hold_out(cases: Sequence[Case], selection: Mapping[str, Sequence[str]]) -> t
             raise UserError(listing(heading, sorted(present)))
         subjects.update(case.subject for case in cases if column_value(case, column) in wanted)
     return [c for c in cases if c.subject not in subjects], [c for c in cases if c.subject in subjects]
+
+
+def own_sets(cases: Sequence[Case]) -> dict[str, str]:
+    """Each case's set by the dataset's own column. A subject that is in several moves to the last of them."""
+    stated = defaultdict(set)
+    for case in cases:
+        if case.columns.get("set") in SETS:
+            stated[case.subject].add(case.columns["set"])
+    if mixed := sorted(subject for subject, sets in stated.items() if len(sets) > 1):
+        heading = "The dataset has these subjects in several sets. Each goes wholly to test, or else to validation:"
+        logger.warning(listing(heading, mixed))
+    return {case.name: max(stated[case.subject], key=SETS.index) for case in cases if case.subject in stated}
 
 
 def make_split(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tachyvox.case import Collection, Query
-from tachyvox.data.layouts import bids, decathlon, fastmri, folders, loose
+from tachyvox.data.layouts import bids, decathlon, deephealth, fastmri, folders, isic, loose
 from tachyvox.data.layouts.merging import merge
 from tachyvox.errors import UserError, listing
 
@@ -14,12 +14,14 @@ from tachyvox.errors import UserError, listing
 class Layout(Protocol):
     def recognises(self, root: Path) -> bool: ...
 
-    def read(self, root: Path, query: Query) -> Collection: ...
+    def read(self, root: Path, query: Query) -> Collection | None: ...
 
 
 # The first that recognises a folder reads it. The text tells the user what was looked for.
 LAYOUTS: tuple[tuple[Layout, str], ...] = (
     (decathlon, "imagesTr/ with labelsTr/ (Decathlon or nnU-Net)"),
+    (deephealth, "a YAML file that lists images (DeepHealth)"),
+    (isic, "ISIC's downloads, such as ISIC-2017_Training_Data/ with its GroundTruth"),
     (folders, "images/ with labels/ or masks/"),
     (bids, "sub-*/ with labels under derivatives/ (BIDS)"),
     (fastmri, ".h5 files of k-space (fastMRI)"),
@@ -47,10 +49,8 @@ def _read(root: Path, query: Query) -> Collection:
     try:
         if not root.exists() and not root.is_symlink():
             raise UserError(f"dataset_dir {root} does not exist.")
-        for layout, _ in LAYOUTS:
-            if layout.recognises(root):
-                return layout.read(root, query)
-        if collection := loose.read(root, query):
+        layout = next((layout for layout, _ in LAYOUTS if layout.recognises(root)), loose)
+        if collection := layout.read(root, query):
             return collection
         state = "is empty" if root.is_dir() and not any(root.iterdir()) else "is not a labelled dataset"
     except OSError as error:

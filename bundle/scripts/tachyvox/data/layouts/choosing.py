@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tachyvox.case import Case, Collection, Declared, Query
-from tachyvox.data.layouts.class_columns import read_classes
+from tachyvox.data.layouts.class_columns import CLASS_COLUMN, read_classes
 from tachyvox.data.layouts.classes import Classes
 from tachyvox.data.layouts.pairing import report_left_out
 from tachyvox.data.layouts.sheet import Sheet
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, listing
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +29,18 @@ def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Collec
     """Segmentation where there are masks, unless classification is asked for. None if there are no labels."""
     sheet = labels.sheet
     if labels.with_masks is None or query.task == "classification":
-        classes = (None if sheet.problems else read_classes(sheet, query)) or labels.folder_classes
+        classes = _classes(labels, query)
         if classes is not None:
             return _classification(layout, root, sheet, classes)
-        if sheet.problems:
-            raise sheet.problems[0]
     if labels.with_masks is None:
         return None
     cases = labels.with_masks()
+    if any(case.name not in sheet.index.images for case in cases):  # a case of several files has a name of its own
+        sheet = sheet.about({case.name: case.images[0] for case in cases})
     try:
-        classes = read_classes(sheet, query) or labels.folder_classes
-        origin = classes and classes.origin
-    except UserError:  # they are there, but class_column would have to say where
+        classes = _classes(replace(labels, sheet=sheet), query)
+        origin = classes.origin if classes else ""
+    except UserError:  # it does not matter here which column holds them
         classes, origin = None, sheet.title
     if origin and not query.task:
         note_both_tasks(root, origin)
@@ -48,11 +48,25 @@ def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Collec
 
 
 def note_both_tasks(root: Path, origin: str) -> None:
-    logger.info(
-        "%s has masks, and also classes (%s). task auto takes segmentation; for the classes, add --task classification.",
-        root,
-        origin,
-    )
+    advice = "task auto takes segmentation; for the classes, add --task classification."
+    logger.info("%s has masks, and also classes (%s). %s", root, origin, advice)
+
+
+def _classes(labels: Labels, query: Query) -> Classes | None:
+    """A table's before the folders', unless only the table leaves doubt. Doubtful folders must be asked for."""
+    folders = labels.folder_classes
+    fallback = folders if folders and not folders.is_doubtful and not query.class_column else None
+    try:
+        if labels.sheet.problems:
+            raise labels.sheet.problems[0]
+        listed = read_classes(labels.sheet, query)
+    except UserError:
+        if fallback is None or any(map(CLASS_COLUMN.fullmatch, labels.sheet.columns)):
+            raise
+        listed = None
+    if fallback and (listed is None or listed.is_doubtful):
+        return fallback
+    return listed or (folders if query.task == "classification" else None)
 
 
 def _classification(layout: str, root: Path, sheet: Sheet, classes: Classes) -> Collection:
@@ -77,6 +91,8 @@ def _described(cases: Sequence[Case], sheet: Sheet, classes: Classes | None) -> 
         subjects.update((name, prefix + value) for name, value in sheet.column(column).items())
     if columns:
         logger.info("Cases with the same %s stay on one side of the split.", columns[0])
+        if unknown := [case.name for case in cases if case.name not in subjects]:
+            logger.warning(listing(f"These have no {columns[0]}, so each counts as a subject of its own:", unknown))
     sheet.column("set")  # refuses an image that is in two sets
     described = []
     for case in cases:

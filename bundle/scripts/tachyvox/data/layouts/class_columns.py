@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tachyvox.case import Query
 from tachyvox.data.layouts.classes import Classes, class_names
@@ -25,7 +26,9 @@ def read_classes(sheet: Sheet, query: Query) -> Classes | None:
     if not columns:
         return None
     origin = f"{', '.join(columns)} in {sheet.title}"
-    return _named(sheet, columns[0], origin) if len(columns) == 1 else _flagged(sheet, columns, origin, query)
+    classes = _named(sheet, columns[0], origin) if len(columns) == 1 else _flagged(sheet, columns, origin, query)
+    is_one_hot = len(columns) > 1 and not classes.multi_label
+    return replace(classes, is_doubtful=not (query.class_column or is_one_hot or CLASS_COLUMN.fullmatch(columns[0])))
 
 
 def _chosen(sheet: Sheet, wanted: Sequence[str]) -> list[str]:
@@ -100,9 +103,7 @@ def _flagged(sheet: Sheet, columns: Sequence[str], origin: str, query: Query) ->
     cells = {column: sheet.column(column) for column in columns}
     faults = [f"{name}: {c} is {v}" for c in columns for name, v in cells[c].items() if v.lower() not in FLAGS]
     if faults:
-        raise UserError(
-            listing(f"When class_column names several columns of {sheet.title}, each holds 0 or 1:", faults)
-        )
+        raise UserError(listing(f"The class columns of {sheet.title} are several, so each must hold 0 or 1:", faults))
     flags = {column: {name: FLAGS[value.lower()] for name, value in cells[column].items()} for column in columns}
     # ISIC's UNK is kept for its test set. A blank means 0 only in a table that has no zeros.
     names = tuple(column for column in columns if column != "unk" or any(flags[column].values()))

@@ -12,13 +12,14 @@ from tachyvox.data.layouts.sets import SET_WORDS
 IMAGE_FOLDER = re.compile(r"(images?|imgs?|scans|volumes|inputs?|data|raw)(tr|ts)?", re.IGNORECASE)
 OTHER_FOLDER = re.compile(
     r"(.*[\W_])?(images|imgs|masks?|labels?|segs?|segmentations?|annotations?|gt|groundtruth)"
-    r"|(sub|subj|subject|pat|patient|participant|case|scan|study|series|site|cent(er|re)|fold|batch)[\W_]?\d+|sub-.*",
+    r"|(sub|subj|subject|pat|patient|participant|case|scan|study|series|site|cent(er|re)|fold|batch)[\W_]?\d+"
+    r"|sub-.*|.*part[\W_]?\d+",
     re.IGNORECASE,
 )
 
 
-def read_classes(folder: Path, images: Mapping[str, Source], asked_for: bool) -> Classes | None:
-    """Unless classification is `asked_for`, folders that look like patients or like half a segmentation do not count."""
+def read_classes(folder: Path, images: Mapping[str, Source], doubtful: bool) -> Classes | None:
+    """Folders that look like patients, or like half a segmentation dataset, are doubtful whatever the caller thinks."""
     of, sets = {}, {}
     for name, source in images.items():
         folders = list((source.series or (source.path,))[0].parent.relative_to(folder).parts)
@@ -29,9 +30,8 @@ def read_classes(folder: Path, images: Mapping[str, Source], asked_for: bool) ->
     names = class_names(of.values())
     # Images outside the class folders are expected of a test set, and of little else.
     strays = sum(name not in of and sets.get(name) != "test" for name in images)
-    if not of or (not asked_for and (strays >= len(of) or not _look_like_classes(names, of))):
-        return None
-    return Classes(f"the folders in {folder}", of, names, sets=sets)
+    doubtful = doubtful or strays >= len(of) or not _look_like_classes(names, of)
+    return Classes(f"the folders in {folder}", of, names, sets=sets, is_doubtful=doubtful) if of else None
 
 
 def _look_like_classes(names: tuple[str, ...], of: Mapping[str, tuple[str, ...]]) -> bool:

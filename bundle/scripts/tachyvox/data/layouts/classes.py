@@ -15,6 +15,7 @@ class Classes:
     multi_label: bool = False
     columns: tuple[str, ...] = ()  # those of a table that they were read from
     sets: Mapping[str, str] = field(default_factory=dict)  # by case name, where the same place states these too
+    is_doubtful: bool = False  # nothing but the lack of anything better says that these are the classes
 
     def described(self, case: Case) -> Case:
         """The case with its classes as a column, by which it can be split, drawn and grouped."""

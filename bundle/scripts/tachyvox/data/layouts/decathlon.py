@@ -9,6 +9,7 @@ from pathlib import Path
 from tachyvox.case import Case, Collection, Query, Source
 from tachyvox.data.layouts.channels import unlabelled_cases
 from tachyvox.data.layouts.dataset_json import FILE_NAME, Description, Entry, read_description
+from tachyvox.data.layouts.file_index import only_image
 from tachyvox.data.layouts.folders import subfolder
 from tachyvox.data.layouts.pairing import pair, report_left_out
 from tachyvox.errors import UserError, listing
@@ -92,9 +93,4 @@ def _name(root: Path, entry: Entry) -> str:
 
 
 def _source(path: Path) -> Source:
-    if not path.is_dir():
-        return Source(path)
-    found = list(find_images(path).values())
-    if len(found) != 1:
-        raise UserError(f"{FILE_NAME} lists {path} as one image, but it holds {len(found)}.")
-    return found[0]
+    return only_image(path) if path.is_dir() else Source(path)

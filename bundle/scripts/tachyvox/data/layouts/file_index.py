@@ -14,13 +14,11 @@ from tachyvox.formats.listing import find_images
 def normal_path(folder: Path, text: str = "") -> str:
     """Absolute, with links left as they are. Lists are often written on Windows."""
     path = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 - Path raises for a name such as ~a.png
-    return os.path.abspath(f"{folder}/{path}" if not os.path.isabs(path) else path)  # noqa: PTH100, PTH117
+    return os.path.abspath(os.path.join(folder, path))  # noqa: PTH100, PTH118
 
 
-def listed_source(path: Path) -> Source | None:
-    """The one image that a listed file or folder is; None if it is absent."""
-    if not os.path.lexists(path):
-        return None
+def only_image(path: Path) -> Source:
+    """The one image that a listed file or folder is."""
     found = list(find_images(path).values())
     if len(found) != 1:
         raise UserError(f"{path} is listed as one image, but it holds {len(found)}.")
@@ -58,14 +56,20 @@ class FileIndex:
         return bool(self.known(text) or (is_path and os.path.lexists(normal_path(self.folder, text))))
 
     def find(self, text: str) -> list[str]:
-        """As `known`, but a path that exists comes before a namesake, and becomes a known image."""
+        """As `known`, but a path that exists comes before a namesake."""
+        known = self.known(text)
+        name = self.at(text) if image_extension(text) or (text.strip("./") and not known) else None
+        return [name] if name else known
+
+    def at(self, text: str) -> str | None:
+        """The name of the image at exactly this path, which becomes known. None if nothing is there."""
         path = normal_path(self.folder, text)
-        is_file = text and path not in self._by_path and os.path.lexists(path) and image_extension(path)
-        if is_file or (not self.known(text) and text and Path(path).is_dir()):
-            source = listed_source(Path(path))
-            assert source is not None
+        if len(self._by_path.get(path, ())) != 1:
+            if not os.path.lexists(path):
+                return None
+            source = only_image(Path(path))
             self._by_path[path] = self._by_path.get(normal_path(source.path)) or [self._add(path, source)]
-        return self.known(text)
+        return self._by_path[path][0]
 
     def _add(self, path: str, source: Source) -> str:
         """A name never leads upwards: a file from elsewhere keeps as few of its folders as tell it apart."""

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from tachyvox.case import Collection, Query, Source
-from tachyvox.data.layouts import class_folders
+from tachyvox.data.layouts import class_folders, loose
 from tachyvox.data.layouts.channels import input_cases
 from tachyvox.data.layouts.choosing import Labels, choose_task
 from tachyvox.data.layouts.dataset_json import read_description
@@ -35,20 +35,23 @@ def recognises(root: Path) -> bool:
     return not any(path.is_dir() or image_stem(path) for path in others)
 
 
-def read(root: Path, query: Query) -> Collection:
+def read(root: Path, query: Query) -> Collection | None:
     declared = read_description(root).declared
     folder = subfolder(root, "images") or root / "images"
     images, beside = separate(find_images(folder))
     if not images:
         raise UserError(f"{folder} holds no images.")
+    sheet = Sheet(tables_in(root), FileIndex(root, images))
+    if sheet.mask_column:  # the table pairs them, whatever their names
+        return loose.read(root, query)
     if not query.labelled:
-        cases = input_cases(images, query, len(declared.channels))
+        cases = input_cases(sheet.index.images, query, len(declared.channels))
         return Collection("folders", "segmentation", (root,), tuple(cases), declared)
     masks = _masks(root) or beside
     labels = Labels(
-        Sheet(tables_in(root), FileIndex(root, images)),
+        sheet,
         partial(pair, root, images, masks, len(declared.channels)) if masks else None,
-        class_folders.read_classes(folder, images, asked_for=True) if query.task == "classification" else None,
+        class_folders.read_classes(folder, images, doubtful=True),
         declared,
     )
     if collection := choose_task("folders", root, query, labels):

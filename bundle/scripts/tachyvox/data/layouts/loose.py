@@ -33,18 +33,17 @@ def read(root: Path, query: Query) -> Collection | None:
     sheet = Sheet([root] if is_table(root) else tables_in(root) if root.is_dir() else [], FileIndex(folder, inputs))
     listed = listed_masks(sheet, others)
     if is_table(root):
-        _require_rows(root, sheet)
+        sheet.keep_listed()
     if not query.labelled:
         return _unlabelled(root, query, sheet, others)
     if sheet.mask_column:
         return choose_task("table", root, query, Labels(sheet, partial(with_listed_masks, root, sheet, listed)))
     labels = Labels(sheet)
     if root.is_dir():
-        half_made = not masks and any(map(in_mask_folder, others))
-        asked_for = query.task == "classification"
-        classes = class_folders.read_classes(top, inputs, asked_for) if asked_for or not half_made else None
+        classes = class_folders.read_classes(top, inputs, doubtful=any(map(in_mask_folder, others)))
         labels = Labels(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
-    layout = "table" if sheet.tables else "class folders" if labels.folder_classes else "images with masks"
+    is_segmented = labels.with_masks and query.task != "classification"
+    layout = "images with masks" if is_segmented else "table" if sheet.tables else "class folders"
     collection = choose_task(layout, root, query, labels)
     if collection is None and sheet.tables:
         raise UserError(
@@ -63,15 +62,6 @@ def _without_derivatives(root: Path, found: Images) -> Images:
 
 def _below_images(images: Images) -> Images:
     return {name.removeprefix("images/"): source for name, source in images.items()}
-
-
-def _require_rows(table: Path, sheet: Sheet) -> None:
-    """Keeps only the images that the table lists."""
-    if sheet.problems:
-        raise sheet.problems[0]
-    if not sheet.rows:
-        raise UserError(f"No column of {table} names an image in or below its folder, or gives the path of one.")
-    sheet.index.images = {name: source for name, source in sheet.index.images.items() if name in sheet.rows}
 
 
 def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Collection:

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from tachyvox.case import Source
 from tachyvox.data.layouts.file_index import FileIndex
 from tachyvox.data.layouts.masks import MASK_WORD
 from tachyvox.data.layouts.sets import SET_WORDS, set_in
@@ -14,9 +15,7 @@ from tachyvox.formats.images import image_extension
 from tachyvox.formats.tables import read_rows
 
 EXTENSIONS = (".csv", ".tsv")
-RESULTS = re.compile(
-    r"predictions|metrics|history|.*submission.*", re.IGNORECASE
-)  # they list images, but not the truth
+RESULTS = re.compile(r"predictions|metrics|history|.*submission.*", re.IGNORECASE)  # they hold guesses, not the truth
 BLANKS = frozenset({"", "n/a", "#n/a", "nan", "null", "?"})
 FILE_COLUMN = re.compile(r"image|img|file|path|scan")
 MASK_COLUMN = re.compile(rf"(^|[\W_])({MASK_WORD})s?($|[\W_]|path|file)")
@@ -47,7 +46,8 @@ class Sheet:
         self.mask_column: str | None = None
         self.absent: list[str] = []  # a line for each row whose image was not found
         self.problems: list[UserError] = []  # of tables that cannot be used, and that may not be needed
-        for path in tables:
+        self._given = list(tables)
+        for path in self._given:
             try:
                 self._add(path)
             except UserError as error:
@@ -56,6 +56,18 @@ class Sheet:
     @property
     def title(self) -> str:
         return " and ".join(map(str, self.tables))
+
+    def about(self, images: Mapping[str, Source]) -> "Sheet":
+        """The same tables, read for other images."""
+        return Sheet(self._given, FileIndex(self.index.folder, images))
+
+    def keep_listed(self) -> None:
+        """For a table that is the dataset: forgets the images that it does not list."""
+        if self.problems:
+            raise self.problems[0]
+        if not self.rows:
+            raise UserError(f"No column of {self._given[0]} names an image in or below its folder, or the path of one.")
+        self.index.images = {name: source for name, source in self.index.images.items() if name in self.rows}
 
     def column(self, column: str) -> dict[str, str]:
         """The value of each case that has one. Rows that disagree are refused."""
@@ -83,9 +95,7 @@ class Sheet:
         rows = _with_sets(path, rows)
         found = [(self.index.find(row[file_column]), row) for row in rows]
         if several := [f"{row[file_column]}: {', '.join(names[:3])}" for names, row in found if len(names) > 1]:
-            raise UserError(
-                listing(f"In {path}, these fit several images. Give each its folder or extension:", several)
-            )
+            raise UserError(listing(f"In {path}, these fit several images. Give their full paths:", several))
         for names, row in found:
             if names:
                 cells = ((column, cell) for column, cell in row.items() if column != file_column)
