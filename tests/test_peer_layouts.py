@@ -87,11 +87,18 @@ def test_deephealth_classes(tmp_path, caplog):
         )
         assert [(c.name, c.subject, len(c.images), c.classes, c.columns) for c in found.cases] == [
             ("a", "p1", 1, ("y",), {"patient": "p1", "age": "30", "set": "train", "class": "y"}),
-            ("b", "p2", 2, ("x", "9"), {"patient": "p2", "age": "41", "set": "validation", "class": "x+9"}),
+            ("b", "p2", 2, ("9", "x"), {"patient": "p2", "age": "41", "set": "validation", "class": "9+x"}),
             ("c", "c", 1, (), {"set": "test", "class": "none"}),
         ]
         assert list(column(root, query=PREDICTING)) == ["a", "b", "c", "d"]
     assert "d.png: no label" in caplog.text and "gone.png: listed, but absent" in caplog.text
+
+
+@pytest.mark.parametrize(("labels", "expected"), [("012", "123"), ("123", "123")])
+def test_deephealth_numbers_are_indices_where_they_can_be(tmp_path, labels, expected):
+    entries = ", ".join(f"{{location: {name}.png, label: {label}}}" for name, label in zip("abc", labels, strict=True))
+    make(tmp_path, "a b c", set_yml=f"classes: [1, 2, 3] / images: [{entries}]")
+    assert "".join(column(tmp_path).values()) == expected
 
 
 def test_deephealth_masks_and_names_that_stay_below_the_output(tmp_path):

@@ -1,13 +1,16 @@
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tachyvox.case import Case
+from tachyvox.case import Case, Collection, Declared
 from tachyvox.data.split import Split, column_value, hold_out, make_split, read_split, require_column
 from tachyvox.errors import UserError
+from tachyvox.settings import Settings
+from tachyvox.workflows.splitting import choose_split
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 session_counts = st.lists(st.integers(1, 4), min_size=2, max_size=25)
@@ -134,3 +137,55 @@ def test_reads_its_own_and_nnunets_splits(saved, caplog):
 def test_bad_split_files_are_refused(saved, content, message):
     with pytest.raises(UserError, match=message):
         read_split(saved(content), study([2, 1]), 1)
+
+
+def classified(rows):
+    """A row is (subject, class, set)."""
+    cases = tuple(
+        Case(f"s{subject}/v{n}", f"s{subject}", (), columns={"class": str(name), "set": own}, classes=(str(name),))
+        for n, (subject, name, own) in enumerate(rows)
+    )
+    classes = tuple(sorted({case.classes[0] for case in cases}))
+    return Collection("table", "classification", (Path("absent"),), cases, Declared(classes=classes))
+
+
+def chosen(collection, **given):
+    return choose_split(collection, collection.cases, [], [], Settings(**given))
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.sampled_from(["train", "validation", "test"]))))
+def test_a_datasets_own_sets_leak_no_subject_and_cover_each_case_once(rows):
+    collection = classified([(10, 0, "train"), (11, 1, "train"), *rows])
+    split = chosen(collection)
+    sides = [split.train, split.validation, split.test]
+    assert sorted(sum(sides, ())) == sorted(case.name for case in collection.cases)
+    assert sum(len(subjects(side)) for side in sides) == len({case.subject for case in collection.cases})
+    assert subjects(split.test) == {f"s{subject}" for subject, _, own in rows if own == "test"}
+
+
+@quick
+@given(st.lists(st.integers(1, 9), min_size=3, max_size=8), st.integers(0, 2), st.integers(0, 99))
+def test_each_fold_gets_its_share_of_every_class(sizes, fold, seed):
+    names = [name for name, size in enumerate(sizes) for _ in range(size)]
+    collection = classified([(subject, name, "") for subject, name in enumerate(names)])
+    validation = chosen(collection, folds=3, fold=fold, seed=seed).validation
+    counts = Counter(case.classes[0] for case in collection.cases if case.name in validation)
+    assert all(abs(counts[str(name)] - size / 3) < 1 for name, size in enumerate(sizes))
+
+
+@pytest.mark.parametrize("fold", range(3))
+def test_a_patient_counts_for_their_rarest_class(fold):
+    rows = [(subject, "common", "") for subject in range(12)] * 2 + [(subject, "rare", "") for subject in range(3)]
+    assert len(subjects(chosen(classified(rows), folds=3, fold=fold).validation) & {"s0", "s1", "s2"}) == 1
+
+
+def test_rare_classes_are_noted(caplog):
+    sets = {"a": ["train", "train", "validation"], "b": ["train"], "c": ["validation"], "d": ["train", "validation"]}
+    chosen(classified([(f"{name}{n}", name, own) for name in sets for n, own in enumerate(sets[name])]), folds=3)
+    assert [record.getMessage() for record in caplog.records] == [
+        "The class 'b' has 1 subject(s) and no validation case, so it is not scored.",
+        "The class 'c' has no training case, so the model cannot learn it.",
+    ]
+    chosen(classified([(n, "a" if n > 1 else "b", "") for n in range(8)]), folds=3)
+    assert "The class 'b' has only 2 subjects, too few for 3 folds." in caplog.text

@@ -42,6 +42,10 @@ def plain_value(value: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", value.strip())
 
 
+def is_number(value: str) -> bool:
+    return _number(value) != math.inf
+
+
 def value_order(value: str) -> tuple[float, str]:
     """A sort key: numbers by their value, then text."""
     return _number(value), value
@@ -160,9 +164,15 @@ def _inseparable(cases: Sequence[Case], twins: Iterable[Sequence[str]]) -> list[
 
 def _stratified(groups: list[list[Case]], column: str, folds: int, seed: int) -> list[list[Case]]:
     """Orders shuffled groups so that dealing them out in turn spreads the column evenly over the folds."""
-    values = [Counter(sorted(column_value(c, column) for c in group)).most_common(1)[0][0] for group in groups]
+    is_class = column.lower() == "class"
+    found = [Counter(sorted(column_value(case, column) for case in group)) for group in groups]
+    if is_class:  # a patient counts for their rarest class, which is the one that a fold might lack
+        spread = Counter(value for counts in found for value in counts)
+        values = [min(counts, key=spread.__getitem__) for counts in found]
+    else:
+        values = [counts.most_common(1)[0][0] for counts in found]
     order = sorted(range(len(groups)), key=lambda i: value_order(values[i]))
-    if len({_number(value) for value in values} - {math.inf}) > folds:
+    if not is_class and len({_number(value) for value in values} - {math.inf}) > folds:
         # A continuous column: each round of neighbours in rank is shuffled, or fold 0 would always get the lowest.
         ranks = sorted(range(len(order)), key=lambda rank: (rank // folds, _lot(seed, rank)))
         order = [order[rank] for rank in ranks]

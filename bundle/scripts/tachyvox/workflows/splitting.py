@@ -35,7 +35,8 @@ def choose_split(
     trained, scored = set(train), {*validation, *split.test}
     if leaks := [" = ".join(names) for names in twins if trained & set(names) and scored & set(names)]:
         logger.warning(listing("These images are both trained on and scored, which flatters the scores:", leaks))
-    _note_rare_classes(collection, split, settings)
+    is_fold = file is None and not any(case.columns.get("set") == "validation" for case in cases)
+    _note_rare_classes(collection, split, settings.folds if is_fold else 0)
     return split
 
 
@@ -58,7 +59,7 @@ def _own_or_new(cases: Sequence[Case], twins: list[list[str]], stratify_by: str 
     return replace(make_split(rest, settings.folds, settings.fold, settings.seed, stratify_by, twins), test=test)
 
 
-def _note_rare_classes(collection: Collection, split: Split, settings: Settings) -> None:
+def _note_rare_classes(collection: Collection, split: Split, folds: int) -> None:
     by_name = {case.name: case for case in collection.cases}
     trained, validated = (
         {c for name in names for c in by_name[name].classes} for names in (split.train, split.validation)
@@ -73,8 +74,8 @@ def _note_rare_classes(collection: Collection, split: Split, settings: Settings)
             logger.warning("The class '%s' has no training case, so the model cannot learn it.", name)
         elif split.validation and name not in validated:
             logger.warning("The class '%s' has %d subject(s) and no validation case, so it is not scored.", name, count)
-        elif split.validation and count < settings.folds:
-            logger.warning("The class '%s' has only %d subjects, too few for %d folds.", name, count, settings.folds)
+        elif split.validation and count < folds:
+            logger.warning("The class '%s' has only %d subjects, too few for %d folds.", name, count, folds)
 
 
 def spread(names: Sequence[str], count: int | None) -> Sequence[str]:

@@ -14,7 +14,8 @@ from tachyvox.errors import UserError, listing
 class Layout(Protocol):
     def recognises(self, root: Path) -> bool: ...
 
-    def read(self, root: Path, query: Query) -> Collection | None: ...
+    def read(self, root: Path, query: Query) -> Collection | None:
+        """None if labels are asked for and it finds none."""
 
 
 # The first that recognises a folder reads it. The text tells the user what was looked for.
@@ -25,12 +26,7 @@ LAYOUTS: tuple[tuple[Layout, str], ...] = (
     (folders, "images/ with labels/ or masks/"),
     (bids, "sub-*/ with labels under derivatives/ (BIDS)"),
     (fastmri, ".h5 files of k-space (fastMRI)"),
-)
-# What `loose` looks for in any other folder.
-LOOSE = (
-    "masks beside their images, such as NAME_mask.png",
-    "a CSV or TSV table of files with their classes or masks",
-    "a folder per class (where their names leave doubt, add --task classification)",
+    (loose, "masks beside their images, a CSV of files and classes, or a folder per class (try --task classification)"),
 )
 
 
@@ -49,10 +45,10 @@ def _read(root: Path, query: Query) -> Collection:
     try:
         if not root.exists() and not root.is_symlink():
             raise UserError(f"dataset_dir {root} does not exist.")
-        layout = next((layout for layout, _ in LAYOUTS if layout.recognises(root)), loose)
+        layout = next(layout for layout, _ in LAYOUTS if layout.recognises(root))
         if collection := layout.read(root, query):
             return collection
         state = "is empty" if root.is_dir() and not any(root.iterdir()) else "is not a labelled dataset"
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or root}: {error.strerror or error}.") from error
-    raise UserError(listing(f"dataset_dir {root} {state}. Looked for:", [*(text for _, text in LAYOUTS), *LOOSE]))
+    raise UserError(listing(f"dataset_dir {root} {state}. Looked for:", (text for _, text in LAYOUTS)))

@@ -55,13 +55,13 @@ def note_both_tasks(root: Path, origin: str) -> None:
 def _classes(labels: Labels, query: Query) -> Classes | None:
     """A table's before the folders', unless only the table leaves doubt. Doubtful folders must be asked for."""
     folders = labels.folder_classes
-    fallback = folders if folders and not folders.is_doubtful and not query.class_column else None
+    fallback = folders if folders and not folders.is_doubtful else None
     try:
         if labels.sheet.problems:
             raise labels.sheet.problems[0]
         listed = read_classes(labels.sheet, query)
     except UserError:
-        if fallback is None or any(map(CLASS_COLUMN.fullmatch, labels.sheet.columns)):
+        if fallback is None or query.class_column or any(map(CLASS_COLUMN.fullmatch, labels.sheet.columns)):
             raise
         listed = None
     if fallback and (listed is None or listed.is_doubtful):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tachyvox.case import Query
 from tachyvox.data.layouts.classes import Classes, class_names
 from tachyvox.data.layouts.sheet import SET_COLUMNS, Sheet
-from tachyvox.data.split import plain_value
+from tachyvox.data.split import is_number, plain_value
 from tachyvox.errors import UserError, listing, suggestion
 
 CLASS_COLUMN = re.compile(r"(class(es)?|labels?|finding labels?|diagnos[ie]s|dx|category|target)([\W_]?names?)?")
@@ -16,12 +16,14 @@ NOT_CLASSES = re.compile(
     r"(.*[\W_])?(id|uid|index|weight|width|height|age|sex|gender|male|female|site|cent(er|re)|hospital|scanner|date"
     r"|fold|notes?|comments?)|(age|anatom)[\W_].*|unnamed.*"
 )
-FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+FLAGS: dict[float | str, bool] = {0: False, 1: True, "false": False, "true": True, "no": False, "yes": True}
 FRACTION = re.compile(r"-?\d*[.]\d+")
 
 
 def read_classes(sheet: Sheet, query: Query) -> Classes | None:
     """None if the sheet has no column that could hold classes."""
+    if not sheet.tables:
+        return None
     columns = _chosen(sheet, query.class_column) if query.class_column else _guessed(sheet)
     if not columns:
         return None
@@ -33,8 +35,6 @@ def read_classes(sheet: Sheet, query: Query) -> Classes | None:
 
 def _chosen(sheet: Sheet, wanted: Sequence[str]) -> list[str]:
     columns = list(dict.fromkeys(column.strip().lower() for column in wanted))
-    if not sheet.tables:
-        raise UserError(f"class_column is set, but {sheet.index.folder} has no table that lists its images.")
     for column in columns:
         if column not in sheet.columns:
             raise UserError(
@@ -48,8 +48,10 @@ def _guessed(sheet: Sheet) -> list[str]:
     candidates = [column for column in columns if CLASS_COLUMN.fullmatch(column)]
     if not candidates:
         subjects = sheet.subject_columns()
-        candidates = [c for c in columns if c not in subjects and _could_hold_classes(c, sheet.values(c))]
-        flags = [column for column in candidates if all(value.lower() in FLAGS for value in sheet.values(column))]
+        columns = [column for column in columns if column not in subjects and not NOT_CLASSES.fullmatch(column)]
+        # A column with a few faulty cells is one of them all the same, so that those cells are refused.
+        flags = [c for c in columns if 2 * sum(_flag(v) is not None for v in sheet.values(c)) > len(sheet.values(c))]
+        candidates = [column for column in columns if column in flags or _could_be_classes(sheet.values(column))]
         if len(flags) > 1 and (flags == candidates or _most_flags_in_a_row(sheet, flags) == 1):
             return flags
     if len(candidates) > 1:
@@ -60,14 +62,17 @@ def _guessed(sheet: Sheet) -> list[str]:
     return candidates
 
 
-def _could_hold_classes(column: str, values: Sequence[str]) -> bool:
-    """Not if it is known to hold something else, holds measurements, or never repeats a value."""
-    repeats = len(set(values)) < len(values) or len(values) <= 2
-    return repeats and not NOT_CLASSES.fullmatch(column) and not any(map(FRACTION.fullmatch, values))
+def _could_be_classes(values: Sequence[str]) -> bool:
+    """Measurements cannot, and neither can values that never repeat."""
+    return (len(set(values)) < len(values) or len(values) <= 2) and not any(map(FRACTION.fullmatch, values))
+
+
+def _flag(cell: str) -> bool | None:
+    return FLAGS.get(float(cell) if is_number(cell) else cell.lower())
 
 
 def _most_flags_in_a_row(sheet: Sheet, columns: Sequence[str]) -> int:
-    counts = Counter(name for c in columns for name, value in sheet.column(c).items() if FLAGS[value.lower()])
+    counts = Counter(name for c in columns for name, value in sheet.column(c).items() if _flag(value))
     return max(counts.values(), default=0)
 
 
@@ -101,10 +106,10 @@ def _commas_separate(cells: set[str]) -> bool:
 
 def _flagged(sheet: Sheet, columns: Sequence[str], origin: str, query: Query) -> Classes:
     cells = {column: sheet.column(column) for column in columns}
-    faults = [f"{name}: {c} is {v}" for c in columns for name, v in cells[c].items() if v.lower() not in FLAGS]
+    faults = [f"{name}: {c} is {v}" for c in columns for name, v in cells[c].items() if _flag(v) is None]
     if faults:
-        raise UserError(listing(f"The class columns of {sheet.title} are several, so each must hold 0 or 1:", faults))
-    flags = {column: {name: FLAGS[value.lower()] for name, value in cells[column].items()} for column in columns}
+        raise UserError(listing(f"In {sheet.title}, these must be 0 or 1, or class_column must name others:", faults))
+    flags = {column: {name: _flag(value) for name, value in cells[column].items()} for column in columns}
     # ISIC's UNK is kept for its test set. A blank means 0 only in a table that has no zeros.
     names = tuple(column for column in columns if column != "unk" or any(flags[column].values()))
     is_stated = any if all(all(values.values()) for values in flags.values()) else all

@@ -21,7 +21,7 @@ from tachyvox.formats.text import read_text
 logger = logging.getLogger(__name__)
 
 EXTENSIONS = (".yml", ".yaml")
-LISTS_IMAGES = re.compile(r"""(^|[{,])\s{0,8}["']?images["']? *:(\s|#.*\n)*+[-\[]""", re.MULTILINE)
+LISTS_IMAGES = re.compile(r"""(^\{?images|["']images["']) *:(\s|#.*\n)*[-\[]""", re.MULTILINE)
 
 
 def recognises(root: Path) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tachyvox.data.layouts.classes import class_names
 from tachyvox.data.layouts.sets import SET_WORDS
 from tachyvox.data.split import plain_value
 from tachyvox.errors import UserError, suggestion
@@ -12,6 +13,8 @@ from tachyvox.formats.documents import read_yaml
 from tachyvox.formats.images import image_extension
 
 KEYS = ("location", "label", "values")
+
+Lookup = dict[str, str]  # a name, or its index -> the name
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,10 @@ def read_samples(path: Path) -> tuple[list[Sample], tuple[str, ...]]:
         if repeated := [name for name, count in Counter(classes).items() if count > 1]:
             raise ValueError(f"the class '{repeated[0]}' is declared twice")
         sets = _sets(content.get("split") or {}, len(content["images"]))
-        return [_sample(n, entry, classes, features, sets[n]) for n, entry in enumerate(content["images"])], classes
+        entries = [entry if isinstance(entry, dict) else {"location": entry} for entry in content["images"]]
+        class_of = _class_lookup(classes, {label for entry in entries for label in _texts(entry.get("label"))})
+        feature_of = _lookup(features)
+        return [_sample(n, entry, class_of, feature_of, sets[n]) for n, entry in enumerate(entries)], classes
     except ValueError as error:
         raise UserError(f"{path}: {error}.") from error
 
@@ -62,10 +68,18 @@ def _sets(split: Any, count: int) -> list[tuple[str, ...]]:
     return sets
 
 
-def _sample(
-    number: int, entry: Any, classes: tuple[str, ...], features: tuple[str, ...], sets: tuple[str, ...]
-) -> Sample:
-    fields = entry if isinstance(entry, dict) else {"location": entry}
+def _lookup(names: tuple[str, ...]) -> Lookup:
+    """A number is an index before it is a name, as in ECVL."""
+    return {**{name: name for name in names}, **{str(index): name for index, name in enumerate(names)}}
+
+
+def _class_lookup(classes: tuple[str, ...], labels: set[str]) -> Lookup:
+    """Among the classes 1, 2 and 3, a label 3 shows that the labels 1 and 2 are names too."""
+    are_names = labels <= set(classes) and any(label.isdecimal() and int(label) >= len(classes) for label in labels)
+    return {name: name for name in classes} if are_names else _lookup(classes)
+
+
+def _sample(number: int, fields: dict[str, Any], classes: Lookup, features: Lookup, sets: tuple[str, ...]) -> Sample:
     planes, labels = _texts(fields.get("location")), _texts(fields.get("label"))
     if not planes or not all(planes):
         unknown = next((str(key) for key in fields if key not in KEYS), None)
@@ -74,26 +88,19 @@ def _sample(
     columns = _columns(fields.get("values"), features)
     if fields.get("label") in (None, ""):
         return Sample(planes, None, None, columns, sets)
-    named = [_one_of(label, classes) for label in labels]
-    if all(named):
-        return Sample(planes, None, tuple(name for name in classes if name in named), columns, sets)
+    unknown_labels = [label for label in labels if label not in classes]
+    if not unknown_labels:
+        return Sample(planes, None, class_names([tuple(classes[label] for label in labels)]), columns, sets)
     if len(labels) == 1 and (image_extension(labels[0]) or not classes):
         return Sample(planes, labels[0], None, columns, sets)
     raise ValueError(
-        f"the label '{labels[named.index(None)]}' of {planes[0]} is neither one mask nor, by name or by number from 0, "
-        f"one of the classes ({', '.join(classes) or 'none is declared'})"
+        f"the label '{unknown_labels[0]}' of {planes[0]} is neither one mask nor, by name or by number from 0, "
+        f"one of the classes ({', '.join(dict.fromkeys(classes.values())) or 'none is declared'})"
     )
 
 
-def _one_of(label: str, names: tuple[str, ...]) -> str | None:
-    """A number is an index before it is a name, as in ECVL."""
-    if label.isdecimal() and int(label) < len(names):
-        return names[int(label)]
-    return label if label in names else None
-
-
-def _columns(values: Any, features: tuple[str, ...]) -> dict[str, str]:
+def _columns(values: Any, features: Lookup) -> dict[str, str]:
     """Values follow the features' order, or are keyed by their names or numbers. Real files have surplus ones."""
     pairs = values.items() if isinstance(values, dict) else enumerate(values if isinstance(values, list) else [values])
-    named = ((_one_of(str(key), features), value) for key, value in pairs)
+    named = ((features.get(str(key)), value) for key, value in pairs)
     return {name.lower(): plain_value(str(value)) for name, value in named if name and value not in (None, "")}

@@ -45,10 +45,13 @@ class FileIndex:
         if not text:
             return []
         tail = _stem(text.replace("\\", "/").removeprefix("./").rstrip("/")).lower()
+        path = normal_path(self.folder, text)
+        moved = (self._by_path.get(self._inside + end) for end in _tails(path) if "/" in tail)  # with its dataset
         return (
-            self._by_path.get(normal_path(self.folder, text))
+            self._by_path.get(path)
             or self._by_tail.get(tail)
-            or self._by_tail.get(tail.removesuffix(".0"), [])  # spreadsheets write 1.0 for 1
+            or self._by_tail.get(tail.removesuffix(".0"))  # spreadsheets write 1.0 for 1
+            or next(filter(None, moved), [])
         )
 
     def fits(self, text: str) -> bool:

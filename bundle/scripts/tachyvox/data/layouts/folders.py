@@ -17,6 +17,7 @@ from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
 
 LABEL_FOLDERS = ("labels", "masks")
+FOR_CLASSES = "Classes need a table that names the images, or a folder each in images/ and --task classification."
 
 
 def subfolder(root: Path, name: str) -> Path | None:
@@ -56,10 +57,8 @@ def read(root: Path, query: Query) -> Collection | None:
     )
     if collection := choose_task("folders", root, query, labels):
         return collection
-    raise UserError(
-        f"{root} has no usable case: found no label files in labels/ or masks/ beside images/. For classification, "
-        "put a table of files and classes there, or a folder per class in images/ and add --task classification."
-    )
+    advice = sheet.lacks_labels if sheet.tables else FOR_CLASSES
+    raise UserError(f"{root} has no usable case: found no label files in labels/ or masks/ beside images/. {advice}")
 
 
 def _masks(root: Path) -> dict[str, Source]:

@@ -21,6 +21,9 @@ DIAGNOSES_OF_2016 = {"0": "benign", "1": "malignant"}  # its test table has numb
 
 
 def recognises(root: Path) -> bool:
+    """A download that was sorted into folders of its own, such as images/ and masks/, is read as those."""
+    if _is_download(root) and root.is_dir():
+        return all(_is_download(Path(prefix)) for _, prefix, _ in walk(root, "", frozenset()) if prefix)
     return bool(_downloads(_top(root)))
 
 

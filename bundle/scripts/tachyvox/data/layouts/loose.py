@@ -9,6 +9,7 @@ from tachyvox.data.layouts import class_folders
 from tachyvox.data.layouts.bids.tree import NEVER_INPUT
 from tachyvox.data.layouts.channels import input_cases
 from tachyvox.data.layouts.choosing import Labels, choose_task
+from tachyvox.data.layouts.dataset_json import read_description
 from tachyvox.data.layouts.file_index import FileIndex
 from tachyvox.data.layouts.masks import Images, in_mask_folder, separate
 from tachyvox.data.layouts.pairing import pair
@@ -20,8 +21,11 @@ from tachyvox.formats.listing import find_images
 logger = logging.getLogger(__name__)
 
 
+def recognises(root: Path) -> bool:
+    return True
+
+
 def read(root: Path, query: Query) -> Collection | None:
-    """None if labels are asked for and there are none."""
     folder = root.parent if is_table(root) else root
     found = _without_derivatives(folder, find_images(folder))
     inputs, masks = separate(found)
@@ -37,7 +41,8 @@ def read(root: Path, query: Query) -> Collection | None:
     if not query.labelled:
         return _unlabelled(root, query, sheet, others)
     if sheet.mask_column:
-        return choose_task("table", root, query, Labels(sheet, partial(with_listed_masks, root, sheet, listed)))
+        with_masks = partial(with_listed_masks, root, sheet, listed)
+        return choose_task("table", root, query, Labels(sheet, with_masks, None, read_description(folder).declared))
     labels = Labels(sheet)
     if root.is_dir():
         classes = class_folders.read_classes(top, inputs, doubtful=any(map(in_mask_folder, others)))
@@ -46,10 +51,7 @@ def read(root: Path, query: Query) -> Collection | None:
     layout = "images with masks" if is_segmented else "table" if sheet.tables else "class folders"
     collection = choose_task(layout, root, query, labels)
     if collection is None and sheet.tables:
-        raise UserError(
-            f"{sheet.title} lists images, but no masks and no classes. If one of its columns holds the classes, "
-            f"name it in class_column. It has: {', '.join(sheet.columns) or 'no other column'}."
-        )
+        raise UserError(sheet.lacks_labels)
     return collection
 
 

@@ -9,7 +9,7 @@ from tachyvox.case import Source
 from tachyvox.data.layouts.file_index import FileIndex
 from tachyvox.data.layouts.masks import MASK_WORD
 from tachyvox.data.layouts.sets import SET_WORDS, set_in
-from tachyvox.data.split import plain_value
+from tachyvox.data.split import is_number, plain_value
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_extension
 from tachyvox.formats.tables import read_rows
@@ -57,6 +57,13 @@ class Sheet:
     def title(self) -> str:
         return " and ".join(map(str, self.tables))
 
+    @property
+    def lacks_labels(self) -> str:
+        return (
+            f"{self.title} lists images, but no masks and no classes. If one of its columns holds the classes, "
+            f"name it in class_column. It has: {', '.join(self.columns) or 'no other column'}."
+        )
+
     def about(self, images: Mapping[str, Source]) -> "Sheet":
         """The same tables, read for other images."""
         return Sheet(self._given, FileIndex(self.index.folder, images))
@@ -92,6 +99,8 @@ class Sheet:
             return
         if self.index.fits(file_column) and not FILE_COLUMN.fullmatch(file_column):
             rows, file_column = _with_header_as_row(rows, file_column), "file"
+        if not self.index.fits(rows[0][file_column]) and _starts_with_a_header(rows):
+            raise UserError(f"{path} has two rows of column names. Keep one.")
         rows = _with_sets(path, rows)
         found = [(self.index.find(row[file_column]), row) for row in rows]
         if several := [f"{row[file_column]}: {', '.join(names[:3])}" for names, row in found if len(names) > 1]:
@@ -120,6 +129,12 @@ def _columns(rows: Sequence[Row]) -> list[str]:
 
 def _holds_paths(rows: Sequence[Row], column: str) -> bool:
     return any(image_extension(row[column]) for row in rows)
+
+
+def _starts_with_a_header(rows: Sequence[Row]) -> bool:
+    """Text above a column of numbers."""
+    texts = (column for column, cell in rows[0].items() if cell.lower() not in BLANKS and not is_number(cell))
+    return any(all(is_number(row[column]) for row in rows[1:]) for column in texts)
 
 
 def _with_header_as_row(rows: Sequence[Row], file_column: str) -> list[Row]:
