@@ -8,3 +8,8 @@ CONFIG_FILES = {
     workflow: BUNDLE_ROOT / "configs" / name
     for workflow, name in (("training", "train.yaml"), ("inference", "inference.yaml"), ("evaluation", "evaluate.yaml"))
 }
+CODE_LICENCE = "docs/code_license.txt"  # in a wheel or a packed bundle; a checkout has it as LICENSE
+
+
+def code_licence() -> Path:
+    return BUNDLE_ROOT / CODE_LICENCE if (BUNDLE_ROOT / CODE_LICENCE).is_file() else BUNDLE_ROOT.parent / "LICENSE"

@@ -1,4 +1,4 @@
-"""Builds the network that a plan names. A plan is data: it can name a torch module, and no other code."""
+"""Builds the network that a plan names. That imports it, so a stranger's plan goes through `vetting` first."""
 
 from collections.abc import Mapping
 from pydoc import ErrorDuringImport, locate
@@ -18,8 +18,16 @@ def build_network(network: Network, architectures: Mapping[str, type[nn.Module]]
     arguments = {name: _argument(value) for name, value in network.arguments.items()}
     try:
         return kind(**arguments)
-    except (TypeError, ValueError, KeyError, IndexError) as error:
-        raise UserError(f"The network '{network.name}' cannot be built from its arguments: {error!r}.") from error
+    except (TypeError, ValueError, LookupError, ArithmeticError, AssertionError, AttributeError, RuntimeError) as error:
+        cause = repr(error)[:300]
+        raise UserError(f"The network '{network.name}' cannot be built from its arguments: {cause}.") from error
+
+
+def full_name(name: str) -> str:
+    """MONAI's classes may be named without their module."""
+    homes = None if "." in name else ComponentLocator().get_component_module_name(name)
+    home = homes[0] if isinstance(homes, list) else homes
+    return f"{home}.{name}" if home else name
 
 
 def _argument(value: Any) -> Any:
@@ -29,10 +37,9 @@ def _argument(value: Any) -> Any:
 
 
 def _module_class(name: str, architectures: Mapping[str, type[nn.Module]]) -> type[nn.Module]:
-    homes = None if "." in name else ComponentLocator().get_component_module_name(name)
-    home = homes[0] if isinstance(homes, list) else homes
+    path = full_name(name)
     try:
-        kind = locate(f"{home}.{name}" if home else name) if home or "." in name else None
+        kind = locate(path) if "." in path else None
     except ErrorDuringImport as error:
         raise UserError(f"The network '{name}' cannot be imported: {error.value!r}.") from error
     if kind is None:

@@ -1,0 +1,97 @@
+"""Writes a model's network as TorchScript or ONNX, if that gives what the original gives."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tachyvox import __version__
+from tachyvox.atomic import atomic_path, write_json
+from tachyvox.errors import UserError, listing
+from tachyvox.sharing.metadata import usage
+from tachyvox.sharing.runtimes import RUNTIMES
+from tachyvox.tasks.interface import Interface
+from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input
+from tachyvox.workflows.trained import TrainedModel
+
+FORMAT_VERSION = 1
+TOLERANCE = 1e-3  # of the output's largest value; rounding stays far below it
+
+
+def export(model: TrainedModel, output: Path) -> str:
+    """Also writes NAME.EXT.json, which says how to use the file. Returns the same in words."""
+    runtime, beside = RUNTIMES.get(output.suffix), output.with_name(f"{output.name}.json")
+    if runtime is None:
+        raise UserError(f"output must end in one of {', '.join(RUNTIMES)}, which {output.name} does not.")
+    if output.suffix == ".pt" and output.exists() and not beside.exists():
+        raise UserError(f"{output} exists, and may hold weights rather than an earlier export. Choose another name.")
+    if not take_one_input(interfaces(model.task)):
+        raise UserError("This ensemble's members each need another preprocessing. Export them one by one.")
+    interface = interface_of(model.task)
+    runtime.check(interface)
+    network, trials = model.load_into(model.network()).eval().requires_grad_(False), interface.trials()
+    description = _description(model, interface)
+    with atomic_path(output) as partial:
+        with _explaining(runtime.name):
+            expected = [network(*inputs.values()) for inputs in trials]
+            runtime.write(network, trials[0], partial, json.dumps(description))
+            differences = list(map(_difference, map(runtime.load(partial), trials), expected))
+        if (worst := max(differences)) > TOLERANCE:
+            raise UserError(
+                f"Nothing was written: as {runtime.name}, the network's output differs from the original's by "
+                f"{worst:.2g} of its largest value. Does the network branch on its input, or have bad weights?"
+            )
+        write_json(beside, {**description, "largest_relative_difference": worst})
+    batches = ", ".join(str(len(one)) for one in expected)
+    return "\n".join(
+        [
+            f"Wrote {output} ({runtime.name}), and {beside.name} with what follows.",
+            f"On batches of {batches} it differs from the original by at most {worst:.1e} of the largest output.",
+            description["call"],
+            listing("Before the network:", description["preprocessing"]),
+            listing("After it:", description["postprocessing"]),
+        ]
+    )
+
+
+def _description(model: TrainedModel, interface: Interface) -> dict[str, Any]:
+    given, taken = interface.output, interface.input
+    call = interface.exported_call or (
+        f"network(image) takes {taken.dtype} {_shape(len(taken.channels), taken.spatial_shape)}, and no other size. "
+        f"It gives {_shape(len(given.channels), given.spatial_shape)}, with the channels {', '.join(given.channels)}."
+    )
+    facts = usage(interface)
+    if interface.exported_call:
+        del facts["network_data_format"]  # which describes the call with one tensor
+    origin = {"format_version": FORMAT_VERSION, "tachyvox_version": __version__, "task": model.plan.task}
+    return {**origin, "call": call, **facts}
+
+
+def _shape(channels: int, sizes: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, ('batch', channels, *sizes)))})"
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape or not (found.isfinite().all() and expected.isfinite().all()):
+        return math.inf
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+
+
+@contextmanager
+def _explaining(runtime: str) -> Iterator[None]:
+    """The tracer warns of all that might go wrong. The comparison says what did."""
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        try:
+            yield
+        except (OSError, UserError):
+            raise
+        except Exception as error:  # the exporters and runtimes share no class of error
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"The network cannot be exported as {runtime}: {type(error).__name__}: {cause}") from error

@@ -1,0 +1,112 @@
+"""Writes a run as a MONAI bundle. The same run and release give the same bytes."""
+
+import json
+import logging
+import stat
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tachyvox.atomic import atomic_path
+from tachyvox.bundle_files import BUNDLE_ROOT, CODE_LICENCE, CONFIG_FILES, PACKAGE, code_licence
+from tachyvox.engine.run_folder import save_tensors
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import write_yaml
+from tachyvox.formats.refusal import reading
+from tachyvox.networks.vetting import require_vetted
+from tachyvox.sharing.card import model_card
+from tachyvox.sharing.configs import inference_config, network_config
+from tachyvox.sharing.credit import Credit
+from tachyvox.sharing.metadata import as_text, metadata
+from tachyvox.sharing.record import public_plan
+from tachyvox.workflows.models.archives import PLANS, WEIGHTS, sha256
+from tachyvox.workflows.models.contents import joined_plans
+from tachyvox.workflows.trained import TrainedModel, open_models
+
+logger = logging.getLogger(__name__)
+
+OTHER_CONFIGS = ("logging.conf", "metadata_schema.json")
+
+
+def pack(locations: Sequence[str], output: Path, credit: Credit, trust: bool = False) -> str:
+    """Returns the zip's SHA-256."""
+    if output.suffix != ".zip" or not output.stem.strip(". ") or "\\" in output.stem:
+        raise UserError(f"output must be NAME.zip, where NAME becomes the bundle's name, not {output.name}.")
+    model = open_models(locations, trust=trust)
+    for member in model.members:
+        _check(member)
+    if not credit.licence:
+        logger.warning("The bundle names no licence for the model, so nobody knows what they may do. See --licence.")
+    _write_zip(output, {**_code(), **_model(model), **_documents(output.stem, model, credit)})
+    return sha256(output)
+
+
+def _check(model: TrainedModel) -> None:
+    if not (model.source.is_run and model.weights):
+        raise UserError(f"{model.name} is not a training run. A bundle is passed on as it is, with its own credit.")
+    model.load_into(model.network())  # MONAI's `load` would skip the weights that do not fit
+    try:
+        require_vetted(model.plan.network, model.task.architectures)
+    except UserError as error:
+        logger.warning("Its users will need --trust true, and the network's own code if it is yours: %s.", error)
+
+
+def _code() -> dict[str, bytes]:
+    configs = [*CONFIG_FILES.values(), *(BUNDLE_ROOT / "configs" / name for name in OTHER_CONFIGS)]
+    package = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.is_file()]
+    paths = {
+        "tachyvox.py": BUNDLE_ROOT / "tachyvox.py",
+        CODE_LICENCE: code_licence(),
+        **{f"configs/{path.name}": path for path in configs},
+        **{f"scripts/tachyvox/{path.as_posix()}": PACKAGE / path for path in package if _is_source(path)},
+    }
+    return {
+        **{name: _read(path) for name, path in paths.items()},
+        "configs/inference.json": _json(inference_config()),
+        "configs/train.json": _json(network_config()),
+    }
+
+
+def _is_source(path: Path) -> bool:
+    """Compiled files hold the paths of this machine, and a wheel's `_bundle` holds the included model."""
+    generated = any(part in ("__pycache__", "_bundle") or part.startswith(".") for part in path.parts)
+    return not (generated or path.name.endswith((".pyc", "~")))
+
+
+def _model(model: TrainedModel) -> dict[str, bytes]:
+    with TemporaryDirectory(prefix="tachyvox-") as folder:
+        write_yaml(Path(folder, PLANS[0]), joined_plans([public_plan(member) for member in model.members]))
+        # Copies, since a view would bring along the whole of its storage.
+        save_tensors(Path(folder, WEIGHTS), {name: one.contiguous().clone() for name, one in model.weights.items()})
+        return {name: _read(Path(folder, name)) for name in (PLANS[0], WEIGHTS)}
+
+
+def _documents(name: str, model: TrainedModel, credit: Credit) -> dict[str, bytes]:
+    """The card is both where MONAI and where Hugging Face looks for it."""
+    facts = metadata(name, model, credit)
+    card = model_card(facts, model, credit).encode()
+    return {
+        "configs/metadata.json": _json(as_text(facts)),
+        "README.md": card,
+        "docs/README.md": card,
+        "LICENSE": credit.licence_text().encode(),
+    }
+
+
+def _read(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
+def _json(content: Any) -> bytes:
+    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()  # ASCII: MONAI reads it in any locale
+
+
+def _write_zip(output: Path, files: Mapping[str, bytes]) -> None:
+    with atomic_path(output) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, content in sorted(files.items()):
+            member = zipfile.ZipInfo(f"{output.stem}/{name}")  # dated 1980
+            member.create_system, member.external_attr = 3, (stat.S_IFREG | 0o644) << 16  # as on Unix, everywhere
+            archive.writestr(member, content, zipfile.ZIP_STORED if name == WEIGHTS else zipfile.ZIP_DEFLATED)

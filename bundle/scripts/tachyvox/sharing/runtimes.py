@@ -1,0 +1,71 @@
+"""Writes a network for another runtime, and loads it there again."""
+
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tachyvox.errors import UserError
+from tachyvox.tasks.interface import Interface
+
+ONNX_OPSET = 17
+OUTPUT = "pred"
+
+Inputs = Mapping[str, Tensor]
+Loaded = Callable[[Inputs], Tensor]
+
+
+class TorchScript:
+    name = "TorchScript"
+
+    def check(self, interface: Interface) -> None:
+        """Any network may be tried."""
+
+    def write(self, network: nn.Module, example: Inputs, path: Path, description: str) -> None:
+        traced = torch.jit.trace(network, tuple(example.values()), check_trace=False)
+        with path.open("wb") as file:  # or the temporary name would become part of it
+            torch.jit.save(traced, file, _extra_files={"metadata.json": description})
+
+    def load(self, path: Path) -> Loaded:
+        network = torch.jit.load(path)
+        return lambda inputs: network(*inputs.values())
+
+
+class Onnx:
+    name = "ONNX"
+
+    def check(self, interface: Interface) -> None:
+        if interface.onnx_obstacle:
+            raise UserError(f"This model cannot become ONNX: {interface.onnx_obstacle}. Give NAME.ts, for TorchScript.")
+        if missing := [package for package in ("onnx", "onnxruntime") if find_spec(package) is None]:
+            raise UserError(f"Exporting to ONNX needs {' and '.join(missing)}: pip install 'tachyvox[onnx]'")
+
+    def write(self, network: nn.Module, example: Inputs, path: Path, description: str) -> None:
+        import onnx
+
+        torch.onnx.export(
+            network,
+            tuple(example.values()),
+            path,
+            input_names=list(example),
+            output_names=[OUTPUT],
+            dynamic_axes={name: {0: "batch"} for name in (*example, OUTPUT)},
+            opset_version=ONNX_OPSET,
+            dynamo=False,  # tracing takes a fraction of the time, and the comparison shows where it went wrong
+        )
+        model = onnx.load(path)
+        onnx.helper.set_model_props(model, {"metadata.json": description})
+        onnx.save(model, path)
+
+    def load(self, path: Path) -> Loaded:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return lambda inputs: torch.from_numpy(
+            session.run([OUTPUT], {name: tensor.numpy() for name, tensor in inputs.items()})[0]
+        )
+
+
+RUNTIMES: dict[str, TorchScript | Onnx] = {".onnx": Onnx(), ".ts": TorchScript(), ".pt": TorchScript()}

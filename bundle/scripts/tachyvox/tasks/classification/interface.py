@@ -1,0 +1,40 @@
+"""A classification network, described for those who use it outside tachyvox."""
+
+from tachyvox.metrics.classification import positive_class
+from tachyvox.records import to_plain
+from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.task import Classification
+from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
+
+
+def describe(task: Classification) -> Interface:
+    recipe = task.recipe
+    channels, images = tuple(one.name for one in recipe.channels), "volumes" if recipe.spacing_mm else "2D images"
+    return Interface(
+        summary=f"classifies {images} as {'any' if recipe.multi_label else 'one'} of: {', '.join(recipe.classes)}",
+        input=Port("image", magnitude_format(recipe.channels), channels, recipe.frame),
+        output=Port("probabilities", "classes" if recipe.multi_label else "labels", recipe.classes, ()),
+        preprocessing=tuple(_steps(recipe)),
+        activation="sigmoid" if recipe.multi_label else "softmax",
+        postprocessing=(_decision(recipe, task.plan.defaults.get("threshold")),),
+        facts={name: to_plain(getattr(recipe, name)) for name in ("frame", "spacing_mm", "channels", "classes")},
+    )
+
+
+def _steps(recipe: Recipe) -> list[str]:
+    fit = f"keeping its proportions, to the largest size that fits in {times(recipe.frame)}."
+    if recipe.spacing_mm:
+        read = "Turn the volume to RAS."
+        resize = f"Resample it to a spacing of {times(recipe.spacing_mm)} mm. If it is then too large, shrink it, {fit}"
+    else:
+        read, resize = "Read the picture as (channels, rows, columns); turn a single slice to RAS.", f"Resize it, {fit}"
+    pad = f"Pad each channel on both sides to {times(recipe.frame)}, with the median of its border."
+    return [read, *normalization_steps(recipe.channels), resize, pad]
+
+
+def _decision(recipe: Recipe, threshold: float | None) -> str:
+    if recipe.multi_label:
+        return f"Take each class whose probability is {threshold or 0.5} or more."
+    if threshold:
+        return f"Take {recipe.classes[positive_class(recipe.classes)]} from a probability of {threshold} up."
+    return "Take the likeliest class."

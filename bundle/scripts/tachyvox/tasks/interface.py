@@ -1,0 +1,73 @@
+"""What a model's network takes and gives, for those who use it outside tachyvox."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tachyvox.scans.normalization import Channel
+
+NORMALIZATIONS = {
+    "zscore": "subtract its mean, and divide by its standard deviation",
+    "zscore_nonzero": "subtract the mean of its non-zero values, and divide by their standard deviation; zeros stay 0",
+    "ct": "clip to [{0.clip[0]}, {0.clip[1]}], subtract {0.mean} and divide by {0.deviation}",
+    "fixed": "subtract {0.mean} and divide by {0.deviation}",
+    "rescale": "map its minimum to 0 and its maximum to 1",
+    "none": "leave its values as they are",
+}
+TRIAL_BATCHES = (2, 1, 3)
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor of the shape (batch, channels, *spatial_shape), in the terms of MONAI's metadata.json."""
+
+    type: str
+    format: str
+    channels: tuple[str, ...]
+    spatial_shape: tuple[int | str, ...]
+    is_patch_data: bool = False
+    dtype: str = "float32"
+    value_range: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Interface:
+    summary: str  # completes "This model ..."
+    input: Port
+    output: Port
+    preprocessing: tuple[str, ...]  # the steps from a file to the input
+    activation: str | None  # softmax, sigmoid or relu, where the output is logits
+    postprocessing: tuple[str, ...]  # the steps after the activation
+    facts: dict[str, Any]  # the numbers in these steps, for programs
+    onnx_obstacle: str | None = None
+    exported_call: str | None = None  # where an exported network takes more than `input`
+    own_trials: Callable[[], Sequence[Mapping[str, Tensor]]] | None = None
+
+    def trials(self) -> Sequence[Mapping[str, Tensor]]:
+        """Arguments, by name, on which an exported network must agree with the original."""
+        if self.own_trials:
+            return self.own_trials()
+        shape = len(self.input.channels), *map(int, self.input.spatial_shape)
+        generator = torch.Generator().manual_seed(0)
+        return [
+            {"image": torch.randn(batch, *shape, generator=generator) / batch + index / 4}
+            for index, batch in enumerate(TRIAL_BATCHES)
+        ]
+
+
+def normalization_steps(channels: Sequence[Channel]) -> list[str]:
+    return [
+        f"Channel {index} ({channel.name}): {NORMALIZATIONS[channel.normalization].format(channel)}."
+        for index, channel in enumerate(channels)
+    ]
+
+
+def magnitude_format(channels: Sequence[Channel]) -> str:
+    return "hounsfield" if all(channel.normalization == "ct" for channel in channels) else "magnitude"
+
+
+def times(values: Sequence[Any]) -> str:
+    return "×".join(map(str, values))

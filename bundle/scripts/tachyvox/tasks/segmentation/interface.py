@@ -1,0 +1,71 @@
+"""A segmentation network, described for those who use it outside tachyvox."""
+
+from tachyvox.records import to_plain
+from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
+from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.task import Segmentation
+
+AXES = ("left to right", "posterior to anterior", "inferior to superior")
+CLEANUP = ("keep_largest", "fill_holes", "remove_small_mm3")
+
+
+def describe(task: Segmentation) -> Interface:
+    recipe, labels = task.recipe, task.recipe.labels
+    names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
+    outputs = ("background", *names) if labels.exclusive else tuple(names)
+    channels = tuple(channel.name for channel in recipe.channels)
+    return Interface(
+        summary=f"segments {', '.join(names)} in {recipe.spatial_dims}D",
+        input=Port("image", magnitude_format(recipe.channels), channels, recipe.patch, patches),
+        output=Port("image", "labels" if labels.exclusive else "classes", outputs, recipe.patch, patches),
+        preprocessing=tuple(_patch_steps(recipe) if patches else _whole_steps(recipe)),
+        activation=labels.activation,
+        postprocessing=tuple(_later_steps(task)),
+        facts={
+            "framing": recipe.framing,
+            "slice_axis": recipe.slice_axis,
+            "spacing_mm": to_plain(recipe.spacing_mm) if patches and recipe.typical_spacing_mm else None,
+            "patch": to_plain(recipe.patch),
+            "channels": to_plain(recipe.channels),
+            "labels": {one.name: one.written for one in labels.classes},
+        },
+    )
+
+
+def _patch_steps(recipe: Recipe) -> list[str]:
+    axes = "; ".join(name for axis, name in enumerate(AXES) if axis != recipe.slice_axis)
+    turn = f"Turn a volume to RAS, so that the spatial axes run: {axes}."
+    if recipe.slice_axis is not None:
+        turn += f" Its slices along RAS axis {recipe.slice_axis} are the samples."
+    if recipe.slice_axis == 2:
+        turn += " A picture's axes are its rows and columns."
+    unit = "mm" if recipe.typical_spacing_mm else "of the picture's pixels"
+    return [
+        turn,
+        "Crop it to the box that holds all non-zero values.",
+        *normalization_steps(recipe.channels),
+        f"Resample it to a spacing of {times(recipe.spacing_mm)} {unit}.",
+        f"Pad it with zeros, on both sides, to at least {times(recipe.patch)}, and cut windows of that size.",
+    ]
+
+
+def _whole_steps(recipe: Recipe) -> list[str]:
+    return [
+        "Read the picture as (channels, rows, columns).",
+        *normalization_steps(recipe.channels),
+        f"Resize it, keeping its proportions, to the largest size that fits in {times(recipe.patch)}.",
+        "Pad it with zeros, on both sides, to that size.",
+    ]
+
+
+def _later_steps(task: Segmentation) -> list[str]:
+    labels, defaults = task.recipe.labels, task.plan.defaults
+    threshold = defaults.get("threshold")
+    choice = "the likeliest channel" if labels.exclusive and not threshold else f"each class from {threshold or 0.5} up"
+    values = ", ".join(f"{one.name} as {one.written}" for one in labels.classes)
+    cleanup = ", ".join(f"{name} {defaults[name]}" for name in CLEANUP if defaults.get(name))
+    return [
+        "Average the windows where they overlap; then undo the padding, the resizing, the crop and the turn.",
+        f"Take {choice}. Label files hold {values}.",
+        *([f"Clean each class up: {cleanup}."] if cleanup else []),
+    ]
