@@ -1,3 +1,20 @@
 """Fast training, inference and scoring of medical-imaging models."""
 
+from importlib import import_module
+
 __version__ = "0.1.0"
+__all__ = [
+    *("Batch", "Comparison", "CrossValidation", "Model", "Predictions", "Run", "Scores", "UserError"),
+    *("compare", "crossval", "evaluate", "load", "predict", "preview", "train"),
+]
+
+
+def __getattr__(name: str) -> object:
+    """The API is imported on first use, so that the command starts at once. `__init__.pyi` gives its types."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tachyvox' has no attribute '{name}'")
+    return getattr(import_module("tachyvox.api"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -3,7 +3,9 @@
 import logging
 import math
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image
@@ -16,6 +18,7 @@ from tachyvox.formats.images import read_image
 from tachyvox.formats.ismrmrd import header_xml
 from tachyvox.formats.kspace import combined_magnitude, to_kspace
 from tachyvox.formats.volume import Volume
+from tachyvox.records import Count, Fraction, Index, Range, convert
 
 logger = logging.getLogger(__name__)
 
@@ -24,27 +27,28 @@ EMPTY_BELOW = 0.05  # of the mean of the fullest slice
 SMALLEST_SIZE = 16
 
 
-def simulate(
-    source: Path,
-    output_dir: Path,
-    coils: int = 8,
-    size: int | None = None,
-    slices: int | None = None,
-    noise: float = 0.005,
-    seed: int = 0,
-) -> list[Path]:
+@dataclass(frozen=True)
+class Options:
+    coils: Count = 8  # 1 gives the single-coil layout
+    size: Annotated[int, Range(SMALLEST_SIZE)] | None = None  # each slice's centre square is resampled to size×size
+    slices: Count | None = None  # at most this many per volume, evenly spread; empty ones are always left out
+    noise: Fraction = 0.005  # each coil's standard deviation, as a share of the brightest tissue
+    seed: Index = 0  # with a volume's name, it decides the coils, the phase and the noise
+
+    def __post_init__(self) -> None:
+        if self.coils * (self.size or SMALLEST_SIZE) ** 2 > MAX_SLICE_VALUES:
+            raise UserError(f"coils and size ask for more than {MAX_SLICE_VALUES:,} values in a slice. Lower them.")
+
+
+def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list[Path]:
     """Writes one fully sampled file per volume, and returns their paths.
 
     Args:
         source: a folder of MR volumes, or one file. In a known dataset layout the labels are passed over.
         output_dir: where the files go. None that exists is replaced.
-        coils: the number of receiver coils; 1 gives the single-coil layout.
-        size: crop each slice to its centre square and resample that to size×size. Unset keeps the slices as they are.
-        slices: at most this many per volume, evenly spread. Empty slices are always left out.
-        noise: each coil's standard deviation, as a share of the brightest tissue.
-        seed: with a volume's name, it decides the coils, the phase and the noise.
+        options: those of `Options`, as values or as text.
     """
-    _check_settings(coils, size, slices, noise, seed)
+    source, output_dir, asked = Path(source), Path(output_dir), convert(options, Options, "simulate")
     collection = find_cases([source], Query(labelled=False))
     if collection.task == "reconstruction":
         raise UserError(f"{source} already holds k-space. Give a folder of MR volumes.")
@@ -55,23 +59,11 @@ def simulate(
     if not usable:
         raise UserError(f"{source} holds no MR volume with any signal.")
     for case, path in usable:
-        images, spacing_mm = _slices_of(read_image(case.images[0]), size, slices)
-        _write(path, case, images, spacing_mm, coils, noise, np.random.default_rng([seed, *case.name.encode()]))
+        images, spacing_mm = _slices_of(read_image(case.images[0]), asked.size, asked.slices)
+        rng = np.random.default_rng([asked.seed, *case.name.encode()])
+        _write(path, case, images, spacing_mm, asked.coils, asked.noise, rng)
         logger.info(f"Simulated {path}: {len(images)} slices of {images.shape[1]}×{images.shape[2]}.")
     return [path for _, path in usable]
-
-
-def _check_settings(coils: int, size: int | None, slices: int | None, noise: float, seed: int) -> None:
-    counts = (("coils", coils, 1), ("size", size, SMALLEST_SIZE), ("slices", slices, 1), ("seed", seed, 0))
-    for name, value, least in counts:
-        if value is None and name in ("size", "slices"):
-            continue
-        if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    if isinstance(noise, bool) or not isinstance(noise, int | float) or not 0 <= noise <= 1:
-        raise UserError(f"noise is a share of the brightest tissue, from 0 to 1, not {noise!r}.")
-    if coils * (size or SMALLEST_SIZE) ** 2 > MAX_SLICE_VALUES:
-        raise UserError(f"coils and size ask for more than {MAX_SLICE_VALUES:,} values in a slice. Lower them.")
 
 
 def _check_free(paths: list[Path]) -> None:

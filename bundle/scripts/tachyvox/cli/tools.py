@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from pathlib import Path
 from types import GenericAlias
 from typing import Literal, get_type_hints
 
 from tachyvox.errors import UserError, suggestion
-from tachyvox.records import Count, Index, NonNegative, convert
+from tachyvox.records import convert
 
 
 def documentation(function: Callable[..., None]) -> str:
@@ -16,16 +17,18 @@ def documentation(function: Callable[..., None]) -> str:
 
 def call(function: Callable[..., None], positional: Sequence[str], flags: Mapping[str, str]) -> None:
     signature, kinds = inspect.signature(function), get_type_hints(function, include_extras=True)
-    named = [name for name, parameter in signature.parameters.items() if parameter.kind is not parameter.VAR_POSITIONAL]
-    for name in flags.keys() - set(named):
+    forms = {name: parameter.kind for name, parameter in signature.parameters.items()}
+    named = [name for name, form in forms.items() if form != Parameter.VAR_POSITIONAL]
+    for name in flags.keys() - set(named) if Parameter.VAR_KEYWORD not in forms.values() else ():
         raise UserError(f"There is no setting '{name}'. {suggestion(name, named)}")
     try:
         given = signature.bind(*positional, **flags)
     except TypeError as error:
         raise UserError(f"{str(error).capitalize()}. See --help.") from None
     for name, value in given.arguments.items():
-        kind = kinds[name] if name in named else GenericAlias(tuple, (kinds[name], ...))
-        given.arguments[name] = convert(value, kind, name)
+        if forms[name] != Parameter.VAR_KEYWORD:  # a function that takes any setting checks them itself
+            kind = kinds[name] if name in named else GenericAlias(tuple, (kinds[name], ...))
+            given.arguments[name] = convert(value, kind, name)
     function(*given.args, **given.kwargs)
 
 
@@ -72,16 +75,7 @@ def import_configuration(config: Path, *, output: Path | None = None) -> None:
     print(ivadomed.import_configuration(config, output or Path.cwd() / f"{config.stem}.yaml"))
 
 
-def simulate(
-    dataset_dir: Path,
-    *,
-    output_dir: Path,
-    coils: Count = 8,
-    size: Count | None = None,
-    slices: Count | None = None,
-    noise: NonNegative = 0.005,
-    seed: Index = 0,
-) -> None:
+def simulate(dataset_dir: Path, *, output_dir: Path, **options: str) -> None:
     """Make k-space files in fastMRI's layout from MR volumes.
 
     Usage: tachyvox simulate VOLUMES --output_dir FOLDER [--SETTING VALUE ...]
@@ -94,5 +88,5 @@ def simulate(
     """
     from tachyvox import simulate as simulation
 
-    files = simulation.simulate(dataset_dir, output_dir, coils, size, slices, noise, seed)
+    files = simulation.simulate(dataset_dir, output_dir, **options)
     print(f"Wrote {len(files)} simulated file(s) to {output_dir}")

@@ -51,12 +51,14 @@ def run_in_processes(
 
 
 def _as_json(arguments: Mapping[str, Any]) -> str:
-    def refuse(value: Any) -> NoReturn:
+    def as_text(value: Any) -> str:
+        if isinstance(value, Path):
+            return str(value)
         raise UserError(
             f"A {type(value).__name__} cannot be sent to several processes. Give a node with a _target_ instead."
         )
 
-    return json.dumps(arguments, default=refuse)
+    return json.dumps(arguments, default=as_text)
 
 
 def _prepare_process(processes: int, outcome_file: Path) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
+
 from tachyvox.formats.tables import write_rows
 from tachyvox.report.blocks import OPEN_ROWS, table
 from tachyvox.report.charts import interval_chart
@@ -17,7 +19,19 @@ Row = Mapping[str, Any]
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:
     write_rows(folder / TABLE, comparison.rows)
-    write_page(folder / PAGE, "Comparison", in_words(comparison), sections(comparison), comparison.notes)
+    write_comparison_page(comparison, folder / PAGE)
+
+
+def write_comparison_page(comparison: Comparison, path: Path) -> None:
+    headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
+    overall, by_label = ([_cells(row) for row in comparison.rows if bool(row["label"]) == own] for own in (False, True))
+    note = "Where an interval crosses the line at zero, these cases do not show a difference."
+    sections = [
+        Section("Paired differences", [_chart(comparison, headline), table(overall)], note),
+        Section("By label", [table(by_label, OPEN_ROWS)]),
+        Section("Other scores", [_chart(comparison, metric) for metric in others]),
+    ]
+    write_page(path, "Comparison", in_words(comparison), sections, comparison.notes)
 
 
 def in_words(comparison: Comparison) -> str:
@@ -25,22 +39,6 @@ def in_words(comparison: Comparison) -> str:
         f"Differences from {comparison.baseline} on {comparison.cases} shared case(s) of {comparison.subjects} "
         "subject(s), with 95% bootstrap intervals over subjects."
     )
-
-
-def sections(comparison: Comparison) -> list[Section]:
-    """The headline's plot and the table, then a plot for each other metric."""
-    headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
-    plots = {
-        metric: interval_chart(f"{metric}, less that of {comparison.baseline}", _intervals(comparison, metric), 0)
-        for metric in (headline, *others)
-    }
-    overall, by_label = ([_cells(row) for row in comparison.rows if bool(row["label"]) == own] for own in (False, True))
-    note = "Where an interval crosses the line at zero, these cases do not show a difference."
-    return [
-        Section("Paired differences", [plots[headline], table(overall)], note),
-        Section("By label", [table(by_label, OPEN_ROWS)]),
-        Section("Other scores", [plots[metric] for metric in others]),
-    ]
 
 
 def as_text(comparison: Comparison) -> str:
@@ -65,9 +63,10 @@ def as_text(comparison: Comparison) -> str:
     return "\n".join(lines)
 
 
-def _intervals(comparison: Comparison, metric: str) -> dict[str, dict[str, Any]]:
+def _chart(comparison: Comparison, metric: str) -> Markup:
     rows = (row for row in comparison.rows if row["metric"] == metric)
-    return {": ".join(filter(None, (row["result"], row["label"]))): _interval(row) for row in rows}
+    intervals = {": ".join(filter(None, (row["result"], row["label"]))): _interval(row) for row in rows}
+    return interval_chart(f"{metric}: difference from {comparison.baseline}", intervals, 0)
 
 
 def _interval(row: Row) -> dict[str, Any]:

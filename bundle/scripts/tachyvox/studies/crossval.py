@@ -100,10 +100,10 @@ class CrossValidation:
 
     def _score(self, fold: int) -> None:
         if not self._is_scored(fold):
+            self.folder.discard_scores(fold)
             raise_if_stop_requested()
-            self._stamp_file(fold).unlink(missing_ok=True)
             self._evaluation(fold).run()
-            write_text(self._stamp_file(fold), self._stamp(fold))
+            write_text(self.folder.stamp(fold), self._stamp(fold))
 
     def _evaluation(self, fold: int) -> Invocation:
         first = self._first
@@ -115,15 +115,12 @@ class CrossValidation:
     def _is_scored(self, fold: int) -> bool:
         scores = self.folder.scores(fold)
         files = (
-            self._stamp_file(fold),
+            self.folder.stamp(fold),
             self.folder.run(fold) / "run.json",
             scores / "metrics.csv",
             scores / "summary.json",
         )
         return all(file.is_file() for file in files) and files[0].read_text() == self._stamp(fold)
-
-    def _stamp_file(self, fold: int) -> Path:
-        return self.folder.scores(fold) / ".scored"
 
     def _stamp(self, fold: int) -> str:
         """The run's record changes with its result and its cases."""

@@ -13,6 +13,7 @@ from tachyvox.plan import require_format
 from tachyvox.records import convert, to_plain
 
 FORMAT_VERSION = 1
+POOLED = ("metrics.csv", "summary.json", "confusion_matrix.csv", "report.html")
 RAISABLE = ("epochs", "max_minutes", "patience")
 
 
@@ -35,6 +36,10 @@ class CrossvalFolder:
     def scores(self, fold: int) -> Path:
         return self.run(fold) / "validation"
 
+    def stamp(self, fold: int) -> Path:
+        """Says which state of the run its scores are of."""
+        return self.scores(fold) / ".scored"
+
     @property
     def has_work(self) -> bool:
         return any(self.path.glob("fold_*/checkpoint.pt")) or any(self.path.glob("fold_*/models/model.pt"))
@@ -43,7 +48,7 @@ class CrossvalFolder:
         """None if there is nothing to lose."""
         if self.record.exists():
             return self.read_record() if self.has_work else None
-        names = ("run.json", "metrics.csv", "summary.json", "report.html", self.splits.name)
+        names = ("run.json", self.splits.name, *POOLED)
         if present := [str(self.path / name) for name in names if (self.path / name).exists()]:
             raise UserError(
                 listing("output_dir holds results that are no cross-validation's. Choose another:", present)
@@ -58,6 +63,11 @@ class CrossvalFolder:
 
     def write_record(self, record: CrossvalRecord) -> None:
         write_json(self.record, {"format_version": FORMAT_VERSION, **to_plain(record)})
+
+    def discard_scores(self, fold: int) -> None:
+        """They, and what was pooled from them, are of an earlier state of the run."""
+        for path in (self.stamp(fold), *(self.path / name for name in POOLED)):
+            path.unlink(missing_ok=True)
 
     def discard_if_unused(self) -> None:
         """A refused command leaves nothing."""

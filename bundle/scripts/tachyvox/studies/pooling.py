@@ -1,24 +1,22 @@
 """Joins the folds' scores into one evaluation, in which each case was scored by the model that has not seen it."""
 
-import csv
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tachyvox.engine.procedure import Review
 from tachyvox.formats.documents import read_json
-from tachyvox.formats.tables import read_rows
 from tachyvox.report.blocks import table
 from tachyvox.report.charts import interval_chart
 from tachyvox.report.page import Section, shown
 from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import summarise, worst_first, write_results
 from tachyvox.studies.crossval_folder import CrossvalFolder
+from tachyvox.studies.own_tables import read_as_written
+from tachyvox.tasks.classification import scoring as classification
+from tachyvox.tasks.classification.review import review_of
 
 logger = logging.getLogger(__name__)
-
-NAMING_COLUMNS = ("case", "subject", "label", "true", "predicted")
 
 
 def pool(folder: CrossvalFolder, count: int) -> None:
@@ -28,33 +26,24 @@ def pool(folder: CrossvalFolder, count: int) -> None:
     rows = [
         {**dict.fromkeys(columns, "n/a"), **row, "fold": fold}
         for fold in range(count)
-        for row in _read(folder.scores(fold) / "metrics.csv", {*NAMING_COLUMNS, *columns})
+        for row in read_as_written(folder.scores(fold) / "metrics.csv", columns)
     ]
     rows.sort(key=lambda row: row["case"])
-    summary = summarise(rows, metrics, columns)
+    if "confusion_matrix" in summaries[folder.run(0).name]:  # a classifier's scores are no means over cases
+        summary = classification.summarise(rows, columns)
+        classification.write_confusion(folder.path, summary)
+        review = review_of(rows, summary)
+    else:
+        summary = summarise(rows, metrics, columns)
+        review = Review(summary, worst_first(rows, metrics))
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
     logger.info("Out-of-fold scores:")
     for name, one in summaries.items():
         logger.info("  %s: %s %s", name, metrics[0], shown(one["metrics"][metrics[0]]["mean"]))
     summary = write_results(folder.path, summary, rows)
     subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
-    sections = [_fold_section(summary["folds"], metrics)]
-    write_score_page(folder.path, "Cross-validation", subtitle, summary, worst_first(rows, metrics), (), sections)
-
-
-def _read(path: Path, texts: Collection[str]) -> list[dict[str, Any]]:
-    """As it was written: with numbers as numbers, and the columns' names in their own letter case."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        names = {name.lower(): name for name in next(csv.reader(file))}
-    rows = ({names.get(name, name): cell for name, cell in row.items()} for row in read_rows(path))
-    return [{name: cell if name in texts else _number(cell) for name, cell in row.items()} for row in rows]
-
-
-def _number(cell: str) -> int | float | str:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(cell or "nan")
-    return cell
+    sections = [_fold_section(summary["folds"], metrics), *review.sections]
+    write_score_page(folder.path, "Cross-validation", subtitle, summary, review.cases, (), sections)
 
 
 def _fold_section(folds: Mapping[str, Any], metrics: Sequence[str]) -> Section:

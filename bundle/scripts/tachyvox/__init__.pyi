@@ -1,0 +1,3 @@
+from tachyvox.api import *  # noqa: F403
+
+__version__: str

@@ -1,0 +1,103 @@
+"""The commands as functions. Each takes the command's settings as keywords, and raises UserError for bad input."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tachyvox.api.results import Comparison, CrossValidation, Predictions, Run, Scores
+from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings, plain
+from tachyvox.launching import Invocation
+from tachyvox.records import convert
+from tachyvox.studies.compare import compare_results
+from tachyvox.studies.comparison_output import write_comparison
+from tachyvox.studies.crossval import cross_validate
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+OwnNetwork = Callable[..., "nn.Module | Tensor"] | None  # a module, its class, or a function that makes one
+OwnLoss = Callable[..., Any] | dict[str, Any] | None  # a module, a function of (prediction, target), or a node
+
+
+def train(
+    dataset_dir: Paths | None = None,
+    output_dir: PathLike | None = None,
+    *,
+    network: OwnNetwork = None,
+    loss: OwnLoss = None,
+    **settings: Any,
+) -> Run:
+    """Trains a model, or continues the run in `output_dir`. An interrupt saves it, and raises KeyboardInterrupt.
+
+    A class given as `network` gets the plan's spatial_dims, in_channels and out_channels, if it takes them.
+    An instance is copied, with its weights, and stays as it is.
+    """
+    given = given_settings(settings, dataset_dir=dataset_dir, output_dir=output_dir, network=network, loss=loss)
+    with called_from_python():
+        from tachyvox.api.own_parts import training_with
+
+        with training_with(given) as values:
+            invocation = Invocation.of("training", values)
+            invocation.run()
+        return Run.read(invocation.settings.output)
+
+
+def crossval(
+    dataset_dir: Paths | None = None,
+    output_dir: PathLike | None = None,
+    *,
+    network: OwnNetwork = None,
+    loss: OwnLoss = None,
+    **settings: Any,
+) -> CrossValidation:
+    """Trains every fold as `train` does, and pools their out-of-fold scores. As a model, the result is an ensemble."""
+    given = given_settings(settings, dataset_dir=dataset_dir, output_dir=output_dir, network=network, loss=loss)
+    with called_from_python():
+        from tachyvox.api.own_parts import training_with
+
+        with training_with(given) as values:
+            return CrossValidation.read(cross_validate(values))
+
+
+def predict(
+    dataset_dir: Paths | None = None,
+    output_dir: PathLike | None = None,
+    *,
+    model: Paths | None = None,
+    network: OwnNetwork = None,
+    **settings: Any,
+) -> Predictions:
+    """Applies a model to files. `network` is for a run that was trained with one, in another Python session."""
+    given = given_settings(settings, dataset_dir=dataset_dir, output_dir=output_dir, model=model)
+    return Predictions.read(_apply("inference", given, network))
+
+
+def evaluate(
+    dataset_dir: Paths | None = None,
+    output_dir: PathLike | None = None,
+    *,
+    model: Paths | None = None,
+    network: OwnNetwork = None,
+    **settings: Any,
+) -> Scores:
+    """Scores a model, or the files given as `predictions`."""
+    given = given_settings(settings, dataset_dir=dataset_dir, output_dir=output_dir, model=model)
+    return Scores.read(_apply("evaluation", given, network))
+
+
+def compare(*results: PathLike, output_dir: PathLike | None = None) -> Comparison:
+    """Paired differences of evaluations or cross-validations from the first, on the cases that all have."""
+    comparison = compare_results(convert(plain(results), tuple[Path, ...], "A result"))
+    if output_dir is not None:
+        write_comparison(comparison, convert(plain(output_dir), Path, "output_dir"))
+    return Comparison(**vars(comparison))
+
+
+def _apply(workflow: str, given: dict[str, Any], network: OwnNetwork) -> Path:
+    with called_from_python():
+        invocation = Invocation.of(workflow, given)
+        from tachyvox.api.own_parts import applying_with
+
+        with applying_with(network, invocation):
+            invocation.run()
+    return invocation.settings.output

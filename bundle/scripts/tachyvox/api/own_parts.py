@@ -1,0 +1,164 @@
+"""Puts a user's own network and loss into a workflow's config."""
+
+import copy
+import inspect
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from pydoc import locate
+from typing import Any
+
+from torch import nn
+
+from tachyvox.errors import UserError
+from tachyvox.launching import Invocation
+from tachyvox.launching.here import nodes_of
+from tachyvox.launching.restoring import process_restored
+from tachyvox.logs import log_levels
+from tachyvox.networks import from_python
+from tachyvox.networks.from_python import NetworkFromPython, for_other_processes, loss_from_python, name_of
+from tachyvox.plan import Network
+from tachyvox.workflows.overrides import TARGET
+
+logger = logging.getLogger(__name__)
+
+PLANNED_ARGUMENTS = ("spatial_dims", "in_channels", "out_channels")
+
+
+@contextmanager
+def training_with(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the settings with nodes in place of the objects."""
+    values = dict(given)
+    network = values.pop("network") if callable(values.get("network")) else None
+    network = values.pop("network_def") if network is None and callable(values.get("network_def")) else network
+    loss = values.pop("loss") if callable(values.get("loss")) else None
+    if network is not None and "network_def" in values:
+        raise UserError("Both network and network_def name the network; give one.")
+    invocation = _checked(values)
+    if invocation.processes > 1:
+        _require_sendable(network, loss)
+    with process_restored():
+        nodes = {} if network is None else {"network_def": _network_node(network, values)}
+        if loss is not None:
+            loss = loss() if isinstance(loss, type) else loss
+            nodes["loss"] = {TARGET: _path(loss_from_python), "name": _kept(name_of(loss), loss)}
+    with _handed_over(invocation.processes):
+        yield {**values, **nodes}
+
+
+@contextmanager
+def applying_with(network: Any, invocation: Invocation) -> Iterator[None]:
+    """While it lasts, `network` is the one that the model was trained with."""
+    stand_ins = {} if network is None else _stand_ins(network, invocation)
+    earlier = dict(from_python.objects)
+    from_python.objects.update(stand_ins)
+    try:
+        with _handed_over(invocation.processes):
+            yield
+    finally:
+        from_python.objects = earlier
+
+
+@contextmanager
+def trial_nodes(values: Mapping[str, Any]) -> Iterator[Any]:
+    """Training's nodes in this process, for a run that is never begun."""
+    with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder, log_levels({"tachyvox": logging.WARNING}):
+        invocation = _checked({**values, "output_dir": Path(folder, "run")})
+        first_gpu = {"gpu_ids": list(invocation.settings.gpu_ids[:1])} if invocation.settings.gpu_ids else {}
+        with nodes_of("training", {**invocation.arguments, **first_gpu}) as node, closing(node("job")):
+            yield node
+
+
+def _checked(values: Mapping[str, Any]) -> Invocation:
+    from tachyvox.studies.crossval import SCORING
+
+    return Invocation.of("training", {name: value for name, value in values.items() if name not in SCORING})
+
+
+def _network_node(network: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {} if isinstance(network, nn.Module) else _planned_arguments(network, values)
+    sample = _built(network, arguments)
+    if isinstance(network, type) and network.__module__ != "__main__" and locate(_path(network)) is network:
+        return {TARGET: _path(network), **arguments}
+    return {TARGET: _path(NetworkFromPython), "name": _kept(name_of(sample), network), **arguments}
+
+
+def _planned_arguments(maker: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    taken = inspect.signature(maker).parameters.keys() - (maker.keywords if isinstance(maker, partial) else ())
+    if taken.isdisjoint(PLANNED_ARGUMENTS):
+        return {}
+    with log_levels({"tachyvox.workflows.training": logging.ERROR}), trial_nodes(values) as node:
+        job = node("job")
+    planned = {"spatial_dims": 2, **job.plan.network.arguments}  # the networks that have none are 2D
+    return {name: planned[name] for name in PLANNED_ARGUMENTS if name in taken and name in planned}
+
+
+def _built(network: Any, arguments: Mapping[str, Any]) -> nn.Module:
+    try:
+        built = network if isinstance(network, nn.Module) else network(**arguments)
+    except TypeError as error:
+        raise UserError(
+            f"network cannot be built: {error}. The plan gives only {', '.join(PLANNED_ARGUMENTS)}; "
+            "give the other arguments with functools.partial, or give an instance."
+        ) from error
+    if not isinstance(built, nn.Module):
+        raise UserError(f"network must be a torch.nn.Module or make one, but it makes a {type(built).__name__}.")
+    return built
+
+
+def _stand_ins(network: Any, invocation: Invocation) -> dict[str, Any]:
+    if not callable(network):
+        raise UserError(f"network must be a torch.nn.Module or its class, not a {type(network).__name__}.")
+    if invocation.processes > 1:
+        _require_sendable(network)
+    stand_ins = {}
+    with nodes_of(invocation.workflow, invocation.arguments) as node:
+        trained = node("trained")
+        for member in trained.members if trained else ():
+            planned: Network = member.plan.network
+            if planned.name == _path(NetworkFromPython):
+                arguments = dict(planned.arguments)
+                name = arguments.pop("name")
+                stand_ins[name] = network
+                if name_of(_built(network, arguments)) != name:
+                    logger.warning("network differs in its code or options from the one that %s had.", member.name)
+            elif not (isinstance(network, type) and planned.name == _path(network)):
+                raise UserError(f"Leave network out: the plan of {member.name} names its own, {planned.name}.")
+    return stand_ins
+
+
+def _kept(name: str, given: Any) -> str:
+    """A copy, so that nothing the user does to theirs reaches a run."""
+    from_python.objects[name] = copy.deepcopy(given)
+    return name
+
+
+def _require_sendable(*parts: Any) -> None:
+    for part in parts:
+        if for_other_processes(part) is None:
+            raise UserError(
+                f"Other processes cannot import {getattr(part, '__name__', type(part).__name__)}, or a part of it, as "
+                "it is defined in a notebook, a script or a function. Move it to a module and import it from there, "
+                "or use one process."
+            )
+
+
+@contextmanager
+def _handed_over(processes: int) -> Iterator[None]:
+    if processes == 1:
+        yield
+        return
+    with process_restored(), tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
+        from_python.write_handover(Path(folder, "objects"))
+        os.environ[from_python.HANDOVER_VARIABLE] = str(Path(folder, "objects"))
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # they import what this one can
+        yield
+
+
+def _path(named: Any) -> str:
+    return f"{named.__module__}.{named.__qualname__}"

@@ -1,0 +1,111 @@
+"""What the calls return: plain values from their folders. Each can be given wherever its folder can."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tachyvox.api.html import framed, rows_table, view
+from tachyvox.formats.documents import read_json, read_yaml
+from tachyvox.studies import compare
+from tachyvox.studies.comparison_output import PAGE, as_text, in_words, write_comparison_page
+from tachyvox.studies.crossval_folder import CrossvalFolder
+from tachyvox.studies.own_tables import read_as_written
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Folder:
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+
+@dataclass(frozen=True)
+class Run(_Folder):
+    scores: dict[str, float | None]  # on the validation cases, at the best epoch
+    best_epoch: int | None
+    history: Rows = field(repr=False)  # history.csv
+    plan: dict[str, Any] = field(repr=False)  # plan.yaml
+
+    @staticmethod
+    def read(path: Path) -> "Run":
+        result, history = read_json(path / "run.json")["result"], read_as_written(path / "history.csv")
+        return Run(path, result["scores"], result["best_epoch"], history, read_yaml(path / "plan.yaml"))
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "models" / "model.pt"
+
+    def _repr_html_(self) -> str:
+        best = {"epochs": len(self.history), "best_epoch": self.best_epoch, **self.scores}
+        return view(f"Run in {self.path}", rows_table([best]), framed(self.report))
+
+
+@dataclass(frozen=True)
+class Scores(_Folder):
+    scores: dict[str, float | None]  # each metric over all cases
+    summary: dict[str, Any] = field(repr=False)  # summary.json, with the intervals
+    rows: Rows = field(repr=False)  # metrics.csv
+
+    @staticmethod
+    def read(path: Path) -> "Scores":
+        summary = read_json(path / "summary.json")
+        scores = {name: score["mean"] for name, score in summary["metrics"].items()}
+        return Scores(path, scores, summary, read_as_written(path / "metrics.csv", summary.get("groups", ())))
+
+    def _repr_html_(self) -> str:
+        rows = [{"score": name, **score} for name, score in self.summary.get("metrics", {}).items()]
+        return view(f"Scores in {self.path}", rows_table(rows), framed(self.report))
+
+
+@dataclass(frozen=True)
+class CrossValidation(Scores):
+    """Out-of-fold scores. They are empty until every fold is done, as after a call with `fold`."""
+
+    folds: list[Run] = field(repr=False)  # those that are finished
+
+    @staticmethod
+    def read(path: Path) -> "CrossValidation":
+        folder = CrossvalFolder(path)
+        done = [fold for fold in range(len(folder.read_record().folds)) if folder.stamp(fold).exists()]
+        pooled = Scores.read(path) if (path / "summary.json").exists() else Scores(path, {}, {}, [])
+        return CrossValidation(**vars(pooled), folds=[Run.read(folder.run(fold)) for fold in done])
+
+
+@dataclass(frozen=True)
+class Predictions(_Folder):
+    files: list[Path] = field(repr=False)  # the predictions in the folder, earlier calls' included
+    rows: Rows = field(repr=False)  # classification: predictions.csv
+    flags: Rows = field(repr=False)  # flags.csv: the scans that deserve a look
+
+    @staticmethod
+    def read(path: Path) -> "Predictions":
+        table, flags = path / "predictions.csv", path / "flags.csv"
+        found = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
+        files = [file for file in found if file != flags and file.suffix not in (".html", ".json", ".tsv")]
+        return Predictions(path, files, *(read_as_written(one) if one.exists() else [] for one in (table, flags)))
+
+    def _repr_html_(self) -> str:
+        rows = self.rows or [{"file": str(file.relative_to(self.path))} for file in self.files]
+        sheets = map(framed, sorted(self.path.glob("*.html"))[:1])
+        return view(f"Predictions in {self.path}", rows_table(rows), rows_table(self.flags), *sheets)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(compare.Comparison):
+    def __repr__(self) -> str:
+        return "\n".join([as_text(self), *self.notes])
+
+    def _repr_html_(self) -> str:
+        columns = ("result", "metric", "baseline_score", "score", "difference", "low", "high", "verdict")
+        rows = [{name: row[name] for name in columns} for row in self.rows if not row["label"]]
+        with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
+            write_comparison_page(self, Path(folder, PAGE))
+            return view(in_words(self), rows_table(rows), framed(Path(folder, PAGE)))
