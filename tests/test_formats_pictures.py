@@ -97,10 +97,10 @@ def test_truncated_pictures_are_refused(tmp_path, name):
         read_image(source)
 
 
-def test_stacks_and_oversized_pictures_are_refused_but_previews_are_not(tmp_path):
+def test_animations_and_oversized_pictures_are_refused_but_previews_are_not(tmp_path):
     pages = {"save_all": True, "append_images": [Image.fromarray(MASK)]}
     with pytest.raises(UserError, match="several pages"):
-        read_image(saved(MASK, tmp_path / "a.tif", **pages))
+        read_image(saved(MASK * 9, tmp_path / "moving.png", **pages))
     with pytest.raises(UserError, match="limit"):
         read_image(png(tmp_path / "a.png", MASK, 0, size=(10**6, 10**6)))
     np.testing.assert_array_equal(

@@ -19,11 +19,17 @@ def saved(path, content):
         "\nid\tsite\tage\r007\té, b\r",
         "id\tsite\tage\n007\té, b\t\n",
         "sep=|\nid|site|age\n007|é, b|",
+        "Patients, as exported\n# in May\n\nid;site;age\n007;é, b;\n;;",
         '"id", "site", "age"\n"007", "é, b", ""',
     ],
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, text):
     assert read_rows(saved(tmp_path / "a.csv", text)) == [{"id": "007", "site": "é, b", "age": ""}]
+
+
+def test_a_table_of_one_column_or_with_an_unnamed_index_keeps_its_header(tmp_path):
+    assert read_rows(saved(tmp_path / "a.csv", "file\na;b\nc")) == [{"file": "a;b"}, {"file": "c"}]
+    assert read_rows(saved(tmp_path / "a.csv", ",file\n0,a\n1,b")) == [{"file": "a"}, {"file": "b"}]
 
 
 def test_written_rows_keep_precision_and_text(tmp_path):
@@ -42,6 +48,8 @@ def test_yaml_means_what_it_says_and_comes_back(tmp_path):
     assert content == {"rate": 1e-4, "id": "010", "name": "1e3", "b": [1, 2], "a": [1, 2]}
     write_yaml(tmp_path / "b.yaml", content)
     assert (tmp_path / "b.yaml").read_text() == "rate: 0.0001\nid: '010'\nname: '1e3'\nb: [1, 2]\na: [1, 2]\n"
+    merged = read_yaml(saved(tmp_path / "c.yaml", "a: &a {x: 1}\nb: &b {<<: *a, x: 2020-01-02}\nc: {<<: *b}"))
+    assert merged["c"] == {"x": "2020-01-02"}
     assert read_json(saved(tmp_path / "a.json", '\ufeff{"a": [1]}')) == {"a": [1]}
 
 
@@ -60,6 +68,8 @@ REFUSED = {
     "nest": (read_yaml, "[" * 10**6),
     "aliases": (read_yaml, DOUBLING),
     "aliases stand": (read_yaml, "&a [*a]"),
+    "line 1: 'a' appears twice, with": (read_yaml, "a: 1\nb: 2\na: 3"),
+    "'b' appears twice": (read_json, '{"a": 1, "a": 1, "b": 1, "b": 2}'),
     "python/tuple": (read_yaml, "!!python/tuple [1]"),
 }
 

@@ -17,6 +17,7 @@ from tachyvox.errors import UserError, suggestion
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NOTHING = ("null", "none", "~", "")
+MAX_DEPTH = 64  # of lists and mappings within each other
 Location = NewType("Location", str)  # a URL, or an absolute path
 SCALAR_NAMES = {
     bool: "true or false",
@@ -53,7 +54,7 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     """`value` as the type `kind`, or a UserError that gives `name` and what is valid."""
     try:
         return _convert(value, kind, name)
-    except (ValueError, TypeError, OverflowError, yaml.YAMLError):
+    except (ValueError, TypeError, OverflowError, OSError, RuntimeError, yaml.YAMLError):
         raise UserError(f"{name} must be {describe(kind)}, not {str(value)[:80]!r}.") from None
 
 
@@ -126,16 +127,26 @@ def _items(value: Any, kind: Any) -> list[Any]:
     if not isinstance(value, str) or (kind in (Path, Location) and Path(value).expanduser().exists()):
         return [value]
     if value.startswith("["):
-        return list(yaml.load(value, yaml.BaseLoader))  # every item stays text, so 007 does
+        return list(_parsed(value))
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
 def _pairs(value: Any) -> Mapping[str, Any]:
     if isinstance(value, str):
-        value = yaml.load(value, yaml.BaseLoader) if value.startswith("{") else dict([value.split("=", 1)])
+        value = _parsed(value) if value.startswith("{") else dict([value.split("=", 1)])
     if not isinstance(value, Mapping):
         raise TypeError(value)
     return value
+
+
+def _parsed(text: str) -> Any:
+    """Every item stays text, so 007 does. Aliases could stand for more values than memory holds."""
+    depth = 0
+    for event in yaml.parse(text):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+            raise ValueError(text)
+    return yaml.load(text, yaml.BaseLoader)
 
 
 def _record(values: Mapping[str, Any], kind: Any, name: str) -> Any:
@@ -165,5 +176,5 @@ def _scalar(value: Any, kind: Any) -> Any:
     if kind is float and math.isfinite(number):
         return number
     if kind is int and number.is_integer():
-        return value if isinstance(value, int) else int(number)
+        return int(text) if text.isdecimal() else value if isinstance(value, int) else int(number)
     raise ValueError(value)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-MAX_HEADER_BYTES = 2**18
+MAX_HEADER_BYTES = 2**20  # Slicer writes some 600 bytes for each segment
 
 
 def header_bytes(path: Path) -> bytes:

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tachyvox.case import Source
-from tachyvox.formats import itk_files, nifti
+from tachyvox.formats import nifti
 from tachyvox.formats.dicom_header import Header, read_header
+from tachyvox.formats.dicom_pixels import read_frames
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, check_grid, check_size
 
@@ -27,7 +28,7 @@ def read(source: Source) -> Volume:
     voxels = np.empty(0, np.uint8)
     done = 0
     for header in headers:
-        frames = _frames(header)
+        frames = read_frames(header)
         if not done:
             voxels = np.empty((len(frames), *shape[1:]), frames.dtype, order="F")  # a palette gives three channels
         common = np.result_type(voxels, frames)  # each slice has its own rescaling
@@ -36,7 +37,7 @@ def read(source: Source) -> Volume:
         done += frames.shape[3]
     if (tilt := _tilt_degrees(affine)) > TILT_DEGREES:
         logger.info("%s has a gantry tilt of %.1f degrees, which is kept as shear in its affine.", source.path, tilt)
-    return Volume(voxels, affine)
+    return Volume(voxels, affine, columns_first=True)
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
@@ -54,7 +55,7 @@ def _headers(source: Source) -> list[Header]:
         if header is None:
             raise ValueError("it is DICOM, but not an image")
         if header.obstacle:
-            raise ValueError(f"{header.obstacle}; convert it with dcm2niix")
+            raise ValueError(header.obstacle)
         headers.append(header)
     return headers
 
@@ -89,16 +90,3 @@ def _slice_step_mm(positions: np.ndarray) -> np.ndarray:
 def _tilt_degrees(affine: np.ndarray) -> float:
     normal, step = np.cross(affine[:3, 0], affine[:3, 1]), affine[:3, 2]
     return float(np.degrees(np.arctan2(np.linalg.norm(np.cross(normal, step)), normal @ step)))
-
-
-def _frames(header: Header) -> np.ndarray:
-    """One file's rescaled voxels. ITK widens them for any value that could be stored; most need far less."""
-    with reading(header.path):
-        frames = itk_files.read("GDCM", header.path).voxels
-        if frames.shape[1:] != (*header.size[:2], len(header.positions_mm)):
-            raise ValueError("its pixels do not have the size that its header states")
-    if frames.dtype.kind == "f":
-        return frames.astype(np.float32)
-    if frames.itemsize > 2 and frames.min() >= -(2**15) and frames.max() < 2**15:
-        return frames.astype(np.int16)
-    return frames

@@ -1,5 +1,6 @@
 """What a DICOM file says of itself. pydicom reads it: ITK is slow to load, and hides each frame's own position."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from tachyvox.formats.volume import check_size
 LONGEST_VALUE_READ = 1024  # bytes; pixels are left on disk
 MAX_FRAMES = 100_000
 UNDEFINED_LENGTH = 0xFFFFFFFF  # of compressed pixels, whose end pydicom has to find
+PIXEL_ELEMENTS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+PROJECTIONS = re.compile("Radiography Image|X-Ray Image|Photograph|^VL ")  # in the names of SOP classes
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,14 @@ class Header:
     path: Path
     series: tuple[str, ...]  # equal for the slices of one volume
     series_number: str
-    stands_alone: bool  # a multi-frame file, a scout, or a projection with no position: a case by itself
-    obstacle: str  # why its pixels would be misread; empty if nothing is in the way
+    stands_alone: bool  # a multi-frame file, a scout or a picture: a case by itself
+    is_picture: bool  # one frame that is no slice through the patient
+    obstacle: str  # why its pixels would be misread, and what to do; empty if nothing is in the way
     size: tuple[int, int, int]  # columns, rows, samples per pixel
     steps_mm: np.ndarray  # (frames, 2, 3): to the next column and the next row, in LPS
     positions_mm: np.ndarray  # (frames, 3)
     thickness_mm: float
+    rescaling: np.ndarray  # (frames or 1, 2): slope and intercept
 
     @property
     def normal(self) -> np.ndarray:
@@ -38,8 +43,8 @@ def read_header(path: Path) -> Header | None:
     check_present(path)
     with reading(path):
         content = pydicom.dcmread(path, defer_size=LONGEST_VALUE_READ, force=True)
-        if "PixelData" in content:
-            _check_whole(content, path)
+        if element := next((name for name in PIXEL_ELEMENTS if name in content), None):
+            _check_whole(content, element, path)
             return _describe(content, path)
         kind = content.file_meta.get("MediaStorageSOPClassUID") or content.get("SOPClassUID")
         if not kind or "Image" in kind.name or not (content.get("SeriesInstanceUID") or "Directory" in kind.name):
@@ -47,9 +52,8 @@ def read_header(path: Path) -> Header | None:
         return None
 
 
-def _check_whole(content: Any, path: Path) -> None:
-    """ITK reads some files that end early, and fills in the rest."""
-    pixels = content.get_item("PixelData", keep_deferred=True)
+def _check_whole(content: Any, element: str, path: Path) -> None:
+    pixels = content.get_item(element, keep_deferred=True)
     deflated = "Deflated" in _encoding(content)
     if not deflated and pixels.length != UNDEFINED_LENGTH and pixels.value_tell + pixels.length > path.stat().st_size:
         raise EOFError
@@ -61,7 +65,7 @@ def _describe(content: Any, path: Path) -> Header:
         raise ValueError(f"its header claims {frame_count} frames, and the limit is {MAX_FRAMES:,}")
     size = int(content.get("Columns") or 0), int(content.get("Rows") or 0), int(content.get("SamplesPerPixel") or 1)
     check_size((*size, frame_count))
-    frames = content.get("PerFrameFunctionalGroupsSequence") or [{}]
+    frames = (content.get("PerFrameFunctionalGroupsSequence") or [{}])[:frame_count]
     steps = np.array([_steps_mm(content, frame) for frame in frames])
     positions = [_of_frame(content, frame, "PlanePositionSequence", "ImagePositionPatient") for frame in frames]
     positions_mm = np.array([position or (0, 0, 0) for position in positions], float)
@@ -70,16 +74,20 @@ def _describe(content: Any, path: Path) -> Header:
         offsets = content.get("GridFrameOffsetVector") if frame_count > 1 else None
         depths = np.array(offsets, float) - offsets[0] if offsets else np.arange(frame_count) * thickness_mm
         positions_mm = positions_mm[0] + np.outer(depths, _normal(steps[0]))
+    is_projection = PROJECTIONS.search(getattr(content.get("SOPClassUID"), "name", ""))
+    is_picture = frame_count == 1 and bool(is_projection or not positions[0])
     return Header(
         path=path,
         series=(str(content.get("SeriesInstanceUID", "")), str(content.get("EchoNumbers", ""))),
         series_number=str(content.get("SeriesNumber") or 0),
-        stands_alone=frame_count > 1 or not positions[0] or "LOCALIZER" in str(content.get("ImageType")),
-        obstacle=_obstacle(content, frames),
+        stands_alone=frame_count > 1 or is_picture or "LOCALIZER" in str(content.get("ImageType")),
+        is_picture=is_picture,
+        obstacle=_obstacle(content),
         size=size,
         steps_mm=steps,
         positions_mm=positions_mm,
         thickness_mm=thickness_mm,
+        rescaling=np.array([_rescale(content, frame) for frame in frames]),
     )
 
 
@@ -88,14 +96,11 @@ def _encoding(content: Any) -> str:
     return syntax.name if syntax else ""
 
 
-def _obstacle(content: Any, frames: Any) -> str:
-    encoding, bits = _encoding(content), content.get("BitsAllocated") or 0
+def _obstacle(content: Any) -> str:
     if "MOSAIC" in str(content.get("ImageType")):
-        return "it is a mosaic, with many slices in each picture"
-    if len({_rescale(content, frame) for frame in frames}) > 1:
-        return "each of its frames has its own rescale slope"
-    if ("Big Endian" in encoding and bits > 16) or ("RLE" in encoding and bits > 8 and content.SamplesPerPixel > 1):
-        return f"ITK misreads its {bits}-bit pixels in {encoding}"
+        return "it is a mosaic, with many slices in each picture; convert it with dcm2niix"
+    if len(content.get("SegmentSequence") or ()) > 1 and content.get("SegmentationType") != "LABELMAP":
+        return "it is a DICOM segmentation with frames for several segments; export it as a label map"
     return ""
 
 
@@ -110,7 +115,7 @@ def _of_frame(content: Any, frame: Any, group: str, name: str) -> Any:
 def _steps_mm(content: Any, frame: Any) -> np.ndarray:
     directions = _of_frame(content, frame, "PlaneOrientationSequence", "ImageOrientationPatient") or (1, 0, 0, 0, 1, 0)
     spacing = _of_frame(content, frame, "PixelMeasuresSequence", "PixelSpacing") or content.get("ImagerPixelSpacing")
-    between_rows, between_columns = map(float, spacing or (1, 1))
+    between_rows, between_columns = (float(step or 1) for step in spacing or (1, 1))
     return np.array(directions, float).reshape(2, 3) * [[between_columns], [between_rows]]
 
 

@@ -10,20 +10,32 @@ import yaml
 from tachyvox.atomic import write_text
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.text import read_text
+from tachyvox.records import MAX_DEPTH
 
 JSON_LIMIT_MB = 64
 YAML_LIMIT_MB = 32
-MAX_DEPTH = 64
 MAX_ALIASED_VALUES = 1_000_000
 INLINE_AT_MOST = 16
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+REPEATED = "'{}' appears twice, with different values; keep one"
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """PyYAML follows YAML 1.1, where 1e-4 is text and 010 is eight. Here they are a number and an id."""
+    """PyYAML follows YAML 1.1, where 1e-4 is text and 010 is eight. Here they are a number and an id, as is a date."""
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
         return node.value if re.fullmatch(r"0[0-9_]+|.*:.*", node.value) else self.construct_yaml_int(node)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """PyYAML keeps the last of two entries of one name, and says nothing."""
+        if not getattr(node, "is_flat", False):  # afterwards it also holds the merged entries that it overrides
+            named = [(key, value) for key, value in node.value if isinstance(key.value, str) and key.value != "<<"]
+            last = {key.value: value.value for key, value in named}
+            for key, value in named:
+                if last[key.value] != value.value:
+                    raise ValueError(f"line {key.start_mark.line + 1}: {REPEATED.format(key.value)}")
+            node.is_flat = True  # type: ignore[attr-defined]
+        super().flatten_mapping(node)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -40,6 +52,7 @@ for _kind in (_Loader, _Dumper):
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Dumper.add_representer(list, _Dumper.represent_items)
 _Dumper.add_representer(tuple, _Dumper.represent_items)
 
@@ -48,7 +61,7 @@ def read_json(path: Path) -> Any:
     text = read_text(path, JSON_LIMIT_MB)
     with reading(path):
         try:
-            content = json.loads(text)
+            content = json.loads(text, object_pairs_hook=_without_conflicts)
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno}: {error.msg}") from error
         except RecursionError:
@@ -72,6 +85,14 @@ def read_yaml(path: Path) -> Any:
 
 def write_yaml(path: Path, content: Any) -> None:
     write_text(path, yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120))
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    for key, value in pairs if len(content) < len(pairs) else ():
+        if repr(content[key]) != repr(value):
+            raise ValueError(REPEATED.format(key))
+    return content
 
 
 def _check_depth(content: Any) -> None:

@@ -1,6 +1,7 @@
 """Reads and writes an image of any format. A new format is one module, and one line in `FORMATS`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import dicom, metaimage, mgh, nifti, nrrd, pictures
+from tachyvox.formats import analyze, dicom, metaimage, mgh, nifti, nrrd, picture_masks, pictures, radiographs, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
@@ -22,26 +23,31 @@ class Format:
     read_labels: Callable[[Source], Volume] | None = None  # where masks are read in another way than images
     data_files: Callable[[Path], tuple[Path, ...]] | None = None  # where a header can keep its voxels in other files
     read_reduced: Callable[[Source, int], Volume] | None = None  # where a smaller picture is quicker to decode
+    claims: Callable[[Source], bool] | None = None  # where only the header tells it from another of its extension
 
 
 PICTURE = Format(
-    (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp"),
+    (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm", ".jp2"),
     pictures.read,
     pictures.write,
     ".png",
-    pictures.read_labels,
+    picture_masks.read,
     read_reduced=pictures.read,
 )
 DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
+RADIOGRAPH = Format(dicom.EXTENSIONS, radiographs.read, pictures.write, ".png", claims=radiographs.claims)
 FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
-    Format((".mgz", ".mgh"), mgh.read, mgh.write),
-    Format((".nrrd", ".nhdr"), nrrd.read, nrrd.write, data_files=nrrd.data_files),
+    Format(analyze.EXTENSIONS, analyze.read, analyze.write, ".nii.gz", data_files=analyze.data_files),
+    Format((".mgz", ".mgh", ".mgh.gz"), mgh.read, mgh.write),
+    Format((".nrrd", ".nhdr"), nrrd.read, nrrd.write, read_labels=nrrd.read_labels, data_files=nrrd.data_files),
     Format((".mha", ".mhd"), metaimage.read, metaimage.write, data_files=metaimage.data_files),
+    RADIOGRAPH,
     DICOM,
+    Format(stacks.EXTENSIONS, stacks.read, stacks.write, claims=stacks.claims),
     PICTURE,
 )
-BY_EXTENSION = {extension: format for format in FORMATS for extension in format.extensions}
+BY_EXTENSION = {extension: format for format in FORMATS if not format.claims for extension in format.extensions}
 
 
 def read_image(source: Source, long_side: int | None = None) -> Volume:
@@ -49,9 +55,10 @@ def read_image(source: Source, long_side: int | None = None) -> Volume:
 
     With `long_side` a picture may come at a reduced scale, though with no fewer pixels than that along its long side.
     """
-    if long_side and (read_reduced := _format_of(source).read_reduced):
+    format = _format_of(source)
+    if long_side and (read_reduced := format.read_reduced):
         return _checked(lambda source: read_reduced(source, long_side), source)
-    return _checked(_format_of(source).read, source)
+    return _checked(format.read, source)
 
 
 def read_labels(source: Source) -> Volume:
@@ -77,14 +84,14 @@ def output_extension(source: Source) -> str:
 
 
 def is_picture(source: Source) -> bool:
-    return not source.series and image_extension(source.path.name) in PICTURE.extensions
+    return bool(_extension(source)) and _format_of(source) in (PICTURE, RADIOGRAPH)
 
 
 def source_files(source: Source) -> tuple[Path, ...]:
     """Every file whose change changes the image."""
     if source.series:
         return source.series
-    data_files = _format_of(source).data_files
+    data_files = _usual_format(source).data_files
     if data_files is None or not source.path.is_file():
         return (source.path,)
     check_present(source.path)
@@ -105,12 +112,23 @@ def image_stem(path: Path) -> str | None:
     return path.name[: -len(extension)] if extension else None
 
 
-def _format_of(source: Source) -> Format:
-    if source.series:
-        return DICOM
-    if extension := image_extension(source.path.name):
+def _extension(source: Source) -> str:
+    return DICOM.extensions[0] if source.series else image_extension(source.path.name)
+
+
+def _usual_format(source: Source) -> Format:
+    if extension := _extension(source):
         return BY_EXTENSION[extension]
     raise UserError(f"Cannot read {source.path}: its name ends in none of {', '.join(BY_EXTENSION)}.")
+
+
+def _format_of(source: Source) -> Format:
+    for format in FORMATS:
+        if format.claims and _extension(source) in format.extensions:
+            with suppress(UserError), reading(source.path):  # reading it in the usual way will say what is wrong
+                if format.claims(source):
+                    return format
+    return _usual_format(source)
 
 
 def _checked(read: Callable[[Source], Volume], source: Source) -> Volume:

@@ -3,7 +3,7 @@
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,10 +33,11 @@ def read(kind: str, path: Path) -> Volume:
         # The memoryview keeps ITK's buffer alive, which a plain view of its array would not.
         values = np.asarray(itk.array_view_from_image(reader.GetOutput()).data)
         by_channel = values.reshape(-1, *spatial_shape(shape)[::-1], components).transpose(0, 4, 3, 2, 1)
-        return Volume(by_channel.reshape(-1, *spatial_shape(shape)), _affine(header))
+        return Volume(by_channel.reshape(-1, *spatial_shape(shape)), _affine(header), columns_first=True)
 
 
-def write(kind: str, path: Path, voxels: np.ndarray, like: Path) -> None:
+def write(kind: str, path: Path, voxels: np.ndarray, like: Path, amend: Callable[[Path], None] | None = None) -> None:
+    """`amend` may change the written header before it gets its name."""
     with _itk() as itk:
         with reading(like):
             header = _header(kind, like)
@@ -54,10 +55,10 @@ def write(kind: str, path: Path, voxels: np.ndarray, like: Path) -> None:
         writer = itk.ImageFileWriter[type(image)].New(Input=image, ImageIO=_io(kind))
         writer.UseCompressionOn()
         writer.SetCompressionLevel(1)
-        _write_header_last(writer, path)
+        _write_header_last(writer, path, amend)
 
 
-def _write_header_last(writer: Any, path: Path) -> None:
+def _write_header_last(writer: Any, path: Path, amend: Callable[[Path], None] | None) -> None:
     """A detached header names its data file after itself, so both are written under their names, in a hidden folder."""
     with atomic_path(path) as partial, tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as folder:
         written = Path(folder, path.stem + path.suffix.lower())
@@ -66,6 +67,8 @@ def _write_header_last(writer: Any, path: Path) -> None:
             writer.Update()
         except RuntimeError as error:
             raise OSError(_description(error)) from error
+        if amend:
+            amend(written)
         written.replace(partial)
         for data_file in Path(folder).iterdir():
             path.unlink(missing_ok=True)  # an older header must not describe the new data

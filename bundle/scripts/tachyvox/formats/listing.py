@@ -8,7 +8,7 @@ from pathlib import Path
 from tachyvox.case import Source
 from tachyvox.errors import UserError
 from tachyvox.formats.dicom_series import find_series, is_dicom
-from tachyvox.formats.images import DICOM, image_extension, image_stem
+from tachyvox.formats.images import DICOM, image_extension, image_stem, is_picture
 from tachyvox.formats.refusal import reading
 
 SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -19,6 +19,7 @@ def find_images(root: Path) -> dict[str, Source]:
 
     Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
     folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
+    A DICOM picture always does.
     """
     if not os.path.lexists(root):
         raise UserError(f"{root} does not exist.")
@@ -74,7 +75,7 @@ def _images_in(folder: Path, prefix: str, names: list[str], series_key: str) -> 
             dicom_files.append(folder / name)
     series = find_series(dicom_files)
     for name, source in series.items():
-        if len(series) == 1:
+        if len(series) == 1 and not is_picture(source):
             yield series_key, ".dcm", source
         elif len(source.series) == 1:
             yield prefix + _stem(name), ".dcm", source

@@ -29,24 +29,39 @@ def read(source: Source) -> Volume:
         header = _read_header(stream)
         stream.seek(max(header.get_data_offset(), header.single_vox_offset))
         voxels = read_voxels(stream, header.get_data_shape(), header.get_data_dtype())
-    slope, intercept = header.get_slope_inter()
+    return Volume(scaled(voxels, *header.get_slope_inter()), affine_mm(header, source.path))
+
+
+def scaled(voxels: np.ndarray, slope: float | None, intercept: float | None) -> np.ndarray:
     if slope is not None and (slope, intercept) != (1, 0):
         voxels = voxels.astype(np.float32, copy=False)
         voxels *= slope
         voxels += intercept
+    return voxels
+
+
+def affine_mm(header: Any, path: Path) -> np.ndarray:
     if _forms_conflict(header):
-        _warn_of_conflict(source.path)
+        _warn_of_conflict(path)
     affine = header.get_best_affine()
+    if spatial_shape(header.get_data_shape())[2] == 1 and not affine[:3, 2].any():  # one slice, of no thickness
+        normal = np.cross(affine[:3, 0], affine[:3, 1])
+        affine[:3, 2] = normal / (np.linalg.norm(normal) or 1)
     affine[:3] *= MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
-    return Volume(voxels, affine)
+    return affine
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     with reading(like.path), open_stream(like.path) as stream:
         original = _read_header(stream)
+    write_with_header(path, voxels, original)
+
+
+def write_with_header(path: Path, voxels: np.ndarray, original: Any) -> None:
+    """Takes its geometry, and nothing else."""
     shape = original.get_data_shape()
     check_grid(voxels, shape)
-    header = type(original)()
+    header = Nifti2Header() if isinstance(original, Nifti2Header) else Nifti1Header()
     header.set_data_shape(shape if np.prod(shape[3:]) == 1 else shape[:3])
     for name in GEOMETRY_FIELDS:
         header[name] = original[name]

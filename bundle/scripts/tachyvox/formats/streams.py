@@ -19,12 +19,16 @@ from tachyvox.formats.volume import COMPLEX, check_size, spatial_shape
 PIECE_BYTES = 2**20
 SLAB_SLICES = 64
 GZIP_SUFFIXES = (".gz", ".mgz")
+GZIP_START = b"\x1f\x8b\x08"
 
 
 @contextmanager
 def open_stream(path: Path) -> Iterator[Any]:
+    """By its content, since browsers unpack a download and keep its name, and people rename files."""
+    with path.open("rb") as file:
+        is_gzipped = file.read(len(GZIP_START)) == GZIP_START
     try:
-        with igzip.open(path) if path.suffix.lower() in GZIP_SUFFIXES else path.open("rb") as stream:
+        with igzip.open(path) if is_gzipped else path.open("rb") as stream:
             yield stream
     except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise ValueError(f"its compressed data is damaged ({error})") from error

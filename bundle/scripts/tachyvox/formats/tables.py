@@ -14,8 +14,12 @@ from tachyvox.formats.refusal import reading
 from tachyvox.formats.text import read_text
 
 LIMIT_MB = 256
+MAX_CELLS = 20_000_000
 DELIMITERS = ",\t;"
+LINES_SAMPLED = 20  # for the delimiter, and for where the header is
 FORMULA = re.compile(r"'*[=+\-@\t\r]")  # with any apostrophes before it, so that escaping can be undone
+
+csv.field_size_limit(LIMIT_MB * 2**20)  # a cell may hold a run-length encoded mask
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -27,15 +31,18 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     elif path.suffix.lower() == ".tsv" and "\t" in first_line:
         delimiter = "\t"
     else:
-        delimiter = max(DELIMITERS, key=re.sub('"[^"]*"', "", first_line).count)
+        delimiter = _delimiter(text)
     with reading(path):
-        lines = _lines(text, delimiter)
+        _check_cells(text.count(delimiter) + text.count("\n"))
+        lines = _without_title(_lines(text, delimiter))
         if not lines:
             raise ValueError("it has no header row")
         names = [name.lower() for name in lines[0][1]]
+        _check_cells(len(lines) * sum(map(bool, names)))
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise ValueError(f"the column '{repeated[0]}' appears twice")
-        return [_row(names, cells, number) for number, cells in lines[1:]]
+        columns = {name: index for index, name in enumerate(names) if name}
+        return [_row(columns, len(names), cells, number) for number, cells in lines[1:]]
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
@@ -48,6 +55,30 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     write_text(path, text.getvalue())
 
 
+def _delimiter(text: str) -> str:
+    """That which cuts the most lines into equally many cells, if it so cuts half; else the first line's."""
+    lines = [re.sub('"[^"]*"', "", line) for line in text.split("\n", LINES_SAMPLED)[:LINES_SAMPLED] if line.strip()]
+
+    def evidence(delimiter: str) -> tuple[int, int]:
+        counts = [line.count(delimiter) for line in lines] or [0]
+        alike = max(Counter(filter(None, counts)).values(), default=0)
+        return alike if alike >= max(2, len(counts) / 2) else 0, counts[0]
+
+    return max(DELIMITERS, key=evidence)
+
+
+def _check_cells(count: int) -> None:
+    if count > MAX_CELLS:
+        raise ValueError(f"it has more cells than the limit of {MAX_CELLS:,}")
+
+
+def _without_title(lines: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """Above a table of several columns, lines that fill only their first cell are a title or comments."""
+    is_wide = [any(cells[1:]) for _, cells in lines[:LINES_SAMPLED]]
+    start = is_wide.index(True) if sum(is_wide) >= max(2, len(is_wide) / 2) else 0
+    return lines[start:]
+
+
 def _lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -57,10 +88,10 @@ def _lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return [(number, cells) for number, cells in lines if any(cells)]
 
 
-def _row(names: list[str], cells: list[str], line_number: int) -> dict[str, str]:
-    if any(cells[len(names) :]):
-        raise ValueError(f"line {line_number} has {len(cells)} cells, but the header has {len(names)}")
-    return {name: cells[index] if index < len(cells) else "" for index, name in enumerate(names) if name}
+def _row(columns: Mapping[str, int], width: int, cells: list[str], line_number: int) -> dict[str, str]:
+    if any(cells[width:]):
+        raise ValueError(f"line {line_number} has {len(cells)} cells, but the header has {width}")
+    return {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
 
 
 def _unescaped(cell: str) -> str:

@@ -19,6 +19,8 @@ class Volume:
     affine: np.ndarray  # 4×4, from voxel indices to RAS millimetres
     picture: bool = False
     full_shape: tuple[int, int, int] | None = None  # if decoded at a reduced scale; the affine is for this shape
+    placed: bool = True  # False if the format says nothing of where the voxels lie, though it may give their size
+    columns_first: bool = False  # it is known that i runs along the rows of the picture that a viewer shows
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -29,6 +31,12 @@ class Volume:
     def spacing_mm(self) -> tuple[float, float, float]:
         i, j, k = np.linalg.norm(self.affine[:3, :3], axis=0).tolist()
         return i, j, k
+
+
+def as_picture(pixels: np.ndarray, pixel_size_mm: tuple[float, float] | None) -> Volume:
+    """From (rows, columns, channels), and a pixel's (width, height)."""
+    width_mm, height_mm = pixel_size_mm or (1.0, 1.0)
+    return Volume(np.moveaxis(pixels, 2, 0)[..., None], np.diag([height_mm, width_mm, 1.0, 1.0]), picture=True)
 
 
 def check_size(shape: Iterable[int]) -> None:

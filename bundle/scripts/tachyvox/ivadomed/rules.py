@@ -1,5 +1,6 @@
 """Which of ivadomed's keys gives which setting. The defaults here are ivadomed's, not ours."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -110,7 +111,7 @@ def training(config: Translation) -> None:
         column = config.take(f"{TRAINING}.balance_samples.type", str, "gt")
         config.settings["balance_by"] = "label" if column == "gt" else column
     earlier = f"{TRAINING}.transfer_learning.retrain_model"
-    if config.has(earlier) and (config.peek(earlier, Path) / "plan.yaml").is_file():  # a run of ours
+    if config.has(earlier) and os.access(config.peek(earlier, Path) / "plan.yaml", os.R_OK):  # a run of ours
         config.copy(earlier, "model")
 
 

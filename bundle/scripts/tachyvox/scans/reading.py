@@ -1,29 +1,24 @@
 """Reads a case onto one grid: its first image's, turned to RAS order, so that storage order never matters."""
 
-import itertools
 import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
-from nibabel.affines import apply_affine
 from nibabel.orientations import apply_orientation, io_orientation
-from scipy import ndimage
 
 from tachyvox.case import Case, Source
 from tachyvox.data.entries import Entry
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
 from tachyvox.formats.volume import Volume
+from tachyvox.scans.alignment import aligned
 from tachyvox.scans.pictures import shrunk, shrunk_shape
 from tachyvox.scans.resampling import nearest
 
 logger = logging.getLogger(__name__)
 
 MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
-SAME_GRID_VOXELS = 0.05
-SAME_AFFINE = 1.5e-3
 WHOLE_NUMBER = 0.01
-MOST_LOST_SHARE = 0.1
 TRAIT_SAMPLES = 20_000
 
 
@@ -79,8 +74,8 @@ def read_scan(case: Case, long_side: int | None = None) -> Scan:
     orientation = io_orientation(first.affine)
 
     def on_grid(volume: Volume, source: Source, is_label: bool) -> list[np.ndarray]:
-        aligned = _aligned(volume, grid, source, is_label, notes)
-        return [apply_orientation(channel, orientation) for channel in aligned]
+        channels = aligned(volume, grid, source, is_label, notes)
+        return [apply_orientation(channel, orientation) for channel in channels]
 
     channels = [apply_orientation(channel, orientation) for channel in first.voxels]
     shape = list(grid.shape if first.picture else channels[0].shape)
@@ -158,62 +153,3 @@ def _label_volume(source: Source, notes: list[str]) -> Volume:
     if narrowest.kind not in "iu":
         raise UserError(f"{source.path} holds values up to {voxels.max():g}, which are no labels.")
     return replace(volume, voxels=voxels.astype(narrowest, copy=False))
-
-
-def _aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes: list[str]) -> np.ndarray:
-    to_own = _picture_map(volume, grid, source) if volume.picture or grid.picture else _volume_map(volume, grid)
-    if to_own is None:
-        return volume.voxels
-    lost = _share_outside(volume, grid, to_own, is_label)
-    if lost == 1 or (is_label and lost > MOST_LOST_SHARE and volume.shape == grid.shape):
-        raise UserError(
-            f"{source.path} does not overlap its image in space ({lost:.0%} of it lies outside). "
-            "If it was saved without the image's header, copy the header over."
-        )
-    outside = f"; {lost:.0%} of its labels lie outside the image" if is_label and lost > 0.005 else ""
-    notes.append(f"{source.path} is on another grid than its image, and was brought to the image's{outside}.")
-    stepwise = is_label and volume.voxels.dtype.kind != "f"
-    return np.stack(
-        [
-            ndimage.affine_transform(
-                channel,
-                to_own,
-                output_shape=grid.shape,
-                output=channel.dtype if stepwise else np.float32,
-                order=0 if stepwise else 1,
-                mode="grid-constant",
-            )
-            for channel in volume.voxels
-        ]
-    )
-
-
-def _volume_map(volume: Volume, grid: Volume) -> np.ndarray | None:
-    """From the grid's voxel indices to the volume's; None if they are the same up to rounding."""
-    to_own = np.linalg.solve(volume.affine, grid.affine)
-    corners = np.array(list(itertools.product(*((0, size - 1) for size in grid.shape))))
-    coincide = np.abs(apply_affine(to_own, corners) - corners).max() < SAME_GRID_VOXELS
-    rounded = np.abs(volume.affine - grid.affine).max() < SAME_AFFINE * min(1, 10 * min(grid.spacing_mm))
-    return None if volume.shape == grid.shape and (coincide or rounded) else to_own
-
-
-def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | None:
-    if volume.shape == grid.shape:
-        return None
-    scale = np.divide(volume.shape, grid.shape)
-    if scale[2] != 1 or abs(scale[0] / scale[1] - 1) > 0.01:
-        raise UserError(f"{source.path} has the shape {volume.shape[:2]}, but its image has {grid.shape[:2]}.")
-    to_own = np.diag([*scale, 1])
-    to_own[:3, 3] = (scale - 1) / 2
-    return to_own
-
-
-def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
-    """Of the labelled voxels, or of the whole volume when there are none."""
-    flat = np.flatnonzero(volume.voxels[0]) if is_label else np.empty(0, int)
-    count = len(flat) or volume.voxels[0].size
-    picks = np.random.default_rng(0).integers(count, size=20_000)
-    points = np.transpose(np.unravel_index(flat[picks] if len(flat) else picks, volume.shape))
-    on_grid = apply_affine(np.linalg.inv(to_own), points)
-    reach = 0.5 * np.maximum(1, np.abs(np.linalg.inv(to_own)[:3, :3]).sum(axis=1))  # a voxel's own half-width
-    return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())

@@ -1,0 +1,89 @@
+"""A TIFF of several pages, as a volume of (columns, rows, slices), which is also how ITK reads it."""
+
+import math
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageSequence
+from PIL.ExifTags import Base as Tag
+
+from tachyvox.atomic import atomic_path
+from tachyvox.case import Source
+from tachyvox.formats.picture_files import has_pages, is_preview, open_picture
+from tachyvox.formats.refusal import reading
+from tachyvox.formats.stack_layout import imagej_tags, read_layout
+from tachyvox.formats.volume import LPS_TO_RAS, Volume, check_size
+
+EXTENSIONS = (".tif", ".tiff")
+MAX_PAGES = 2**14
+UNCOMPRESSED = 1
+
+
+def claims(source: Source) -> bool:
+    with open_picture(source.path) as image:
+        return image.format == "TIFF" and has_pages(image)
+
+
+def read(source: Source) -> Volume:
+    """Channels and time points become channels. Time points alone are slices, as ImageJ's users often mean them."""
+    with open_picture(source.path) as image:
+        layout = read_layout(image)
+        pages = _pages(image, source.path, math.prod(layout.counts.values()) if layout.counts else None)
+    counts = layout.counts or {"C": 1, "Z": len(pages), "T": 1}
+    by_axis = pages.reshape(*list(counts.values())[::-1], *pages.shape[1:])
+    order = [list(counts)[::-1].index(axis) for axis in ("TCZ" if counts["Z"] > 1 else "ZCT")]
+    voxels = by_axis.transpose(*order[:2], 5, 4, 3, order[2])
+    affine = LPS_TO_RAS @ np.diag([*layout.spacing_mm, 1])
+    return Volume(voxels.reshape(-1, *voxels.shape[3:]), affine, placed=False, columns_first=True)
+
+
+def write(path: Path, voxels: np.ndarray, like: Source) -> None:
+    with reading(like.path), open_picture(like.path) as image:
+        tags = imagej_tags(voxels.shape[2], read_layout(image).spacing_mm)
+    first, *rest = (Image.fromarray(np.ascontiguousarray(page)) for page in voxels.T)
+    with atomic_path(path) as partial:
+        # Compressed, since ImageJ takes the pages of an uncompressed stack to lie end to end, and Pillow's do not.
+        first.save(partial, "TIFF", save_all=True, append_images=rest, tiffinfo=tags, compression="tiff_adobe_deflate")
+
+
+def _pages(image: Any, path: Path, stated: int | None) -> np.ndarray:
+    """(pages, rows, columns, colours). A palette is only a way to show the values."""
+    numbers = [n for n, page in enumerate(islice(ImageSequence.Iterator(image), MAX_PAGES + 1)) if not is_preview(page)]
+    count = len(numbers) if stated is None else stated
+    if max(count, image.tell() + 1) > MAX_PAGES:
+        raise ValueError(f"it has more pages than the limit of {MAX_PAGES:,}")
+    image.seek(0)
+    check_size((*image.size, count, len(image.getbands())))
+    size, mode = image.size, image.mode
+    if len(image.getbands()) > 1 and (mode not in ("RGB", "RGBA") or 16 in image.tag_v2[Tag.BitsPerSample]):
+        raise ValueError("its pages are neither grey nor 8-bit RGB; save each colour as a channel")
+    if len(numbers) == 1 < count and image.tag_v2.get(Tag.Compression, UNCOMPRESSED) == UNCOMPRESSED:
+        return _pages_end_to_end(image, path, count)
+    if len(numbers) != count:
+        raise ValueError(f"it is truncated, or continues in other files: it has {len(numbers)} of its {count} pages")
+    first = _values(image)
+    pages = np.empty((count, *first.shape), first.dtype.newbyteorder("="))
+    for index, number in enumerate(numbers):
+        image.seek(number)
+        if (image.size, image.mode) != (size, mode):
+            raise ValueError(f"its page {number + 1} differs from the first in size or type, so it is not a stack")
+        pages[index] = _values(image)
+    return pages
+
+
+def _values(page: Any) -> np.ndarray:
+    return np.atleast_3d(np.asarray(page.convert("L") if page.mode == "1" else page))[..., :3]
+
+
+def _pages_end_to_end(image: Any, path: Path, count: int) -> np.ndarray:
+    """Beyond 4 GB ImageJ writes only the first page's header."""
+    first = _values(image)
+    stored = first.dtype.newbyteorder(">" if image.tag_v2.prefix == b"MM" else "<")
+    values = np.fromfile(path, stored, count * first.size, offset=image.tag_v2[Tag.StripOffsets][0])
+    if values.size < count * first.size:
+        raise EOFError
+    if values[: first.size].tobytes() != first.astype(stored).tobytes():
+        raise ValueError(f"it has 1 of its {count} pages")
+    return values.reshape(count, *first.shape).astype(stored.newbyteorder("="), copy=False)

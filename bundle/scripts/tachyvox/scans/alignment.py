@@ -1,0 +1,101 @@
+"""Brings a label, or a further channel, to the grid of its image."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+from nibabel.affines import apply_affine
+from scipy import ndimage
+
+from tachyvox.case import Source
+from tachyvox.errors import UserError
+from tachyvox.formats.volume import Volume
+
+SAME_GRID_VOXELS = 0.05
+SAME_AFFINE = 1.5e-3
+MOST_LOST_SHARE = 0.1
+
+
+def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes: list[str]) -> np.ndarray:
+    if is_label and volume.voxels.size == 1 and not volume.voxels.any():  # how Slicer saves an empty segmentation
+        return np.zeros((1, *grid.shape), np.uint8)
+    if volume.picture != grid.picture and _lies_across(volume, grid, source, notes):
+        volume = replace(volume, voxels=volume.voxels.swapaxes(1, 2))
+    in_space = all(one.placed and not one.picture for one in (volume, grid))
+    to_own = _volume_map(_in_unit_of(grid, volume), grid) if in_space else _picture_map(volume, grid, source)
+    if to_own is None:
+        return volume.voxels
+    lost = _share_outside(volume, grid, to_own, is_label)
+    if lost == 1 or (is_label and lost > MOST_LOST_SHARE and volume.shape == grid.shape):
+        raise UserError(
+            f"{source.path} does not overlap its image in space ({lost:.0%} of it lies outside). "
+            "If it was saved without the image's header, copy the header over."
+        )
+    outside = f"; {lost:.0%} of its labels lie outside the image" if is_label and lost > 0.005 else ""
+    notes.append(f"{source.path} is on another grid than its image, and was brought to the image's{outside}.")
+    stepwise = is_label and volume.voxels.dtype.kind != "f"
+    return np.stack(
+        [
+            ndimage.affine_transform(
+                channel,
+                to_own,
+                output_shape=grid.shape,
+                output=channel.dtype if stepwise else np.float32,
+                order=0 if stepwise else 1,
+                mode="grid-constant",
+            )
+            for channel in volume.voxels
+        ]
+    )
+
+
+def _lies_across(volume: Volume, grid: Volume, source: Source, notes: list[str]) -> bool:
+    """Of a picture and a one-slice volume. Viewers store such a volume columns first, and NumPy users rows first."""
+    own, other = (np.sign(one.shape[0] - one.shape[1]) for one in (volume, grid))
+    if own or other:
+        return bool(own == -other)
+    stored = grid if volume.picture else volume
+    across = stored.columns_first or bool((np.diag(stored.affine)[:2] < 0).all())  # as ITK writes NIfTI
+    first_axis = "columns" if across else "rows"
+    notes.append(f"{source.path} pairs a square picture with a volume, whose first axis is taken for its {first_axis}.")
+    return across
+
+
+def _in_unit_of(grid: Volume, volume: Volume) -> Volume:
+    """A tool that ignores the unit of length saves the image's numbers without it."""
+    factor = 10.0 ** round(math.log10(grid.spacing_mm[0] / volume.spacing_mm[0]))
+    rescaled = replace(volume, affine=np.diag([factor, factor, factor, 1]) @ volume.affine)
+    return rescaled if factor != 1 and _volume_map(rescaled, grid) is None else volume
+
+
+def _volume_map(volume: Volume, grid: Volume) -> np.ndarray | None:
+    """From the grid's voxel indices to the volume's; None if they are the same up to rounding."""
+    to_own = np.linalg.solve(volume.affine, grid.affine)
+    corners = np.array(list(itertools.product(*((0, size - 1) for size in grid.shape))))
+    coincide = np.abs(apply_affine(to_own, corners) - corners).max() < SAME_GRID_VOXELS
+    rounded = np.abs(volume.affine - grid.affine).max() < SAME_AFFINE * min(1, 10 * min(grid.spacing_mm))
+    return None if volume.shape == grid.shape and (coincide or rounded) else to_own
+
+
+def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | None:
+    if volume.shape == grid.shape:
+        return None
+    scale = np.divide(volume.shape, grid.shape)
+    if scale[2] != 1 or abs(scale[0] / scale[1] - 1) > 0.01:
+        axes = 2 if volume.shape[2] == grid.shape[2] == 1 else 3
+        raise UserError(f"{source.path} has the shape {volume.shape[:axes]}, but its image has {grid.shape[:axes]}.")
+    to_own = np.diag([*scale, 1])
+    to_own[:3, 3] = (scale - 1) / 2
+    return to_own
+
+
+def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
+    """Of the labelled voxels, or of the whole volume when there are none."""
+    flat = np.flatnonzero(volume.voxels[0]) if is_label else np.empty(0, int)
+    count = len(flat) or volume.voxels[0].size
+    picks = np.random.default_rng(0).integers(count, size=20_000)
+    points = np.transpose(np.unravel_index(flat[picks] if len(flat) else picks, volume.shape))
+    on_grid = apply_affine(np.linalg.inv(to_own), points)
+    reach = 0.5 * np.maximum(1, np.abs(np.linalg.inv(to_own)[:3, :3]).sum(axis=1))  # a voxel's own half-width
+    return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())
