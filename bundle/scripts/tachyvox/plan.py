@@ -39,6 +39,11 @@ class Plan:
     training: Training
     recipe: dict[str, Any] = field(default_factory=dict)  # the task's own part, which the task checks
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that inference and evaluation inherit
+    traits: dict[str, tuple[float, ...]] = field(default_factory=dict)  # each one's lowest and highest in training
+
+    def __post_init__(self) -> None:
+        if odd := [name for name, ends in self.traits.items() if len(ends) != 2]:
+            raise UserError(f"The plan's traits need two values each, the lowest and the highest: {', '.join(odd)}.")
 
     def to_plain(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **to_plain(self)}

@@ -19,7 +19,6 @@ from tachyvox.engine.notes import Notes
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.procedure import Model, Procedure, Results
-from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import Interrupted, UserError, listing
 from tachyvox.signals import raise_if_stop_requested
 
@@ -54,7 +53,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         self._finishing: deque[tuple[Identity, Future]] = deque()
         self._results: dict[Identity, Any] = {}
         self.latest: Sweep | None = None  # in the lead process
-        self.stopwatch = Stopwatch()
+        self.stopwatch = procedure.stopwatch
         super().__init__(
             device,
             val_data_loader,

@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,22 @@ from tachyvox.data.stamps import stamp
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError, listing
 from tachyvox.logs import append_line
 
 logger = logging.getLogger(__name__)
 
 JOURNAL = ".tachyvox-predictions"
+EMPTY = "the prediction is empty"
 
 
 class Writer(ABC):
     """A task's part in inference."""
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
 
     def begin(self) -> None:  # noqa: B027
         """Writes what belongs to the whole folder. Runs once, in the lead process."""
@@ -38,6 +45,17 @@ class Writer(ABC):
     @abstractmethod
     def predict(self, entry: Entry, model: Model) -> Any: ...
 
+    def refined(self, prediction: Any) -> Any:
+        """The last steps, which need no device. The methods below get what it gives."""
+        return prediction
+
+    @abstractmethod
+    def is_empty(self, prediction: Any) -> bool: ...
+
+    @abstractmethod
+    def example(self, case: Case, prediction: Any) -> Any:
+        """For the contact sheet."""
+
     @abstractmethod
     def write(self, case: Case, prediction: Any) -> None: ...
 
@@ -51,7 +69,14 @@ class Inference(Procedure):
         """`recipe` is a digest of the model and of the settings."""
         self._writer, self._folder, self._recipe = writer, folder, recipe
         self._journal = folder / JOURNAL
-        self.items, self._cases = group.by_lead(lambda: self._remaining(cases))
+        self.stopwatch = writer.stopwatch
+        self.items, self._kept, self._kept_flags = group.by_lead(lambda: self._remaining(cases))
+
+    def show(self, cases: int) -> None:
+        """Cases that are there already are predicted again, as far as the sheet needs them, but not written."""
+        super().show(cases)
+        wanted = sorted(self._kept, key=lambda name: (name not in self._kept_flags, name))[:cases]
+        self.items = [*self.items, *(Item(self._kept[name]) for name in wanted)]
 
     def load(self, item: Item) -> Entry:
         return self._writer.load(item.case)
@@ -62,20 +87,29 @@ class Inference(Procedure):
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> None:
         if is_padding:
             return
-        paths = self._writer.paths(item.case)
-        for path in paths:
-            path.unlink(missing_ok=True)
-        append_line(self._journal, json.dumps({"origin": item.findings, "files": list(map(self._name, paths))}))
-        self._writer.write(item.case, prediction)
+        case, prediction = item.case, self._writer.refined(prediction)
+        self.notes.flag(case.name, [EMPTY] if self._writer.is_empty(prediction) else [])
+        if case.name not in self._kept:
+            paths, flags = self._writer.paths(case), self.notes.flags.get(case.name, [])
+            for path in paths:
+                path.unlink(missing_ok=True)
+            entry = {"origin": item.findings, "files": list(map(self._name, paths)), "flags": flags}
+            append_line(self._journal, json.dumps(entry))
+            self._writer.write(case, prediction)
+        self.notes.offer(case.name, 0, lambda: self._writer.example(case, prediction))
 
     def conclude(self, results: Results) -> dict[str, Any]:
-        kept = self._cases - len(results)
+        for name, flags in self._kept_flags.items():
+            self.notes.flag(name, flags)
+        kept, predicted = len(self._kept), sum(item.case.name not in self._kept for item, _ in results)
         already = f"; {kept} were there already" if kept else ""
-        logger.info("Predicted %d case(s)%s. The files are in %s", len(results), already, self._folder)
-        return {"predicted": len(results), "kept": kept}
+        logger.info("Predicted %d case(s)%s. The files are in %s", predicted, already, self._folder)
+        return {"predicted": predicted, "kept": kept}
 
-    def _remaining(self, cases: Sequence[Case]) -> tuple[list[Item], int]:
-        origins = self._read_journal()
+    def _remaining(self, cases: Sequence[Case]) -> tuple[list[Item], dict[str, Case], dict[str, list[str]]]:
+        """And, by name, the other cases and their flags."""
+        entries = self._read_journal()
+        origins = {name: entry["origin"] for name, entry in entries.items()}
         cases = [case for case in cases if not self._is_ours(case.images[0].path, origins)]
         planned = Counter(path for case in cases for path in self._writer.paths(case))
         present = {path for path in planned if path.exists()}
@@ -98,7 +132,10 @@ class Inference(Procedure):
             self._journal, ""
         )  # shows now whether the folder can be written, and ends a line that was cut short
         self._writer.begin()
-        return remaining, len(cases)
+        names = {item.case.name for item in remaining}
+        kept = {case.name: case for case in cases if case.name not in names}
+        flags = {name: entries[self._name(self._writer.paths(case)[0])].get("flags") for name, case in kept.items()}
+        return remaining, kept, {name: own for name, own in flags.items() if own}
 
     def _paths(self, item: Item) -> list[Path]:
         return self._writer.paths(item.case)
@@ -109,13 +146,14 @@ class Inference(Procedure):
     def _is_ours(self, path: Path, origins: dict[str, str]) -> bool:
         return path.is_relative_to(self._folder) and self._name(path) in origins
 
-    def _read_journal(self) -> dict[str, str]:
+    def _read_journal(self) -> dict[str, dict[str, Any]]:
+        """The latest entry for each file."""
         lines = self._journal.read_text(encoding="utf-8").splitlines() if self._journal.exists() else []
-        origins = {}
+        entries = {}
         for line in lines:
             try:
                 entry = json.loads(line)
             except ValueError:  # empty, or cut short by a full disk, before its files were written
                 continue
-            origins.update(dict.fromkeys(entry["files"], entry["origin"]))
-        return origins
+            entries.update(dict.fromkeys(entry["files"], entry))
+        return entries

@@ -12,6 +12,7 @@ from torch import nn
 from tachyvox.data.entries import Entry, Item
 from tachyvox.engine.notes import Notes
 from tachyvox.engine.precision import Precision, channels_last
+from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError
 from tachyvox.signals import raise_if_stop_requested
 
@@ -76,6 +77,14 @@ class Procedure(ABC):
     @cached_property
     def notes(self) -> Notes:
         return Notes()
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
+
+    def show(self, cases: int) -> None:
+        """Inference calls it before `items` is read: the contact sheet has room for so many."""
+        self.notes.room, self.notes.flagged_first = cases, True
 
     @abstractmethod
     def load(self, item: Item) -> Entry: ...

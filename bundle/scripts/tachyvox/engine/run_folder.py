@@ -21,6 +21,15 @@ CHECKPOINT_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class TrainingImage:
+    """By which an evaluation knows a case that was trained on."""
+
+    fingerprint: str  # without the labels
+    hints: tuple[str, ...] = ()  # digests of its traits, of which a copy shares at least one
+    subject: str = ""  # if the dataset gives one
+
+
+@dataclass(frozen=True)
 class RunRecord:
     """What made a run: a command that continues it must agree."""
 
@@ -31,6 +40,9 @@ class RunRecord:
     cache: CacheChoice
     fine_tuned_from: str | None = None  # a digest of the weights
     result: dict[str, Any] = field(default_factory=dict)  # once it has finished
+    data_fingerprint: str = ""  # of all the cases, whatever their names
+    sittings: list[dict[str, Any]] = field(default_factory=list)  # the command, versions and hardware of each
+    images: dict[str, TrainingImage] = field(default_factory=dict)  # of the cases that were trained on
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,7 @@ class RunFolder:
         self.split = path / "split.json"
         self.history = path / "history.csv"
         self.log = path / "train.log"
+        self.report = path / "report.html"
         self.record = path / "run.json"
         self.checkpoint = path / "checkpoint.pt"
 

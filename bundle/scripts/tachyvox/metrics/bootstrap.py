@@ -1,12 +1,13 @@
 """A mean over cases, with an interval that treats the subject as the unit of sampling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 RESAMPLES = 2000
 SEED = 0
+DRAWS_AT_ONCE = 250_000
 
 
 def defined_mean(values: Sequence[float]) -> float:
@@ -27,10 +28,9 @@ def mean_with_interval(
     if np.isnan(table).all():
         return {"mean": None, "low": None, "high": None}
     sums, counts = _subject_totals(table.reshape(len(table), -1), np.asarray(subjects))
-    rng = np.random.default_rng(SEED)
-    draws = (np.bincount(rng.integers(len(sums), size=len(sums))) for _ in range(RESAMPLES))
-    low, high = np.percentile([_mean(sums, counts, times) for times in draws], [2.5, 97.5], method="nearest")
-    return {"mean": _mean(sums, counts, np.ones(len(sums))), "low": float(low), "high": float(high)}
+    means = np.concatenate([_means(sums, counts, times) for times in _resamples(len(sums))])
+    low, high = np.percentile(means, [2.5, 97.5], method="nearest")
+    return {"mean": float(_means(sums, counts, np.ones((1, len(sums))))[0]), "low": float(low), "high": float(high)}
 
 
 def _subject_totals(table: np.ndarray, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,8 +43,19 @@ def _subject_totals(table: np.ndarray, subjects: np.ndarray) -> tuple[np.ndarray
     return sums[scored], counts[scored]
 
 
-def _mean(sums: np.ndarray, counts: np.ndarray, times: np.ndarray) -> float:
-    """The mean over classes of the mean over cases, when each subject is taken so many `times`."""
-    taken = np.flatnonzero(times)  # An infinite score, such as a perfect PSNR, times 0 would be NaN.
-    total, number = (np.einsum("s,sc->c", times[taken].astype(float), rows.take(taken, 0)) for rows in (sums, counts))
-    return float(np.mean(total[number > 0] / number[number > 0]))
+def _resamples(subjects: int) -> Iterator[np.ndarray]:
+    """Tables of resamples × subjects: how many times each is drawn."""
+    rng, step = np.random.default_rng(SEED), max(1, DRAWS_AT_ONCE // subjects)
+    for first in range(0, RESAMPLES, step):
+        rows = min(step, RESAMPLES - first)
+        cells = rng.integers(subjects, size=(rows, subjects)) + subjects * np.arange(rows)[:, None]
+        yield np.bincount(cells.ravel(), minlength=cells.size).reshape(cells.shape).astype(float)
+
+
+def _means(sums: np.ndarray, counts: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For each resample, the mean over classes of the mean over cases, when each subject is taken so many `times`."""
+    finite = np.isfinite(sums)  # An infinite score, such as a perfect PSNR, times 0 would be NaN.
+    total, number = (np.einsum("rs,sc->rc", times, table) for table in (np.where(finite, sums, 0), counts))
+    for subject, column in zip(*np.nonzero(~finite), strict=True):
+        total[times[:, subject] > 0, column] += sums[subject, column]
+    return (total / np.maximum(number, 1)).sum(axis=1) / (number > 0).sum(axis=1)

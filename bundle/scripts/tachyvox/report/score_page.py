@@ -22,16 +22,17 @@ def write_score_page(
     cases: Rows = (),
     examples: Sequence[Example] = (),
     sections: Sequence[Section] = (),
+    ending: Sequence[Section] = (),
 ) -> None:
     """Writes report.html. `summary` is summary.json's, whose "warnings" head the page; `cases` are `worst_first`.
 
-    Scores of several evaluations are pooled so:
+    `sections` follow the worst cases, and `ending` comes last. Scores of several evaluations are pooled so:
 
         rows = [row for path in files for row in read_scores(path, metrics)]
         summary = write_results(folder, summarise(rows, metrics, columns), rows)
         write_score_page(folder, title, subtitle, summary, worst_first(rows, metrics))
     """
-    parts = [headline_section(summary), worst_section(examples), *sections, *detail_sections(summary, cases)]
+    parts = [headline_section(summary), worst_section(examples), *sections, *detail_sections(summary, cases), *ending]
     write_page(folder / "report.html", title, subtitle, parts, summary.get("warnings", ()))
 
 

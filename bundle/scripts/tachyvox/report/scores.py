@@ -80,6 +80,13 @@ def summarise(rows: Rows, metrics: Sequence[str], columns: Sequence[str] = ()) -
     return summary
 
 
+def reviewed(scored: Scored, metrics: Sequence[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The summary, and the cases worst first, of scores that go into no file."""
+    columns = group_columns([case for case, _ in scored])
+    rows = score_rows(scored, columns)
+    return summarise(rows, metrics, columns), worst_first(rows, metrics)
+
+
 def worst_first(rows: Rows, metrics: Sequence[str]) -> list[dict[str, Any]]:
     """A row for each case, with its means over the labels, by rising headline."""
     cases: list[dict[str, Any]] = [

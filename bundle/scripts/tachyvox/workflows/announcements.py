@@ -12,18 +12,28 @@ logger = logging.getLogger(__name__)
 
 
 def announce_plan(task: Task, split: Split) -> None:
-    plan, training = task.plan, task.plan.training
+    logger.info("Split: %s", split_in_words(task, split))
+    logger.info(listing(f"Plan for {task.plan.task}:", plan_in_words(task)))
+
+
+def split_in_words(task: Task, split: Split) -> str:
     test = f", {len(split.test)} held out" if split.test else ""
-    logger.info("Split: %d case(s) to train on, %d to validate on%s.", len(split.train), len(split.validation), test)
-    if (training.validation_cases or len(split.validation)) < len(split.validation):
-        logger.info("To save time, each epoch scores %d of the validation cases.", training.validation_cases)
+    scored = task.plan.training.validation_cases or len(split.validation)
+    saving = (
+        f" To save time, each epoch scores {scored} of the validation cases." if scored < len(split.validation) else ""
+    )
+    return f"{len(split.train)} case(s) to train on, {len(split.validation)} to validate on{test}.{saving}"
+
+
+def plan_in_words(task: Task) -> list[str]:
+    plan, training = task.plan, task.plan.training
     limits = [f"{training.epochs} epoch(s)"] if training.epochs else []
     limits += [f"{training.max_minutes:g} minute(s)"] if training.max_minutes else []
     schedule = (
         f"{plan.network.name}; batches of {training.batch_size}; {training.steps_per_epoch} steps an epoch, "
         f"for {' or '.join(limits)}; learning rate {training.learning_rate:g}"
     )
-    logger.info(listing(f"Plan for {plan.task}:", [*task.describe(), schedule]))
+    return [*task.describe(), schedule]
 
 
 def announce_result(result: dict[str, Any], key_score: str, weights: Path) -> None:

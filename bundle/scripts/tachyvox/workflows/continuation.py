@@ -16,6 +16,7 @@ from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
 from tachyvox.settings import Settings
 from tachyvox.workflows.config import Request
+from tachyvox.workflows.provenance import without_secrets
 
 LOCK_SECONDS = 5  # the processes of a run that was just killed need a moment to end
 LIMITS = ("epochs", "max_minutes")
@@ -69,7 +70,7 @@ def require_same_command(folder: RunFolder, earlier: RunRecord, request: Request
     cache = request.settings.cache
     lines = [
         *_differences(earlier.settings, request.settings.given(free=False)),
-        *_differences(earlier.overrides, request.overrides),
+        *_differences(without_secrets(earlier.overrides), without_secrets(request.overrides)),
     ]
     if earlier.fine_tuned_from != fine_tuned_from:
         lines.append("model: the run started from other weights")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from monai.bundle import ConfigParser
 from torch import nn
 
 from tachyvox.atomic import write_json
@@ -12,6 +13,7 @@ from tachyvox.data.caching import choose_cache, discard_unused, open_store
 from tachyvox.data.split import hold_out
 from tachyvox.data.store import Store
 from tachyvox.distributed import Group
+from tachyvox.draws import digest
 from tachyvox.engine.checkpointer import publish
 from tachyvox.engine.progress import Limits
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
@@ -22,12 +24,16 @@ from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief, device_kind
 from tachyvox.planning.survey import survey, twins
+from tachyvox.planning.traits import trait_ranges
 from tachyvox.records import to_plain
 from tachyvox.tasks import task_named
 from tachyvox.workflows import continuation
 from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.cases import collect, layout_defaults
-from tachyvox.workflows.config import Request
+from tachyvox.workflows.config import Request, calling
+from tachyvox.workflows.leakage import training_image
+from tachyvox.workflows.provenance import provenance, without_secrets
+from tachyvox.workflows.run_report import RunReport
 from tachyvox.workflows.splitting import choose_split, spread
 from tachyvox.workflows.trained import model_to_fine_tune
 
@@ -66,9 +72,12 @@ class TrainingJob:
         return self._base.load_into(network, frozenset() if same_classes else self._base.last_layer())
 
     def run(self, trainer: SupervisedTrainer) -> None:
+        self._sitting = provenance("train", self._request, self.group)
         self.group.by_lead(self._write_start)
         write_log_to(self.folder.log)
+        report = RunReport(trainer, _validator(), self.folder)
         trainer.run()
+        report.catch_up()
         progress = trainer.progress
         scores = progress.history[(progress.best_epoch or 1) - 1]
         self.result = {
@@ -81,7 +90,7 @@ class TrainingJob:
         }
         logger.info("Process %d has finished.", self.group.rank)
         self.group.barrier()  # so that the best score is the last line
-        self.group.by_lead(lambda: self._write_end(trainer.limits.out_of_patience(progress)))
+        self.group.by_lead(lambda: self._write_end(report, trainer.limits.out_of_patience(progress)))
 
     def close(self) -> None:
         self._claim.release()
@@ -164,7 +173,8 @@ class TrainingJob:
         )
         kind = task_named(self._collection.task)
         plan = self._given_plan or (read_plan(self.folder.plan) if self._earlier else kind.make_plan(brief))
-        plan = replace(plan, network=brief.overridden(plan.network), defaults=self._defaults(plan))
+        traits = trait_ranges(found.traits for found in (*train.values(), *validation.values()))
+        plan = replace(plan, network=brief.overridden(plan.network), defaults=self._defaults(plan), traits=traits)
         plan = continuation.with_schedule(plan, self.settings)
         if self._earlier:
             continuation.require_same_work(self.folder, self._earlier, self._fingerprints(), self.split, plan)
@@ -191,29 +201,47 @@ class TrainingJob:
         return {name: self._findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
 
     def _record(self) -> RunRecord:
+        earlier, trained_on = self._earlier.sittings if self._earlier else [], set(self.split.train)
         return RunRecord(
             settings=self._request.settings.given(free=False),
-            overrides=self._request.overrides,
+            overrides=without_secrets(self._request.overrides),
             plan=continuation.plan_fingerprint(self.plan),
             cases=self._fingerprints(),
             cache=self.cache.choice,
             fine_tuned_from=self._base_fingerprint,
             result=self.result or {},
+            data_fingerprint=digest(sorted(self._fingerprints().values())),
+            sittings=[*earlier, self._sitting],
+            images={
+                case.name: training_image(case, self._findings[case.name])
+                for case in self._collection.cases
+                if case.name in trained_on
+            },
         )
 
     def _write_start(self) -> None:
         self.folder.remove_partial_files()
+        if self._earlier:
+            self.folder.report.unlink(missing_ok=True)  # it tells of weights that may be replaced now
         self.folder.write_record(self._record())
         self.folder.write_plan(self.plan)
         write_json(self.folder.split, self.split.to_json())
         if self.checkpoint:
             publish(self.checkpoint, self.folder)
 
-    def _write_end(self, stopped_early: bool) -> None:
-        self.folder.write_record(self._record())
+    def _write_end(self, report: RunReport, stopped_early: bool) -> None:
+        record = self._record()
+        report.write(self.task, self.split, record)  # first: a run whose record has a result is never touched again
+        self.folder.write_record(record)
         if stopped_early:
             logger.info("Stopped early: %d epoch(s) brought no better score.", self.limits.patience)
         announce_result(self.result or {}, self.task.key_score, self.folder.weights)
+
+
+def _validator() -> Any:
+    parser = calling(ConfigParser)
+    assert parser is not None, "only a MONAI config can run a job"
+    return parser.get_parsed_content("validate::evaluator")
 
 
 def seeded_network(job: TrainingJob, **_changes: Any) -> nn.Module:

@@ -11,9 +11,11 @@ from tachyvox.engine.inference import Writer
 from tachyvox.engine.procedure import Model
 from tachyvox.formats.fastmri import KspaceHeader, read_header, write_reconstruction
 from tachyvox.formats.nifti import write_with_affine
+from tachyvox.report.pictures import Example
 from tachyvox.settings import Settings
 from tachyvox.tasks.reconstruction.masking import Masking
-from tachyvox.tasks.reconstruction.slices import read_entry
+from tachyvox.tasks.reconstruction.pictures import volume_panels
+from tachyvox.tasks.reconstruction.slices import read_entry, traits_of
 
 
 class ReconstructionWriter(Writer):
@@ -25,14 +27,20 @@ class ReconstructionWriter(Writer):
         return [self._folder / f"{case.name}{extension}" for extension in self._extensions]
 
     def load(self, case: Case) -> Entry:
-        return Entry({}, {"path": case.images[0].path, "header": read_header(case.images[0].path)})
+        header = read_header(case.images[0].path)
+        return Entry({}, {"path": case.images[0].path, "header": header, "traits": traits_of(header)})
 
     def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, KspaceHeader]:
         path, header = entry.meta["path"], entry.meta["header"]
-        measurements = prefetched(
-            lambda index: self._masking.measure(read_entry(path, index, header)), range(header.slices), 1
-        )
+        read = self.stopwatch.timing("reading", lambda index: self._masking.measure(read_entry(path, index, header)))
+        measurements = prefetched(read, range(header.slices), 1)
         return np.stack([measurement.reconstructed_by(model) for measurement in measurements]), header
+
+    def is_empty(self, prediction: tuple[np.ndarray, KspaceHeader]) -> bool:
+        return not prediction[0].any()
+
+    def example(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader]) -> Example:
+        return Example(case.name, "", volume_panels(*prediction))
 
     def write(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader]) -> None:
         (volume, header), (submission, *nifti) = prediction, self.paths(case)

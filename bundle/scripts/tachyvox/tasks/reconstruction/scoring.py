@@ -13,14 +13,18 @@ import torch
 
 from tachyvox.case import Case
 from tachyvox.data.entries import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceHeader, read_reconstruction
+from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.metrics.reconstruction import SliceSums, slice_sums, volume_scores
 from tachyvox.networks.reconstruction import SsimLoss, ZeroFilled
-from tachyvox.report.scores import write_scores
+from tachyvox.report.page import shown
+from tachyvox.report.pictures import Example
+from tachyvox.report.scores import reviewed, score_rows, worst_first, write_scores
 from tachyvox.settings import Settings
 from tachyvox.tasks.reconstruction.masking import Masking, Measurement
+from tachyvox.tasks.reconstruction.pictures import comparison_panels
 from tachyvox.tasks.reconstruction.slices import SliceReader, read_entry
 
 METRICS = ("ssim", "psnr", "nmse", "zero_filled_ssim", "zero_filled_psnr", "zero_filled_nmse")
@@ -52,15 +56,28 @@ class Validation(Procedure):
         image, measurement, target = prediction
         header: KspaceHeader = item.findings.header
         pair = (torch.from_numpy(one / np.float32(header.maximum or 1))[None] for one in (image, target))
-        return [SliceScore(*_sums(image, measurement, target, header), float(SsimLoss()(*pair)))]
+        score = SliceScore(*_sums(image, measurement, target, header), float(SsimLoss()(*pair)))
+        self._offer(item, item.slice or 0, score, image, target)
+        return [score]
 
     def conclude(self, results: Results) -> dict[str, Any]:
         if not results:
             return {}
         volumes = [scores for _, scores in volume_rows(results)]
         losses = [score.loss for _, scores in results for score in scores]
-        means = {name: _mean([volume[name] for volume in volumes]) for name in METRICS}
+        means = {name: defined_mean([volume[name] for volume in volumes]) for name in METRICS}
         return {**means, "loss": math.fsum(losses) / len(losses)}
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        return Review(*reviewed(_scored(results), METRICS))
+
+    def _offer(self, item: Item, index: int, score: SliceScore, image: np.ndarray, target: np.ndarray) -> None:
+        """A volume's slices are spread over the processes, so it is ranked by its worst one."""
+        ssim, name = score.model.ssim, item.case.name
+        caption = f"worst slice, {index}: SSIM {shown(ssim)}; zero-filled {shown(score.zero_filled.ssim)}"
+        self.notes.offer(
+            name, ssim, lambda: Example(name, caption, comparison_panels(image, target, item.findings.header)), index
+        )
 
 
 class ModelScoring(Validation):
@@ -70,8 +87,15 @@ class ModelScoring(Validation):
         super().__init__(items, Masking.of(settings))
         self.settings = settings
 
+    def load(self, item: Item) -> Entry:
+        entry = super().load(item)
+        return Entry(entry.arrays, {**entry.meta, "traits": item.findings.traits})
+
     def conclude(self, results: Results) -> dict[str, Any]:
-        return write_scores([(case, [scores]) for case, scores in volume_rows(results)], METRICS, self.settings)
+        return write_scores(_scored(results), METRICS, self.settings)
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        return Review(conclusion, worst_first(score_rows(_scored(results), ()), METRICS))
 
 
 class FileScoring(ModelScoring):
@@ -101,6 +125,7 @@ class FileScoring(ModelScoring):
                 scores.append(SliceScore(*_sums(image, self.masking.measure(entry), entry.arrays["target"], header)))
             except UserError as error:
                 raise UserError(f"{self._files[item.case.name]}: {error}") from error
+            self._offer(item, index, scores[-1], image, entry.arrays["target"])
         return scores
 
 
@@ -141,13 +166,12 @@ def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]
     return {name: path for name, path in found.items() if path}
 
 
+def _scored(results: Results) -> list[tuple[Case, list[dict[str, float]]]]:
+    return [(case, [scores]) for case, scores in volume_rows(results)]
+
+
 def _sums(
     image: np.ndarray, measurement: Measurement, target: np.ndarray, header: KspaceHeader
 ) -> tuple[SliceSums, SliceSums]:
     zero_filled, data_range = ZeroFilled()(*measurement.batched())[0].numpy(), header.square_maximum or 0.0
     return slice_sums(image, target, data_range), slice_sums(zero_filled, target, data_range)
-
-
-def _mean(values: Sequence[float]) -> float:
-    defined = [value for value in values if math.isfinite(value)]
-    return math.fsum(defined) / len(defined) if defined else math.nan

@@ -14,6 +14,7 @@ from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.formats.fastmri import KspaceHeader, read_header, read_slice, read_target
 from tachyvox.planning.survey import Findings, Surveyor
+from tachyvox.planning.traits import COILS
 from tachyvox.records import to_plain
 
 
@@ -31,7 +32,7 @@ class KspaceSurveyor(Surveyor):
     """Reads the target and one slice of k-space: all of it would be over a terabyte."""
 
     findings = KspaceFindings
-    revision: int = 1
+    revision: int = 2
 
     def __call__(self, case: Case) -> KspaceFindings:
         path = case.images[0].path
@@ -43,8 +44,19 @@ class KspaceSurveyor(Surveyor):
         image = digest(read_target(path), read_slice(path, header.slices // 2).kspace)
         notes = () if header.maximum > 0 else (f"{path} is empty: its target is 0 everywhere.",)
         return KspaceFindings(
-            fingerprint=digest(image, to_plain(header)), image_fingerprint=image, notes=notes, header=header
+            fingerprint=digest(image, to_plain(header)),
+            image_fingerprint=image,
+            notes=notes,
+            traits=traits_of(header),
+            header=header,
         )
+
+
+def traits_of(header: KspaceHeader) -> dict[str, float]:
+    """Intensity is none of them: the networks scale each slice themselves."""
+    traits = {COILS: header.coils, "size (rows)": header.crop[0], "size (columns)": header.crop[1]}
+    spacings = zip(("spacing (rows)", "spacing (columns)"), header.pixel_size_mm or (), strict=False)
+    return {name: float(value) for name, value in (*traits.items(), *spacings)}
 
 
 def slice_items(cases: Sequence[Case], findings: Mapping[str, KspaceFindings]) -> list[Item]:

@@ -1,31 +1,33 @@
 """Scores segmentations on each scan's own grid, whether a model makes them now or files hold them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case
 from tachyvox.data.entries import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.errors import UserError
 from tachyvox.metrics.lesions import lesion_scores
 from tachyvox.metrics.overlap import overlap_scores
 from tachyvox.metrics.surface import surface_scores
-from tachyvox.report.scores import write_scores
+from tachyvox.report.scores import score_rows, worst_first, write_scores
 from tachyvox.scans.reading import as_fractions, distinct_values
 from tachyvox.settings import Settings
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.tasks.segmentation.label_choice import check_names
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks
+from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
 from tachyvox.tasks.segmentation.segmenter import Segmenter
 
 SUMMARISED = (
     *("dice", "jaccard", "thresholded_jaccard", "precision", "recall", "volume_difference", "hd95", "surface_dice"),
     *("lesion_detection_rate", "lesion_false_discovery_rate"),
 )
+LISTED = ("dice", "jaccard", "precision", "recall", "hd95", "surface_dice")  # for each case, in the report
 
 
 class Scoring(Procedure):
@@ -54,7 +56,11 @@ class Scoring(Procedure):
         return list(files)
 
     def rows(
-        self, predicted: Callable[[int], np.ndarray], files: list[np.ndarray], spacing_mm: Sequence[float]
+        self,
+        errors: CaseErrors,
+        predicted: Callable[[int], np.ndarray],
+        files: list[np.ndarray],
+        spacing_mm: Sequence[float],
     ) -> list[dict[str, Any]]:
         counted = None if self._ignore is None else files[0] != self._ignore
         rows = []
@@ -64,10 +70,16 @@ class Scoring(Procedure):
             rows.append(
                 {"label": one.name, "label_value": one.written, **_scores(found, true, spacing_mm, self.settings)}
             )
+            errors.add(one.name, rows[-1]["dice"], found, true)
+        errors.offer(self.notes)
         return rows
 
     def conclude(self, results: Results) -> dict[str, Any]:
         return write_scores([(item.case, rows) for item, rows in results], SUMMARISED, self.settings)
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        rows = score_rows([(item.case, rows) for item, rows in results], ())
+        return Review(conclusion, worst_first(rows, LISTED))
 
 
 class ModelScoring(Scoring):
@@ -80,7 +92,8 @@ class ModelScoring(Scoring):
         scan = self._segmenter.read(case)
         files = self.checked([raters[0] for raters in scan.labels], f"The label of {case.name}")
         entry = self._segmenter.prepare(scan, case)
-        return Entry(entry.arrays, {**entry.meta, "reference": files})
+        backdrop = Backdrop.prepared(entry, scan)
+        return Entry(entry.arrays, {**entry.meta, "reference": files, "backdrop": backdrop})
 
     def predict(self, entry: Entry, model: Model) -> tuple[Masks, dict[str, Any]]:
         return self._segmenter.predict(entry, model).masks, entry.meta
@@ -88,7 +101,8 @@ class ModelScoring(Scoring):
     def finish(self, item: Item, prediction: tuple[Masks, dict[str, Any]], is_padding: bool) -> list[dict[str, Any]]:
         geometry, files = prediction[1]["geometry"], prediction[1]["reference"]
         masks = self._segmenter.cleaned(prediction[0], geometry)
-        return self.rows(masks.plane, [file.transpose(geometry.axes) for file in files], geometry.spacing_mm)
+        errors = CaseErrors(item.case.name, prediction[1]["backdrop"])
+        return self.rows(errors, masks.plane, [file.transpose(geometry.axes) for file in files], geometry.spacing_mm)
 
 
 def _scores(

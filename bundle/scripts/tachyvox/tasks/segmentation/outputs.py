@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from tachyvox.data.entries import Entry
 from tachyvox.engine.inference import Writer
 from tachyvox.engine.procedure import Model
 from tachyvox.formats.images import is_picture, output_extension, write_image
+from tachyvox.report.pictures import Example
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.native import Prediction
+from tachyvox.tasks.segmentation.pictures import Backdrop, prediction_panels
 from tachyvox.tasks.segmentation.preparation import Geometry
 from tachyvox.tasks.segmentation.segmenter import Segmenter
 
@@ -38,10 +40,18 @@ class Output:
         return f"{case.name}_label-{re.sub(r'[^A-Za-z0-9+-]+', '-', label).strip('-') or self.index + 1}_{self.kind}"
 
 
+class Segmented(NamedTuple):
+    result: Prediction
+    masks: Masks
+    geometry: Geometry
+    backdrop: Backdrop | None  # only for a contact sheet, as it holds on to the image
+
+
 class SegmentationWriter(Writer):
     def __init__(self, segmenter: Segmenter, collection: Collection, settings: Settings) -> None:
         labels = self._labels = segmenter.labels
         self._segmenter, self._folder = segmenter, settings.output
+        self._pictured = settings.contact_sheet
         self._bids = collection.layout == "bids"
         self._soft = settings.probabilities or labels.soft
         classes = range(len(labels.classes))
@@ -63,14 +73,27 @@ class SegmentationWriter(Writer):
         return [self._folder / f"{output.name(case, self._labels, self._bids)}{extension}" for output in self._outputs]
 
     def load(self, case: Case) -> Entry:
-        return self._segmenter.prepare(self._segmenter.read(replace(case, labels=())), case)
+        scan = self._segmenter.read(replace(case, labels=()))
+        entry = self._segmenter.prepare(scan, case)
+        backdrop = Backdrop.prepared(entry, scan) if self._pictured else None
+        return Entry(entry.arrays, {**entry.meta, "backdrop": backdrop})
 
-    def predict(self, entry: Entry, model: Model) -> tuple[Prediction, Geometry]:
-        return self._segmenter.predict(entry, model, self._folder if self._soft else None), entry.meta["geometry"]
+    def predict(self, entry: Entry, model: Model) -> Segmented:
+        result = self._segmenter.predict(entry, model, self._folder if self._soft else None)
+        return Segmented(result, result.masks, entry.meta["geometry"], entry.meta["backdrop"])
 
-    def write(self, case: Case, prediction: tuple[Prediction, Geometry]) -> None:
-        result, geometry = prediction
-        masks = self._segmenter.cleaned(result.masks, geometry)
+    def refined(self, prediction: Segmented) -> Segmented:
+        return prediction._replace(masks=self._segmenter.cleaned(prediction.masks, prediction.geometry))
+
+    def is_empty(self, prediction: Segmented) -> bool:
+        return not prediction.masks.codes.any()
+
+    def example(self, case: Case, prediction: Segmented) -> Example:
+        assert prediction.backdrop is not None
+        return Example(case.name, "", prediction_panels(prediction.masks, prediction.backdrop))
+
+    def write(self, case: Case, prediction: Segmented) -> None:
+        result, masks, geometry, _ = prediction
         for output, path in zip(self._outputs, self.paths(case), strict=True):
             voxels = self._voxels(output, masks, result, is_picture(case.images[0]))
             write_image(path, geometry.in_file_order(voxels), case.images[0])

@@ -24,6 +24,7 @@ from tachyvox.tasks.segmentation.evaluation import Scoring
 from tachyvox.tasks.segmentation.label_choice import classes_of
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.outputs import Output
+from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
 from tachyvox.tasks.segmentation.segmenter import cleanup_of
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,9 @@ class FileScoring(Scoring):
         )
         files = [raters[0] for raters in scan.labels]
         reference = self.checked(files[: len(references)], f"The label of {case.name}")
-        return Entry({}, {"reference": reference, "predicted": files[len(references) :], "spacing": scan.spacing_mm})
+        backdrop = Backdrop(scan.image, np.multiply(scan.shape, scan.spacing_mm).tolist(), scan.picture)
+        meta = {"reference": reference, "predicted": files[len(references) :], "spacing": scan.spacing_mm}
+        return Entry({}, {**meta, "backdrop": backdrop})
 
     def predict(self, entry: Entry, model: Model) -> dict[str, Any]:
         return entry.meta
@@ -69,8 +72,9 @@ class FileScoring(Scoring):
             files = [(file >= threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files]
         planes = self.labels.hard_planes(files)
         cleanup = cleanup_of(self.settings)
+        errors = CaseErrors(item.case.name, prediction["backdrop"])
         return self.rows(
-            lambda _: cleanup.mask(next(planes), math.prod(spacing_mm)), prediction["reference"], spacing_mm
+            errors, lambda _: cleanup.mask(next(planes), math.prod(spacing_mm)), prediction["reference"], spacing_mm
         )
 
 

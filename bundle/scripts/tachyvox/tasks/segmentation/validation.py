@@ -1,19 +1,21 @@
 """Dice on whole validation volumes, on the prepared grid."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tachyvox.data.entries import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import Model, Procedure, Results, Review
+from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.metrics.overlap import dice
+from tachyvox.report.scores import reviewed
 from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.native import Prediction
+from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
 from tachyvox.tasks.segmentation.predictor import View, probabilities
 from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
 
 class Validation(Procedure):
@@ -25,30 +27,46 @@ class Validation(Procedure):
     def load(self, item: Item) -> Entry:
         return Preparation.of(self.recipe)(item)
 
-    def predict(self, entry: Entry, model: Model) -> tuple[Masks, np.ndarray]:
+    def predict(self, entry: Entry, model: Model) -> tuple[Masks, Entry]:
         image = entry.arrays["image"]
         shape = image.shape[1:]
         slabs = probabilities(image, self.recipe, model, [View()])
         prediction = Prediction.empty(self.recipe.labels, shape).fill(slabs, shape[0], [slice(0, n) for n in shape])
-        return prediction.masks, entry.arrays["label"][0]
+        return prediction.masks, entry
 
-    def finish(self, item: Item, prediction: tuple[Masks, np.ndarray], is_padding: bool) -> list[float]:
-        masks, label = prediction
-        labels = self.recipe.labels
+    def finish(self, item: Item, prediction: tuple[Masks, Entry], is_padding: bool) -> list[float]:
+        masks, entry = prediction
+        labels, label = self.recipe.labels, entry.arrays["label"][0]
         counted = label[0] != labels.out_channels if labels.exclusive else label[0] >= 0
-        return [
-            dice(masks.plane(index) & counted, label[0] == index + 1 if labels.exclusive else label[index] >= 0.5)
-            for index in range(len(labels.classes))
-        ]
+        errors = CaseErrors(item.case.name, self._backdrop(entry.arrays["image"], item))
+        for index, one in enumerate(labels.classes):
+            found, true = (
+                masks.plane(index) & counted,
+                label[0] == index + 1 if labels.exclusive else label[index] >= 0.5,
+            )
+            errors.add(one.name, dice(found, true), found, true)
+        errors.offer(self.notes)
+        return errors.scores
 
     def conclude(self, results: Results) -> dict[str, Any]:
         if not results:
             return {}
-        means = [_mean(column) for column in zip(*(scores for _, scores in results), strict=True)]
+        means = [defined_mean(column) for column in zip(*(scores for _, scores in results), strict=True)]
         by_class = {f"dice_{one.name}": mean for one, mean in zip(self.recipe.labels.classes, means, strict=True)}
-        return {"dice": _mean(means), **(by_class if len(means) > 1 else {})}
+        return {"dice": defined_mean(means), **(by_class if len(means) > 1 else {})}
 
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        names = [one.name for one in self.recipe.labels.classes]
+        scored = [
+            (item.case, [{"label": name, "dice": score} for name, score in zip(names, scores, strict=True)])
+            for item, scores in results
+        ]
+        return Review(*reviewed(scored, ["dice"]))
 
-def _mean(values: Sequence[float]) -> float:
-    defined = [value for value in values if not math.isnan(value)]
-    return sum(defined) / len(defined) if defined else math.nan
+    def _backdrop(self, image: np.ndarray, item: Item) -> Backdrop:
+        recipe, axes = self.recipe, working_axes(self.recipe.slice_axis)
+        spacing_mm = (
+            (1, 1, 1) if recipe.framing == "whole" else [item.findings.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
+        )
+        extent_mm = np.multiply(image.shape[1:], spacing_mm).tolist()
+        return Backdrop(image, extent_mm, item.findings.picture, axes, recipe.channels)

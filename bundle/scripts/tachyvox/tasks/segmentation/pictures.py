@@ -1,0 +1,139 @@
+"""What reports show of a segmentation: outlines over the picture, or over three planes through what matters."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+from tachyvox.data.entries import Entry
+from tachyvox.engine.notes import Notes
+from tachyvox.metrics.bootstrap import defined_mean
+from tachyvox.report.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW, shown
+from tachyvox.report.pictures import (
+    SIDE,
+    THUMBNAIL_SIDE,
+    Example,
+    Outline,
+    Panel,
+    Pen,
+    cut,
+    picture_panel,
+    plane_panels,
+    thinned,
+)
+from tachyvox.scans.normalization import Channel
+from tachyvox.scans.reading import Scan
+from tachyvox.tasks.segmentation.masks import Masks
+
+REFERENCE, PREDICTION = Pen("reference", SKY), Pen("prediction", ORANGE, dashed=True, order=1)
+CLASS_COLOURS = (ORANGE, SKY, YELLOW, GREEN, PURPLE, VERMILION, BLUE)
+Slicer = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Backdrop:
+    """The image under a case's masks. Its grid may be another than theirs. Everything is in the working order."""
+
+    image: np.ndarray  # (channels, x, y, z)
+    extent_mm: Sequence[float]
+    picture: bool
+    axes: Sequence[int] = (0, 1, 2)
+    channels: Sequence[Channel] = ()  # by which the image was normalized
+    box: tuple[slice, ...] = (slice(None),) * 3  # the part of the masks that the image covers
+
+    @staticmethod
+    def prepared(entry: Entry, scan: Scan) -> "Backdrop":
+        """A picture keeps its own colours. A volume is shown as a Segmenter prepared it, so the scan can be let go."""
+        geometry = entry.meta["geometry"]
+        box = tuple(slice(0, size) for size in geometry.shape) if scan.picture else geometry.box
+        image = scan.image.transpose(0, *np.add(geometry.axes, 1)) if scan.picture else entry.arrays["image"]
+        extent = [(part.stop - part.start) * step for part, step in zip(box, geometry.spacing_mm, strict=True)]
+        return Backdrop(image, extent, scan.picture, geometry.axes, box=box)
+
+    def panels(
+        self, point: Callable[[], Sequence[float]], outlines: Callable[[Slicer], list[Outline]], side: int = SIDE
+    ) -> list[Panel]:
+        """`point` gives the one to cut through, and `outlines` the masks as its argument cuts them."""
+        back = np.argsort(self.axes)
+        image, extent = self._in_ras_order(self.image), [self.extent_mm[axis] for axis in back]
+        through = (0.5,) * 3 if self.picture else np.take(point(), back).tolist()
+
+        def across(axis: int) -> list[Outline]:
+            return outlines(lambda mask: cut(self._in_ras_order(mask[(..., *self.box)]), axis, through))
+
+        if self.picture:
+            return [
+                picture_panel(self._coloured(thinned(image[..., 0], 2 * side)), extent[1] / extent[0], across(2), side)
+            ]
+        return plane_panels(image[0], extent, through, across, side)
+
+    def _in_ras_order(self, array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, (-3, -2, -1), [axis - 3 for axis in self.axes])
+
+    def _coloured(self, pixels: np.ndarray) -> np.ndarray:
+        if {channel.normalization for channel in self.channels} != {"colour"}:
+            return pixels
+        shares = [plane * one.deviation + one.mean for plane, one in zip(pixels, self.channels, strict=True)]
+        return np.rint(255 * np.clip(shares, 0, 1)).astype(np.uint8)
+
+
+class CaseErrors:
+    """Is told a case's classes one by one, and offers a picture of the one with the lowest Dice."""
+
+    def __init__(self, case: str, backdrop: Backdrop) -> None:
+        self._case, self._backdrop = case, backdrop
+        self.scores: list[float] = []
+        self._lowest = math.inf
+
+    def add(self, label: str, dice: float, predicted: np.ndarray, reference: np.ndarray) -> None:
+        self.scores.append(dice)
+        if dice < self._lowest:
+            self._lowest, self._label, self._masks = dice, label, (reference, predicted)
+
+    def offer(self, notes: Notes) -> None:
+        notes.offer(self._case, defined_mean(self.scores), self._example)
+
+    def _example(self) -> Example:
+        reference, predicted = (mask[self._backdrop.box] for mask in self._masks)
+        panels = self._backdrop.panels(
+            lambda: _thickest(len(reference), lambda row: reference[row] != predicted[row], reference.__getitem__),
+            lambda cut: [Outline(REFERENCE, cut(self._masks[0])), Outline(PREDICTION, cut(self._masks[1]))],
+        )
+        worst = f"; shown: {self._label}, {shown(self._lowest)}" if len(self.scores) > 1 else ""
+        return Example(self._case, f"Dice {shown(defined_mean(self.scores))}{worst}", panels)
+
+
+def prediction_panels(masks: Masks, backdrop: Backdrop) -> list[Panel]:
+    """Every class, for a contact sheet. Once the colours are used up, they come again in dashes."""
+    codes = masks.codes[(slice(None), *backdrop.box)]
+
+    def outlines(cut: Slicer) -> list[Outline]:
+        section = Masks(thinned(cut(masks.codes), SIDE), masks.labels)
+        planes = ((index, one.name, section.plane(index)) for index, one in enumerate(masks.labels.classes))
+        return [Outline(_class_pen(index, name), plane) for index, name, plane in planes if plane.any()]
+
+    return backdrop.panels(
+        lambda: _thickest(codes.shape[1], lambda row: codes[:, row].any(axis=0)), outlines, THUMBNAIL_SIDE
+    )
+
+
+def _class_pen(index: int, name: str) -> Pen:
+    turn, place = divmod(index, len(CLASS_COLOURS))
+    return Pen(name, CLASS_COLOURS[place], turn % 2 == 1, index)
+
+
+def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
+    """Deep in the fullest plane of the first region that is not empty, from 0 to 1 along each axis. Else the centre."""
+    for region in regions:
+        areas = [np.count_nonzero(region(row)) for row in range(rows)]  # row by row, to hold no further volume
+        if any(areas):
+            row = int(np.argmax(areas))
+            plane = region(row)
+            (window,) = ndimage.find_objects(plane.view(np.uint8))
+            depth = ndimage.distance_transform_cdt(np.pad(plane[window], 1))[1:-1, 1:-1]
+            deepest = np.unravel_index(depth.argmax(), depth.shape)
+            point = [row, *(part.start + at for part, at in zip(window, deepest, strict=True))]
+            return ((np.array(point) + 0.5) / (rows, *plane.shape)).tolist()
+    return [0.5] * 3

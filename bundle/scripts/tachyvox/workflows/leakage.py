@@ -1,0 +1,91 @@
+"""Finds the test cases that a model has been trained on, by their content."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tachyvox.case import Case, Collection
+from tachyvox.data.prefetch import attempt, divide
+from tachyvox.distributed import Group
+from tachyvox.draws import digest
+from tachyvox.engine.run_folder import RunFolder, TrainingImage
+from tachyvox.errors import listing
+from tachyvox.formats.documents import read_json
+from tachyvox.planning.survey import Findings, Surveyor
+from tachyvox.planning.traits import HIGH, LOW
+from tachyvox.tasks import task_named
+
+Traits = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A model's training cases: the name of one for each fingerprint, and for each subject."""
+
+    fingerprints: dict[str, str]
+    subjects: dict[str, str]
+    hints: set[str] | None  # None if a run recorded none
+
+
+def training_image(case: Case, found: Findings) -> TrainingImage:
+    """A subject that is only the case's name says nothing of who it is."""
+    return TrainingImage(
+        found.image_fingerprint, _hints(found.traits), "" if case.subject == case.name else case.subject
+    )
+
+
+def seen_by(runs: Sequence[RunFolder]) -> Seen:
+    """A bundle holds no record of its cases, and adds nothing. An older run knows images only with their labels."""
+    fingerprints, subjects, hints = {}, {}, []
+    for run in runs:
+        if not (run.record.is_file() and run.split.is_file()):
+            continue
+        record = run.read_record()
+        for name in record.cases.keys() & set(read_json(run.split)["train"]):
+            image = record.images.get(name, TrainingImage(record.cases[name]))
+            fingerprints[image.fingerprint] = min(name, fingerprints.get(image.fingerprint, name))
+            subjects[image.subject] = min(name, subjects.get(image.subject, name))
+            hints.append(image.hints)
+    subjects.pop("", None)
+    return Seen(fingerprints, subjects, {hint for own in hints for hint in own} if all(hints) else None)
+
+
+def leaks(seen: Seen, collection: Collection, traits: Mapping[str, Traits], group: Group) -> dict[str, str]:
+    """What each leaked case has in common with training. All processes call it.
+
+    Only cases whose `traits` match a training case's are read again, so a clean test set costs next to nothing.
+    """
+    if not seen.fingerprints:
+        return {}
+    suspects = [case for case in collection.cases if _may_be_among(seen, traits.get(case.name, {}))]
+    surveyor = task_named(collection.task).surveyor(collection.declared, None)
+    prints = divide(lambda case: _fingerprints(surveyor, case), suspects, group, "Comparing with the training data")
+    found = {
+        case.name: f"has the subject id of the training case {seen.subjects[case.subject]}"
+        for case in collection.cases
+        if case.subject in seen.subjects
+    }
+    for case, own in zip(suspects, prints, strict=True):
+        if twin := next((seen.fingerprints[one] for one in own if one in seen.fingerprints), None):
+            found[case.name] = f"is the same image as the training case {twin}"
+    return dict(sorted(found.items()))
+
+
+def leak_warning(found: Mapping[str, str], cases: int) -> str:
+    heading = f"{len(found)} of the {cases} test case(s) were in the training data, so the scores flatter the model:"
+    return listing(heading, (f"{name} {how}" for name, how in found.items()))
+
+
+def _may_be_among(seen: Seen, traits: Traits) -> bool:
+    return seen.hints is None or not traits or not seen.hints.isdisjoint(_hints(traits))
+
+
+def _hints(traits: Traits) -> tuple[str, ...]:
+    """A copy keeps its sizes, even if it is read at another scale; and its intensities, even with another header."""
+    sizes = {name: value for name, value in traits.items() if name not in (LOW, HIGH)}
+    intensities = {name: value for name, value in traits.items() if name in (LOW, HIGH)}
+    return tuple(digest({name: float(part[name]) for name in part})[:8] for part in (sizes, intensities) if part)
+
+
+def _fingerprints(surveyor: Surveyor, case: Case) -> tuple[str, ...]:
+    found = attempt(surveyor, case)  # a case that training would refuse was not trained on
+    return (found.fingerprint, found.image_fingerprint) if isinstance(found, Findings) else ()

@@ -1,0 +1,74 @@
+"""What made a result: the command, the versions and the hardware."""
+
+import json
+import platform
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import ignite
+import monai
+import numpy as np
+import torch
+
+from tachyvox import __version__
+from tachyvox.distributed import Group
+from tachyvox.machine import usable_cores
+from tachyvox.urls import without_credentials
+from tachyvox.workflows.config import Request
+
+HIDDEN = "***"
+SECRET_NAME = re.compile(r"(^|[\W_])(password|passwd|secret|token|api_?key|credentials?)$", re.IGNORECASE)
+
+
+def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
+    """All processes call it. The command is the short form of whatever was typed or called."""
+    libraries = {"monai": monai, "torch": torch, "ignite": ignite, "numpy": np}
+    versions = {name: str(module.__version__) for name, module in libraries.items()}
+    if group.device.type == "cuda":
+        versions["cuda"] = str(torch.version.cuda)
+    devices = Counter(group.gather(_device_name(group.device)))
+    return {
+        "command": _command(verb, request),
+        "versions": {"tachyvox": __version__, "python": platform.python_version(), **versions},
+        "hardware": {
+            "devices": ", ".join(f"{count} × {name}" for name, count in devices.items()),
+            "cores": usable_cores(),
+            "system": platform.platform(),
+        },
+    }
+
+
+def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
+    hardware = made["hardware"]
+    return {
+        "Command": made["command"],
+        "Versions": ", ".join(f"{name} {version}" for name, version in made["versions"].items()),
+        "Hardware": f"{hardware['devices']}; {hardware['cores']} core(s); {hardware['system']}",
+    }
+
+
+def without_secrets(value: Any) -> Any:
+    """Plain values, less the logins and queries of URLs, and whatever is named like a password."""
+    if isinstance(value, Mapping):
+        return {key: HIDDEN if SECRET_NAME.search(str(key)) else without_secrets(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(one) for one in value]
+    return without_credentials(value) if isinstance(value, str) else value
+
+
+def _command(verb: str, request: Request) -> str:
+    given = without_secrets({**request.settings.given(), **request.overrides})
+    words = ["tachyvox", verb, *given.pop("dataset_dir", ())]
+    for name, value in given.items():
+        value = value[0] if name == "model" and len(value) == 1 else value
+        words += [f"--{name}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+    return shlex.join(words).encode("utf-8", "replace").decode()  # a path need not be valid Unicode
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
