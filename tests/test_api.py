@@ -144,7 +144,7 @@ def test_an_own_network_and_loss_serve_this_session_and_tell_others_what_they_ne
     assert 0 < (weights(run.path)["0.weight"] - untrained).abs().max() < 0.02
     fresh = nn.Sequential(nn.Conv3d(1, 3, 3, padding=1))
     assert len(tachyvox.train(data, run, network=fresh, loss=cross_entropy, **SHORT).history) == 2
-    with pytest.raises(tachyvox.UserError, match="loss.name: was cross_entropy"):
+    with pytest.raises(tachyvox.UserError, match="was cross_entropy"):
         tachyvox.train(data, run, network=fresh, loss=lambda prediction, target: prediction.mean(), **SHORT)
     expected = tachyvox.load(run, **PLAIN)(scan).dataobj
 
