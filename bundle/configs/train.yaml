@@ -175,6 +175,7 @@ train:
     - _target_: tachyvox.engine.handlers.SmartCacheHandler
       dataset: "@train::dataset"
     - _target_: tachyvox.engine.handlers.ProgressBar
+    - _target_: tachyvox.engine.waiting.WaitWarning
   trainer:
     _target_: tachyvox.engine.trainer.SupervisedTrainer
     device: $@group.device

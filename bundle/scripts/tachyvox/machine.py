@@ -1,7 +1,9 @@
 """The cores, memory and disk that this job may really use: containers and schedulers give less than the machine has."""
 
+import ctypes
 import math
 import os
+import platform
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +15,7 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 SCRATCH_VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS")
 JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 GB = 10**9
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 
 
 def usable_cores() -> int:
@@ -36,6 +39,14 @@ def available_memory_bytes() -> int:
         for limit in _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
             limits.append(limit - _unreclaimable_bytes(folder))
     return max(0, min(limits))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's tensors back to the system, and the next step then pays a fault for each of their pages."""
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(M_TRIM_THRESHOLD, 2**28)
+        library.mallopt(M_MMAP_THRESHOLD, 2**25)
 
 
 def free_disk_bytes(folder: Path) -> int:

@@ -170,7 +170,7 @@ class Settings:
 
     class_column: tuple[str, ...] | None = setting(
         None, TRAIN + EVALUATE, "The table's column of classes, or its columns of 0 and 1. Default: found unasked.",
-        CLASSIFICATION)
+        CLASSIFICATION, kept=True)
 
     contact_sheet: bool = setting(False, INFER, "Also write a page with a picture of each prediction.", free=True)
     predictions: Path | None = setting(

@@ -116,7 +116,7 @@ class StepLoader:
         if self.processes == 0:
             # Several steps at once, where they are cheap: each return to the loader's code finds the CPU's caches cold.
             samples = sum(max(1, len(slots)) for slots in self.deal.own_slots)
-            size = max(1, BURST_SAMPLES // samples) if _is_cached(self.dataset) and not self._pin else 1
+            size = max(1, BURST_SAMPLES // samples) if is_cached(self.dataset) and not self._pin else 1
             bursts = (self._orders[start : start + size] for start in range(0, len(self._orders), size))
             return chain.from_iterable(
                 prefetched(lambda burst: list(map(self._load_here, burst)), bursts, self.threads)
@@ -146,7 +146,7 @@ def _pinned(value: Any) -> Any:
     return value.pin_memory() if isinstance(value, torch.Tensor) else value
 
 
-def _is_cached(dataset: monai.data.Dataset) -> bool:
+def is_cached(dataset: monai.data.Dataset) -> bool:
     return isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
 
 
@@ -156,9 +156,7 @@ def _divide_labour(dataset: monai.data.Dataset, group: Group, num_workers: int |
     if num_workers != "auto":
         return (0, int(num_workers)) if in_ram else (int(num_workers), 0)
     # A GPU's step needs one core. A CPU's needs them more than a cached patch does.
-    spare = (
-        max(1, group.cores - 1) if group.device.type == "cuda" else group.cores // (16 if _is_cached(dataset) else 4)
-    )
+    spare = max(1, group.cores - 1) if group.device.type == "cuda" else group.cores // (16 if is_cached(dataset) else 4)
     workers = min(spare, MOST_WORKERS)
     if workers == 0:  # a thread takes a little from the step, so it pays only where there is a disk to wait for
         return 0, int(not in_ram and sum(item.nbytes for item in dataset.data) > SMALL_DATASET_BYTES)

@@ -25,6 +25,7 @@ class ParallelNetwork(nn.Module):
     def __init__(self, network: nn.Module, group: Group, parallel: str = "data", recompute: bool = False) -> None:
         super().__init__()
         self._group = group
+        self.is_plain = is_own(network) and not recompute
         self._is_sharded = parallel == "model" and not group.is_alone
         # In lists, so that they are no submodules.
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
@@ -79,9 +80,8 @@ class ParallelNetwork(nn.Module):
         if self._group.is_alone:
             return network
         # The norms keep their buffers equal. Only a network of the user's can leave parameters unused.
-        is_ours = type(network).__module__.startswith("tachyvox.")
         return DistributedDataParallel(
-            network, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=not is_ours
+            network, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=not is_own(network)
         )
 
     def _shard(self, network: nn.Module) -> nn.Module:
@@ -93,6 +93,10 @@ class ParallelNetwork(nn.Module):
         for module in (*blocks(network), network):
             fully_shard(module, mesh=mesh)
         return network
+
+
+def is_own(part: object) -> bool:
+    return type(part).__module__.startswith("tachyvox.")
 
 
 def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
