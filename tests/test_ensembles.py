@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import h5py
 import numpy as np
@@ -52,6 +53,15 @@ def test_a_cross_validation_is_an_ensemble_once_all_its_folds_are_finished(data,
     shutil.rmtree(folds / "fold_1")
     assert "not finished" in (message := refusal(predict, data, tmp_path / "out", model=folds))
     assert message.endswith("fold_1")
+
+
+def test_a_packed_cross_validation_states_its_out_of_fold_scores(folds, tmp_path):
+    summary = {"cases": 6, "metrics": {"dice": {"mean": 0.75}, "hd95": {"mean": None}}, "folds": ["fold_0", "fold_1"]}
+    (folds / "summary.json").write_text(json.dumps(summary))
+    for model, is_whole in ((folds, True), (folds / "fold_0", False)):
+        with zipfile.ZipFile(pack(model, tmp_path / "a.zip")) as archive:
+            facts = json.loads(archive.read("a/configs/metadata.json"))
+        assert (facts["eval_metrics"] == {"dice": 0.75}) == ("Out-of-fold" in facts["eval_metrics_note"]) == is_whole
 
 
 def test_models_that_cannot_be_averaged_are_named_with_the_reason(data, short_run, tmp_path):

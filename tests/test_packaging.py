@@ -5,7 +5,9 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-from commands import SHORT, Process, arguments
+from commands import SHORT, Process, arguments, predict
+from servers import serving
+from shared_models import pack
 
 CHECKOUT = Path(__file__).parents[1]
 # Without the site module, the dependencies are found but the editable install is not.
@@ -23,9 +25,11 @@ def test_a_wheel_holds_the_configs_and_the_model_and_runs_from_elsewhere(data, t
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     shutil.rmtree(source)
     commands = [arguments("train", data, output_dir="run", **SHORT), arguments("predict", data, output_dir="out")]
+    commands.append(arguments("pack", "run", output="shared.zip"))
     script = f"{UNINSTALLED}sys.path.append('site'); from tachyvox.cli import main; [main(one) for one in {commands}]"
     Process("-S", "-c", script, cwd=tmp_path, **ISOLATED).succeed()
-    assert (tmp_path / "run" / "models" / "model.pt").is_file()
+    from_checkout = pack(tmp_path / "run", tmp_path / "checkout" / "shared.zip")
+    assert (tmp_path / "shared.zip").read_bytes() == from_checkout.read_bytes()
     assert len(list((tmp_path / "out").glob("*_seg.nii.gz"))) == 6
 
 
@@ -37,3 +41,21 @@ def test_a_copied_bundle_runs_its_own_model_without_being_installed(data, model,
     script = f"{UNINSTALLED}import runpy; runpy.run_module('monai.bundle', run_name='__main__')"
     assert f"Model: {bundle}" in Process("-S", "-c", script, "run", *flags, cwd=tmp_path, **ISOLATED).succeed().output
     assert len(list((tmp_path / "out").glob("*_seg.nii.gz"))) == 6
+
+
+def test_a_downloaded_bundle_loads_and_predicts_the_same_where_tachyvox_is_not_installed(data, model, tmp_path):
+    expected = predict(data, tmp_path / "expected", model=model)
+    flags = arguments("inference", dataset_dir=data, amp=False, device="cpu")
+    with serving({"/a.zip": pack(model, tmp_path / "shared.zip").read_bytes()}) as server:
+        script = f"""{UNINSTALLED}import monai.bundle, runpy, torch
+monai.bundle.download(name="shared", url="{server.url}/a.zip", bundle_dir="zoo")
+network = monai.bundle.load("shared", bundle_dir="zoo", workflow_type="inference", device="cpu")
+torch.testing.assert_close(network.state_dict(), torch.load(r"{model}/models/model.pt"), rtol=0, atol=0)
+for kind in ("yaml", "json"):
+    sys.argv[1:] = ["run", *{flags}, f"--config_file=zoo/shared/configs/inference.{{kind}}", f"--output_dir={{kind}}"]
+    runpy.run_module("monai.bundle", run_name="__main__")
+"""
+        Process("-S", "-c", script, cwd=tmp_path, **ISOLATED).succeed()
+    names = [f"case_{index}_seg.nii.gz" for index in range(6)]
+    for kind in ("yaml", "json"):
+        assert all((tmp_path / kind / name).read_bytes() == (expected / name).read_bytes() for name in names)

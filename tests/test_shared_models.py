@@ -15,7 +15,6 @@ from commands import predict, refusal, train, weights
 from servers import serving
 from shared_models import edited, pack, trained  # noqa: F401
 from tachyvox.errors import UserError
-from tachyvox.urls import without_credentials
 from tachyvox.workflows.trained import open_models
 
 STOCK_UNET = {"spatial_dims": 3, "in_channels": 1, "out_channels": 3, "channels": [2, 4], "strides": [2]}
@@ -82,22 +81,11 @@ def test_fine_tuning_from_a_url_sends_its_credentials_and_keeps_none(archive, da
     assert not [path for path in run.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 
 
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("--model=https://a:b@c@host:80/x@1.zip?key=d#e next", "--model=https://host:80/x@1.zip next"),
-        ("https://a:b/c@host/x.zip", "https://host/x.zip"),
-        ("hf://owner/name@v1", "hf://owner/name@v1"),
-    ],
-)
-def test_a_url_is_shown_without_its_secrets(text, shown):
-    assert without_credentials(text) == shown
-
-
 def test_failed_downloads_and_checksums_are_explained(archive, short_run, monkeypatch):
     body = archive.read_bytes()
     files = {"/a.zip": body, "/cut.zip": body[:99], "/huge.zip": b"", "/page.zip": b"<html>"}
     with serving(files, {"/cut.zip": len(body), "/huge.zip": 2**40}) as server:
+        assert "hush" not in refused(server.url.replace("//", "//me:hush/hush@") + "/a.zip")
         assert "404" in refused(f"{server.url}/none.zip")
         assert "ended after 99" in refused(f"{server.url}/cut.zip")
         assert "larger than the limit" in refused(f"{server.url}/huge.zip")

@@ -7,7 +7,7 @@ from tachyvox.records import Location
 
 def pack(
     model: tuple[Location, ...],
-    *,
+    *others: Location,
     output: Path,
     licence: str | None = None,
     authors: str | None = None,
@@ -20,7 +20,7 @@ def pack(
 
     Usage: tachyvox pack RUN --output NAME.zip [--SETTING VALUE ...]
 
-    RUN may also be a cross-validation's folder, or RUN,RUN,...: the bundle then holds their ensemble.
+    RUN may also be a cross-validation's folder, or several runs: the bundle then holds their ensemble.
 
       --licence      The model's licence: a name such as CC-BY-4.0, or a file with its text.
       --authors      Who made the model.
@@ -32,7 +32,8 @@ def pack(
     from tachyvox.sharing import packing
     from tachyvox.sharing.credit import Credit
 
-    checksum = packing.pack(model, output, Credit(authors, description, data_source, licence, version), trust)
+    credit = Credit(authors, description, data_source, licence, version)
+    checksum = packing.pack([*model, *others], output, credit, trust)
     print(f"Wrote {output}\nSHA-256: {checksum}")
 
 

@@ -11,7 +11,7 @@ from tachyvox import __version__
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.formats.documents import read_json
 from tachyvox.sharing.credit import CODE_TERMS, Credit
-from tachyvox.sharing.record import mean_scores, scores_note, training_of
+from tachyvox.sharing.record import scores_of
 from tachyvox.tasks.interface import Interface, Port
 from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input
 from tachyvox.workflows.trained import TrainedModel
@@ -27,7 +27,7 @@ ACTIVATIONS = {
 
 def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
     shipped, interface = read_json(BUNDLE_ROOT / "configs" / "metadata.json"), interface_of(model.task)
-    trainings, members = [training_of(member) for member in model.members], interfaces(model.task)
+    (scores, scores_note), members = scores_of(model), interfaces(model.task)
     return {
         "schema": shipped["schema"],
         "format_version": FORMAT_VERSION,
@@ -47,8 +47,8 @@ def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
         "copyright": f"{credit.terms} {CODE_TERMS}",
         "data_source": credit.data_source or NOT_STATED,
         "intended_use": "Research. Not for diagnosis or treatment.",
-        "eval_metrics": mean_scores(trainings),
-        "eval_metrics_note": scores_note(trainings),
+        "eval_metrics": scores,
+        "eval_metrics_note": scores_note,
         **usage(interface),
         **({} if take_one_input(members) else {"members": [usage(member) for member in members]}),
     }

@@ -12,6 +12,8 @@ from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
 from tachyvox.workflows.trained import TrainedModel
 
+OPTIMISTIC = "These cases also chose the best epoch, so expect somewhat less on new data."
+
 
 @dataclass(frozen=True)
 class Training:
@@ -29,30 +31,43 @@ def training_of(model: TrainedModel) -> Training | None:
     record, split = folder.read_record(), read_json(folder.split)
     if not record.result:
         return None
-    scores = {
-        name: value
-        for name, value in record.result.get("scores", {}).items()
-        if isinstance(value, int | float) and math.isfinite(value)
-    }
+    scores = _finite(record.result.get("scores", {}))
     validated = min(len(split["validation"]), model.plan.training.validation_cases or len(split["validation"]))
     return Training(scores, len(split["train"]), validated, record.fine_tuned_from is not None)
 
 
-def mean_scores(trainings: list[Training | None]) -> dict[str, float]:
-    """Of the scores that every member has."""
-    each = [training.scores if training else {} for training in trainings]
-    return {name: fmean(one[name] for one in each) for name in each[0] if all(name in one for one in each)}
+def scores_of(model: TrainedModel) -> tuple[dict[str, float], str]:
+    """With a note that says what they were measured on."""
+    return _out_of_fold_scores(model) or _validation_scores(model) or ({}, "No scores are known for this model.")
 
 
-def scores_note(trainings: list[Training | None]) -> str:
-    if not mean_scores(trainings):
-        return "No validation scores are known for this model."
-    cases = sum(training.validation_cases for training in trainings if training)
-    whose = "The model's scores" if len(trainings) == 1 else f"The mean of the {len(trainings)} members' own scores"
-    return (
-        f"{whose}, from validation on {cases} case(s) during training. The best epoch was chosen by these cases, so "
-        "expect somewhat less on new data."
+def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:
+    """If the members are all the folds of a cross-validation, and none has been trained since it was scored."""
+    path, runs = model.folder.path.with_name("summary.json"), [member.folder.path for member in model.members]
+    if not (path.with_name("crossval.json").is_file() and path.is_file()):
+        return None
+    summary, trained = read_json(path), max(member.source.weights.stat().st_mtime for member in model.members)
+    if {path.with_name(name) for name in summary.get("folds", ())} != set(runs) or trained > path.stat().st_mtime:
+        return None
+    return _finite({name: score["mean"] for name, score in summary["metrics"].items()}), (
+        f"Out-of-fold scores on {summary['cases']} case(s), each predicted by the one member that was not trained on "
+        f"it. The ensemble itself was not scored. {OPTIMISTIC}"
     )
+
+
+def _validation_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:
+    trainings = [training for training in map(training_of, model.members) if training and training.scores]
+    if len(trainings) < len(model.members):
+        return None
+    names = [name for name in trainings[0].scores if all(name in one.scores for one in trainings)]
+    whose = "The model's scores" if len(trainings) == 1 else f"The mean of the {len(trainings)} members' own scores"
+    cases = ", ".join(str(training.validation_cases) for training in trainings)
+    means = {name: fmean(one.scores[name] for one in trainings) for name in names}
+    return means, f"{whose}, from validation on {cases} case(s) during training. {OPTIMISTIC}"
+
+
+def _finite(scores: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def public_plan(model: TrainedModel) -> Plan:

@@ -14,6 +14,7 @@ NORMALIZATIONS = {
     "zscore_nonzero": "subtract the mean of its non-zero values, and divide by their standard deviation; zeros stay 0",
     "ct": "clip to [{0.clip[0]}, {0.clip[1]}], subtract {0.mean} and divide by {0.deviation}",
     "fixed": "subtract {0.mean} and divide by {0.deviation}",
+    "colour": "divide by white (255, or 65535 for 16 bits), subtract {0.mean} and divide by {0.deviation}",
     "rescale": "map its minimum to 0 and its maximum to 1",
     "none": "leave its values as they are",
 }

@@ -19,11 +19,11 @@ from tachyvox.plan import Network, Plan
 from tachyvox.settings import Settings
 from tachyvox.tasks import TASKS, task_named
 from tachyvox.tasks.standalone import Averaging, with_one_input
-from tachyvox.urls import without_credentials
 from tachyvox.workflows.models.archives import require_plain_tensors
 from tachyvox.workflows.models.contents import Weights, joined_weights, read_members
 from tachyvox.workflows.models.sources import Source, checked_checksum, expanded, opened
 from tachyvox.workflows.models.trust import is_own, require_fit, require_harmless
+from tachyvox.workflows.provenance import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def open_models(locations: Sequence[str], checksum: str | None = None, trust: bo
     singles = expanded(locations)
     checksum = checked_checksum(checksum, singles)
     members = [member for location in singles for member in _models_at(location, checksum, trust)]
-    name = ", ".join(map(without_credentials, locations))
+    name = ", ".join(map(without_secrets, locations))
     return members[0] if len(members) == 1 else TrainedEnsemble(members, name)
 
 

@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 
 from tachyvox.errors import UserError
 from tachyvox.signals import raise_if_stop_requested
-from tachyvox.urls import without_credentials
 from tachyvox.workflows.models.archives import MAX_BYTES, PLANS, WEIGHTS, require_size
+from tachyvox.workflows.provenance import without_secrets
 
 TIMEOUT_SECONDS = 60
 CHUNK_BYTES = 2**20
@@ -24,7 +24,9 @@ HUB_FORMS = (rf"hf://({REPOSITORY})(?:@(.+?))?/?", rf"https://(?:huggingface|hf)
 
 
 def download(url: str, path: Path) -> None:
-    shown = without_credentials(url)
+    if re.search(r"\s|://[^/@\[]*:(?!\d*([/?#]|$))[^/@]*/", url):  # its secrets could not be told from the rest
+        raise UserError("model: the URL is malformed. Write a space as %20, and a / in a password as %2F.")
+    shown = without_secrets(url)
     if not url.lower().startswith(("http://", "https://")):
         raise UserError(f"model: {shown} is neither an http(s) URL nor of the form hf://OWNER/NAME[@REVISION].")
     try:
@@ -74,7 +76,7 @@ class Repository:
 
     @staticmethod
     def at(location: str) -> "Repository | None":
-        found = next(filter(None, (re.fullmatch(form, without_credentials(location)) for form in HUB_FORMS)), None)
+        found = next(filter(None, (re.fullmatch(form, location.partition("?")[0]) for form in HUB_FORMS)), None)
         is_zip = location.startswith("https") and location.endswith(".zip")
         return Repository(found[1], found[2] and unquote(found[2])) if found and not is_zip else None
 

@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from tachyvox.engine.run_folder import RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
-from tachyvox.urls import without_credentials
 from tachyvox.workflows.models.archives import WEIGHTS, parse_checksum, require_checksum, unpack
 from tachyvox.workflows.models.downloads import REPOSITORY, Repository, download
+from tachyvox.workflows.provenance import without_secrets
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | No
 @contextmanager
 def opened(location: str, checksum: str | None) -> Iterator[Source]:
     """What was downloaded or unpacked is gone after the block."""
-    name = without_credentials(location) if _is_url(location) else location
+    name = without_secrets(location) if _is_url(location) else location
     if repository := Repository.at(location):
         yield Source(name, RunFolder(Path(name)), *repository.files())
     elif _is_zip(location):
