@@ -16,11 +16,11 @@ import torch
 from tachyvox import __version__
 from tachyvox.distributed import Group
 from tachyvox.machine import usable_cores
-from tachyvox.urls import without_credentials
 from tachyvox.workflows.config import Request
 
 HIDDEN = "***"
 SECRET_NAME = re.compile(r"(^|[\W_])(password|passwd|secret|token|api_?key|credentials?)$", re.IGNORECASE)
+URL = re.compile(r"://([^\s?]*@)?(?P<place>[^\s?]*)\S*")
 
 
 def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def without_secrets(value: Any) -> Any:
         return {key: HIDDEN if SECRET_NAME.search(str(key)) else without_secrets(one) for key, one in value.items()}
     if isinstance(value, list):
         return [without_secrets(one) for one in value]
-    return without_credentials(value) if isinstance(value, str) else value
+    return URL.sub(r"://\g<place>", value) if isinstance(value, str) else value
 
 
 def _command(verb: str, request: Request) -> str:
