@@ -17,6 +17,7 @@ from tachyvox.scans.reading import read_aloud
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification.preparation import Preparation
 from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.review import panels_of_scan
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +55,13 @@ class Classifier:
             logger.warning("mirror has no effect: training mirrored no axis, since a class could depend on the side.")
 
     def load(self, case: Case) -> Entry:
-        """The first member's `image`, the `others`' images, and the scan's `traits`."""
+        """The first member's `image`, the `others`' images, and the scan's `traits` and `panels`."""
         scans = {side: read_aloud(case, side) for side in {recipe.long_side for recipe in self._recipes}}
         preparations = [Preparation.of(recipe) for recipe in self._recipes]
         prepared = {one: one.image(scans[one.long_side], case.name) for one in set(preparations)}
         image, *others = (prepared[one] for one in preparations)
-        return Entry({"image": image}, {"others": others, "traits": scans[min(scans)].traits()})
+        scan = scans[min(scans)]
+        return Entry({"image": image}, {"others": others, "traits": scan.traits(), "panels": panels_of_scan(scan)})
 
     def predict(self, entry: Entry, model: Model) -> np.ndarray:
         members = zip([entry.arrays["image"], *entry.meta["others"]], self._recipes, model.members, strict=True)

@@ -1,75 +1,112 @@
-"""Scores classes, whether a model predicts them now or a table holds them."""
+"""Scores classes: in validation, of a trained model, or from a table."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case, Collection
 from tachyvox.data.entries import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.errors import UserError, listing
 from tachyvox.metrics.classification import Outcomes, membership
-from tachyvox.tasks.classification.classifier import Classifier
+from tachyvox.report.pictures import Example, Panel
+from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.reading import read_scan
+from tachyvox.tasks.classification.classifier import Classifier, Decision, probabilities
 from tachyvox.tasks.classification.prediction_table import read_predictions
+from tachyvox.tasks.classification.preparation import Preparation
 from tachyvox.tasks.classification.recipe import Recipe
-from tachyvox.tasks.classification.scoring import write_scores
+from tachyvox.tasks.classification.review import caption, merits, panels_of_prepared, panels_of_scan, review_of
+from tachyvox.tasks.classification.scoring import case_rows, summarise, write_scores
 from tachyvox.tasks.protocol import Assignment
 
 logger = logging.getLogger(__name__)
 
+# Balanced accuracy itself can reach 1 in the first epoch by luck, and no later model could then beat it.
+KEY_SCORE = "soft_balanced_accuracy"
 
-class ModelScoring(Procedure):
+Prediction = tuple[np.ndarray, Callable[[], list[Panel]]]  # the probabilities, and what would show the case
+
+
+class Scoring(Procedure):
+    """Of a network's probabilities."""
+
+    def __init__(self, decide: Decision, items: Sequence[Item], scored: Sequence[int]) -> None:
+        self.decide, self.items, self._scored = decide, items, list(scored)
+
+    def finish(self, item: Item, prediction: Prediction, is_padding: bool) -> np.ndarray:
+        (row, panels), name = prediction, item.case.name
+        outcome = self.outcomes([(item, row)])
+        self.notes.offer(name, float(merits(outcome)[0]), lambda: Example(name, caption(outcome), panels()))
+        return row
+
+    def outcomes(self, results: Results) -> Outcomes:
+        classes = tuple(self.decide.classes[index] for index in self._scored)
+        true, table = membership([item.case.classes for item, _ in results], classes), np.array([r for _, r in results])
+        return Outcomes(
+            classes, self.decide.multi_label, true, *(t[:, self._scored] for t in (self.decide(table), table))
+        )
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review | None:
+        if not results:
+            return None
+        rows = case_rows([item.case for item, _ in results], self.outcomes(results))
+        return review_of(rows, conclusion if "metrics" in conclusion else summarise(rows))
+
+
+class Validation(Scoring):
+    title = "Validation"
+
+    def __init__(self, recipe: Recipe, threshold: float | None, items: Sequence[Item]) -> None:
+        super().__init__(Decision(recipe.classes, recipe.multi_label, threshold), items, range(len(recipe.classes)))
+        self.recipe = recipe
+
+    def load(self, item: Item) -> Entry:
+        return Preparation.of(self.recipe)(item)
+
+    def predict(self, entry: Entry, model: Model) -> Prediction:
+        image = entry.arrays["image"]
+        return probabilities(image, self.recipe, model), partial(panels_of_prepared, image, self.recipe)
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        if not results:
+            return {}
+        outcomes = self.outcomes(results)
+        scores = {name: float(value) for name, value in outcomes.scores().items()}
+        return {KEY_SCORE: outcomes.soft_balanced_accuracy(), **scores, "log_loss": float(outcomes.log_loss.mean())}
+
+
+class ModelScoring(Scoring):
     title = "Evaluation"
 
     def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
-        self._classifier, self._settings = classifier, assignment.settings
-        self.items = [Item(case) for case in assignment.collection.cases]
-        self._scored = assignment.group.by_lead(lambda: self._scored_classes(assignment.collection))
+        self._classifier, self._settings, collection = classifier, assignment.settings, assignment.collection
+        scored = assignment.group.by_lead(lambda: _scored_classes(classifier.decide, collection))
+        super().__init__(classifier.decide, [Item(case) for case in collection.cases], scored)
 
     def load(self, item: Item) -> Entry:
         return self._classifier.load(item.case)
 
-    def predict(self, entry: Entry, model: Model) -> np.ndarray:
-        return self._classifier.predict(entry, model)
-
-    def finish(self, item: Item, prediction: np.ndarray, is_padding: bool) -> np.ndarray:
-        return prediction
+    def predict(self, entry: Entry, model: Model) -> Prediction:
+        return self._classifier.predict(entry, model), lambda: entry.meta["panels"]
 
     def conclude(self, results: Results) -> dict[str, Any]:
-        decide, cases = self._classifier.decide, [item.case for item, _ in results]
-        classes, table = tuple(decide.classes[index] for index in self._scored), np.array([row for _, row in results])
-        true = membership([case.classes for case in cases], classes)
-        outcomes = Outcomes(classes, decide.multi_label, true, decide(table)[:, self._scored], table[:, self._scored])
-        return write_scores(cases, outcomes, self._settings)
-
-    def _scored_classes(self, collection: Collection) -> list[int]:
-        """Where a case may have several classes, one that the dataset does not mention is unknown, not absent."""
-        classes, multi_label = self._classifier.decide.classes, self._classifier.decide.multi_label
-        require_classes(collection.cases, classes, multi_label)
-        mentioned = membership([collection.declared.classes], classes)[0] | (not multi_label)
-        if not mentioned.any():
-            raise UserError(f"The dataset has none of the model's classes: {', '.join(classes)}.")
-        if left_out := [name for name, known in zip(classes, mentioned, strict=True) if not known]:
-            logger.warning(
-                "The dataset says nothing of these classes, so they are not scored: %s.", ", ".join(left_out)
-            )
-        return np.flatnonzero(mentioned).tolist()
+        return write_scores([item.case for item, _ in results], self.outcomes(results), self._settings)
 
 
 class TableScoring(Procedure):
-    """The table is read at once, so there are no items."""
+    """The table is read at once, so there are no items. Only the scans that the report shows are opened."""
 
     title = "Evaluation"
 
     def __init__(self, assignment: Assignment, recipe: Recipe | None) -> None:
-        self._cases: Sequence[Case] = assignment.collection.cases
-        self._settings, self.items = assignment.settings, []
-        multi_label = assignment.collection.declared.multi_label or bool(recipe and recipe.multi_label)
-        self._outcomes = assignment.group.by_lead(
-            lambda: read_predictions(assignment.collection, multi_label, assignment.settings)
-        )
+        collection, self._settings = assignment.collection, assignment.settings
+        self._cases, self.items = collection.cases, []
+        multi_label = collection.declared.multi_label or bool(recipe and recipe.multi_label)
+        self._outcomes = assignment.group.by_lead(lambda: read_predictions(collection, multi_label, self._settings))
 
     def load(self, item: Item) -> Entry:
         return Entry({})
@@ -81,7 +118,17 @@ class TableScoring(Procedure):
         return None
 
     def conclude(self, results: Results) -> dict[str, Any]:
+        scores = merits(self._outcomes)
+        for index in np.argsort(scores, kind="stable")[: self.notes.room].tolist():
+            self.notes.offer(self._cases[index].name, float(scores[index]), partial(self._example, index))
         return write_scores(self._cases, self._outcomes, self._settings)
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        return review_of(case_rows(self._cases, self._outcomes), conclusion)
+
+    def _example(self, index: int) -> Example:
+        case = self._cases[index]
+        return Example(case.name, caption(self._outcomes.among([index])), panels_of_scan(read_scan(case, PREVIEW_SIDE)))
 
 
 def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: bool) -> None:
@@ -94,3 +141,14 @@ def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: 
     odd = [f"{case.name}: {', '.join(case.classes) or 'none'}" for case in cases if len(case.classes) != 1]
     if odd and not multi_label:
         raise UserError(listing("The model gives each case one class, but these have another number:", odd))
+
+
+def _scored_classes(decide: Decision, collection: Collection) -> list[int]:
+    """Where a case may have several classes, one that the dataset does not mention is unknown, not absent."""
+    require_classes(collection.cases, decide.classes, decide.multi_label)
+    mentioned = membership([collection.declared.classes], decide.classes)[0] | (not decide.multi_label)
+    if not mentioned.any():
+        raise UserError(f"The dataset has none of the model's classes: {', '.join(decide.classes)}.")
+    if left_out := [name for name, known in zip(decide.classes, mentioned, strict=True) if not known]:
+        logger.warning("The dataset says nothing of these classes, so they are not scored: %s.", ", ".join(left_out))
+    return np.flatnonzero(mentioned).tolist()

@@ -20,7 +20,9 @@ from tachyvox.formats.tables import write_rows
 from tachyvox.logs import append_line
 from tachyvox.metrics.classification import PROBABILITY, joined
 from tachyvox.plan import require_format
+from tachyvox.report.pictures import Example, Panel
 from tachyvox.tasks.classification.classifier import Classifier
+from tachyvox.tasks.classification.review import answer
 from tachyvox.tasks.protocol import Assignment
 
 logger = logging.getLogger(__name__)
@@ -46,14 +48,19 @@ class TableInference(Procedure):
     def load(self, item: Item) -> Entry:
         return self._classifier.load(item.case)
 
-    def predict(self, entry: Entry, model: Model) -> np.ndarray:
-        return self._classifier.predict(entry, model)
+    def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, list[Panel]]:
+        return self._classifier.predict(entry, model), entry.meta["panels"]
 
-    def finish(self, item: Item, prediction: np.ndarray, is_padding: bool) -> list[float]:
+    def finish(self, item: Item, prediction: tuple[np.ndarray, list[Panel]], is_padding: bool) -> list[float]:
+        (row, panels), name, decide = prediction, item.case.name, self._classifier.decide
         if not is_padding:
-            source = {"case": item.case.name, "file": str(item.case.images[0].path), "stamp": item.findings}
-            self._note(**source, origin=self._origin, probabilities=prediction.tolist())
-        return prediction.tolist()
+            source = {"case": name, "file": str(item.case.images[0].path), "stamp": item.findings}
+            self._note(**source, origin=self._origin, probabilities=row.tolist())
+        certainty = np.maximum(row, 1 - row).min() if decide.multi_label else row.max()
+        self.notes.offer(
+            name, float(certainty), lambda: Example(name, answer(decide.classes, decide(row[None])[0], row), panels)
+        )
+        return row.tolist()
 
     def conclude(self, results: Results) -> dict[str, Any]:
         rows = dict(sorted({**self._earlier, **{item.case.name: row for item, row in results}}.items()))
@@ -67,7 +74,7 @@ class TableInference(Procedure):
         self._require_own_table(self._read_journal())
         with atomic_path(self._table) as partial:
             write_rows(partial, table)
-            self._note(table=file_digest(partial))
+            self._note(table=file_digest(partial), origin=self._origin)
         kept = len(rows) - len(results)
         already = f"; {kept} were there already" if kept else ""
         logger.info("Predicted %d case(s)%s. The classes are in %s", len(results), already, self._table)
@@ -78,7 +85,8 @@ class TableInference(Procedure):
         self._require_own_table(notes)
         latest = {note["case"]: note for note in notes if "case" in note}
         own = {name: note for name, note in latest.items() if note["origin"] == self._origin}
-        if self._table.exists() and len(own) < len(latest) and notes[-1].get("origin") != self._origin:
+        made_by = [note["origin"] for note in notes if "table" in note]
+        if self._table.exists() and made_by[-1] != self._origin:
             logger.warning("Replacing %s, which holds predictions of another model or other settings.", self._table)
         self._earlier = {name: note["probabilities"] for name, note in own.items() if Path(note["file"]).exists()}
         append_line(self._journal, "")  # shows whether the folder can be written, and ends a line that was cut short

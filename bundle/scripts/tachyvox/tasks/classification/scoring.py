@@ -1,6 +1,8 @@
 """An evaluation's files: metrics.csv, summary.json and confusion_matrix.csv."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,24 @@ from tachyvox.metrics.classification import Outcomes, scores_with_intervals
 from tachyvox.report.scores import Rows, group_columns, score_rows, write_results
 from tachyvox.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 UNDECIDED = "(tie)"
 
 
 def write_scores(cases: Sequence[Case], outcomes: Outcomes, settings: Settings) -> dict[str, Any]:
     columns = group_columns(cases, settings.group_by)
-    rows = score_rows([(case, [row]) for case, row in zip(cases, outcomes.rows(), strict=True)], columns)
+    rows = case_rows(cases, outcomes, columns)
     summary = summarise(rows, columns)
-    write_rows(settings.output / "confusion_matrix.csv", _confusion_rows(summary["confusion_matrix"]))
+    write_confusion(settings.output, summary)
+    if (auc := summary["metrics"]["auc"])["mean"] is not None:
+        logger.info("AUC {mean:.4f} (95% interval {low:.4f} to {high:.4f}).".format(**auc))
     return write_results(settings.output, summary, rows)
+
+
+def case_rows(cases: Sequence[Case], outcomes: Outcomes, columns: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """As in metrics.csv."""
+    return score_rows([(case, [row]) for case, row in zip(cases, outcomes.rows(), strict=True)], columns)
 
 
 def summarise(rows: Rows, columns: Sequence[str] = ()) -> dict[str, Any]:
@@ -64,11 +75,13 @@ def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
     }
 
 
-def _confusion_rows(matrix: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
+def write_confusion(folder: Path, summary: Mapping[str, Any]) -> None:
+    matrix = summary["confusion_matrix"]
+    rows = [
         {"true \\ predicted": name, **dict(zip(matrix["predicted"], counts, strict=True))}
         for name, counts in zip(matrix["true"], matrix["counts"], strict=True)
     ]
+    write_rows(folder / "confusion_matrix.csv", rows)
 
 
 def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> dict[str, Any]:

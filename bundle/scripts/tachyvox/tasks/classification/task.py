@@ -23,13 +23,12 @@ from tachyvox.records import convert
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification import planner
 from tachyvox.tasks.classification.classifier import Classifier, Decision, mirrored_axes
-from tachyvox.tasks.classification.evaluation import ModelScoring, TableScoring, require_classes
+from tachyvox.tasks.classification.evaluation import KEY_SCORE, ModelScoring, TableScoring, Validation, require_classes
 from tachyvox.tasks.classification.findings import ClassFindings, ClassSurveyor, spread_axes
 from tachyvox.tasks.classification.outputs import TableInference
 from tachyvox.tasks.classification.preparation import Preparation
 from tachyvox.tasks.classification.recipe import Recipe
 from tachyvox.tasks.classification.samples import ClassificationLoss, Sampler, weigh_by_class
-from tachyvox.tasks.classification.validation import KEY_SCORE, Validation
 from tachyvox.tasks.protocol import Assignment, Task
 
 
@@ -95,10 +94,7 @@ class Classification(Task):
         return ClassificationLoss(self.recipe.multi_label)
 
     def validation(self, items: Sequence[Item]) -> Procedure:
-        recipe = self.recipe
-        return Validation(
-            recipe, Decision(recipe.classes, recipe.multi_label, self.plan.defaults.get("threshold")), items
-        )
+        return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
 
     def query(self, query: Query) -> Query:
         return replace(super().query(query), channels=len(self.recipe.channels), multi_label=self.recipe.multi_label)
