@@ -9,6 +9,7 @@ import pytest
 from commands import SHORT, column, largest_difference, refusal, rows, run, weights
 from phantoms import write_dataset
 from tachyvox.engine.trainer import SupervisedTrainer
+from tachyvox.phantom import write_classes
 from tachyvox.settings import parse_settings
 from tachyvox.studies.folds import find_folds
 
@@ -103,3 +104,12 @@ def test_nnunets_folds_are_taken_unless_they_overlap(data, tmp_path):
     assert [list(split.validation) for split in folds_of(copy).splits] == [CASES[:1], CASES[1:3], CASES[3:]]
     splits_final(CASES[:2], CASES[1:3])
     assert "count twice:\n  case_1" in refusal(crossval, copy, tmp_path / "cv")
+
+
+def test_a_datasets_own_sets_are_joined_and_its_test_set_is_spared(tmp_path):
+    for name, seeds in (("train", range(6)), ("val", range(6, 9)), ("test", range(9, 12))):
+        write_classes(tmp_path / "data" / name, seeds, (16, 16))
+    folder = crossval(tmp_path / "data", tmp_path / "cv")
+    assert sorted(row["case"][-3:] for row in rows(folder / "metrics.csv")) == [f"{seed:03}" for seed in range(9)]
+    split = read(folder / "fold_1" / "split.json")
+    assert len(split["test"]) == 3 and len(split["train"]) + len(split["validation"]) == 9

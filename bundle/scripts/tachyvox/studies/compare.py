@@ -107,6 +107,6 @@ def _notes_on_scores(rows: Sequence[dict[str, Any]], subjects: int) -> Iterator[
     for name in dict.fromkeys(row["result"] for row in rows):
         own = (row for row in rows if row["result"] == name and not row["label"] and row["one_sided"])
         if counts := ", ".join(f"{row['one_sided']} of {row['metric']}" for row in own):
-            yield f"Left out for {name}, as only it or only the baseline has them defined: scores {counts}."
+            yield f"Left out scores that are defined for only one of {name} and the baseline: {counts}."
     if subjects < FEW_SUBJECTS:
         yield f"With only {subjects} subject(s) the intervals are too narrow to rely on."

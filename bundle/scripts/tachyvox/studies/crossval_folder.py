@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,8 @@ class CrossvalFolder:
         if set(self.path.glob("*")) <= {self.record, self.splits} and self.record.exists():
             self.record.unlink()
             self.splits.unlink(missing_ok=True)
-            self.path.rmdir()
+            with suppress(OSError):  # it may be a link, or a mount point
+                self.path.rmdir()
 
     def refuse_if_any(self, changes: list[str]) -> None:
         if changes:
