@@ -27,7 +27,7 @@ class Preparation(Transform):
     channels: tuple[Channel, ...]
     long_side: int
     store: Store | None = field(default=None, repr=False)
-    revision: int = 1  # raise it with any change to an entry's content
+    revision: int = 2  # raise it with any change to an entry's content
 
     @staticmethod
     def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
@@ -49,11 +49,12 @@ class Preparation(Transform):
         voxels = with_channels(scan.image, len(self.channels)).astype(scan.image.dtype, copy=False)
         axes = spread_axes(scan.shape)
         extent = np.multiply(scan.shape, scan.spacing_mm)[axes]
-        shape = np.ones(3, int)
-        shape[axes] = self._shape(extent)
+        shape = self._shape(extent)
+        # A flat axis goes first: torch's averaging resize is wrong where the last axis has a length of 1.
+        voxels = voxels.reshape(len(voxels), *(1, *np.take(voxels.shape[1:], axes))[-3:])
         image = np.empty((len(voxels), *self.frame), np.float16)
         for index, channel in enumerate(self.channels):
-            values = resize(normalized(voxels[index], channel), shape.tolist(), ()).reshape(shape[axes])
+            values = resize(normalized(voxels[index], channel), (1, *shape)[-3:], ()).reshape(shape)
             if np.abs(values).max() > np.finfo(image.dtype).max:
                 raise UserError(f"The intensities of {name} are far beyond those that the plan normalizes.")
             image[index] = _framed(values, self.frame)
