@@ -18,4 +18,4 @@ class Options:
     epochs: int = 2  # steps: the length of each run
     steps_per_epoch: int | None = None
     slices: int = 300  # inference: of the 512×512 CT
-    ct_steps: int = 80  # inference: the model's training
+    ct_steps: int = 400  # inference: the model's training

@@ -33,7 +33,7 @@ def predict(scan: str, model: str, output: str, overlap: float, tuned: bool) -> 
 
     def forward(windows: torch.Tensor) -> torch.Tensor:
         with autocast(tuned):
-            return network(windows.as_tensor().to(memory_format=layout)).float()
+            return network(windows.to(memory_format=layout)).float()
 
     case = before({"image": scan})
     inferer = SlidingWindowInferer(saved["patch"], 1 if tuned else 4, overlap, "gaussian")

@@ -42,7 +42,8 @@ def tuned(**rules: object) -> dict:
     ]
     loader = ThreadDataLoader(_cached(race, chain, copy_cache=False), num_workers=0, batch_size=2, shuffle=True)
     set_track_meta(False)
-    network = unet(CHANNELS, fast=True)
+    # A fifth level would be 2×3×2 voxels, where torch's bf16 convolution on a CPU gives wrong weight gradients.
+    network = unet(CHANNELS[:-1], fast=True)
     optimizer = torch.optim.SGD(network.parameters(), 0.2, momentum=0.9, weight_decay=4e-5, fused=True)
     loss = DiceCELoss(include_background=False, lambda_dice=0.5, lambda_ce=0.5, **DICE)
     return train(race, network, optimizer, loss, _pairs(loader), fast=True)

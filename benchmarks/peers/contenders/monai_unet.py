@@ -59,6 +59,7 @@ def train(
         network.eval()
         image = standardized(unseen[name]["image"])[None]
         logits = sliding_window_inference(image, PATCH, 8, forward, OVERLAP, "gaussian")
+        assert logits.isfinite().all(), "a peer that has diverged is a fault of its settings, not a result"
         return logits[0].numpy().argmax(0)
 
     return race.run(step, predict)

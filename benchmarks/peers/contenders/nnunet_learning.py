@@ -55,12 +55,12 @@ def _trainer(race: Race) -> nnUNetTrainer:
 
 
 def _speed_up(network: torch.nn.Module) -> None:
-    """nnU-Net mixes precisions on a GPU only. This gives it the same on a CPU, and channels last."""
-    plain = network.to(memory_format=torch.channels_last_3d).forward
+    """nnU-Net mixes precisions on a GPU only. This gives it the same on a CPU. Channels last does not help it."""
+    plain = network.forward
 
     def forward(images: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
         with autocast():
-            output = plain(images.to(memory_format=torch.channels_last_3d))
+            output = plain(images)
         return [level.float() for level in output] if isinstance(output, list) else output.float()
 
     network.forward = forward

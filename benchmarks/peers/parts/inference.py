@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import yaml
+
 from peers.bench import Bench
 from peers.contenders.rates import EDGE
 from peers.options import Options
@@ -19,10 +21,14 @@ def measure(bench: Bench, options: Options, repeat: int) -> None:
 
 
 def _prepare(bench: Bench, options: Options, folder: Path) -> None:
+    """The model trains on small patches, which soon makes it sure enough for labels to be compared."""
     bench.fresh(folder.name)
     bench.own("inputs:ct", scan=folder / "ct.nii.gz", data=folder / "data", slices=options.slices)
-    settings = {"spacing": SPACING_MM, "patch_size": EDGE, "epochs": 1, "steps_per_epoch": options.ct_steps}
+    settings = {"spacing": SPACING_MM, "patch_size": EDGE // 2, "epochs": 1, "steps_per_epoch": options.ct_steps}
     bench.tachyvox("train", folder / "data", output_dir=folder / "run", **settings)
+    plan = yaml.safe_load((folder / "run" / "plan.yaml").read_text())
+    plan["recipe"]["patch"] = [EDGE] * 3
+    (folder / "run" / "plan.yaml").write_text(yaml.safe_dump(plan))
     bench.own("inputs:hand_over", run=folder / "run", file=folder / "model.pickle")
 
 
