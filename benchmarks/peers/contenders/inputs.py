@@ -44,9 +44,9 @@ def ct(scan: str, data: str, slices: int) -> None:
 def hand_over(run: str, file: str) -> None:
     import torch
 
-    from tachyvox.workflows.trained import TrainedModel
+    from tachyvox.workflows.trained import open_models
 
-    model = TrainedModel(Path(run))
+    model = open_models([run])
     recipe = model.task.recipe
     (channel,) = recipe.channels
     assert channel.normalization == "ct"
