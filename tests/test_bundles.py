@@ -47,7 +47,8 @@ def test_monai_verifies_and_loads_a_bundle(kind, inputs, outputs, trained, verif
     _, run = trained(kind)
     facts, configs = unpacked(run, tmp_path), tmp_path / "shared" / "configs"
     verify_metadata(configs)
-    monai.bundle.verify_net_in_out("network_def", str(configs / "metadata.json"), str(configs / "inference.json"))
+    for name in ("inference.json", "inference.yaml"):
+        monai.bundle.verify_net_in_out("network_def", str(configs / "metadata.json"), str(configs / name))
     for settings in ({"workflow_type": "inference"}, {}):
         network = monai.bundle.load("shared", bundle_dir=tmp_path, device="cpu", **settings)
         assert largest_difference(network.state_dict(), weights(run)) == 0

@@ -43,7 +43,8 @@ def test_onnx_runtime_reproduces_the_network(kind, trained, optional_packages, t
     assert json.loads(session.get_modelmeta().custom_metadata_map["metadata.json"])["call"] == facts["call"]
 
 
-def test_torchscript_reproduces_an_ensemble(short_run, model, tmp_path):
+def test_an_ensemble_is_exported_as_its_mean(short_run, model, optional_packages, tmp_path):
+    assert export(f"{short_run},{model}", tmp_path / "net.onnx")["largest_relative_difference"] < 1e-4
     facts = export(f"{short_run},{model}", tmp_path / "net.pt")
     image = torch.randn(4, 1, *facts["parameters"]["patch"])
     mean = (original(short_run)(image).softmax(1) + original(model)(image).softmax(1)) / 2

@@ -17,7 +17,7 @@ from tachyvox.formats.documents import write_yaml
 from tachyvox.formats.refusal import reading
 from tachyvox.networks.vetting import require_vetted
 from tachyvox.sharing.card import model_card
-from tachyvox.sharing.configs import inference_config, network_config
+from tachyvox.sharing.configs import inference_config, inference_yaml, network_config
 from tachyvox.sharing.credit import Credit
 from tachyvox.sharing.metadata import as_text, metadata
 from tachyvox.sharing.record import public_plan
@@ -64,6 +64,7 @@ def _code() -> dict[str, bytes]:
     }
     return {
         **{name: _read(path) for name, path in paths.items()},
+        "configs/inference.yaml": inference_yaml().encode(),
         "configs/inference.json": _json(inference_config()),
         "configs/train.json": _json(network_config()),
     }

@@ -46,7 +46,7 @@ class Onnx:
         import onnx
 
         torch.onnx.export(
-            network,
+            nn.Sequential(network).eval(),  # or the exporter would pass the defaults of further arguments too
             tuple(example.values()),
             path,
             input_names=list(example),
