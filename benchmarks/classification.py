@@ -31,9 +31,7 @@ def cross_validated(data: str, folder: Path, **settings: object) -> str:
 def in_words(folder: Path, seconds: float) -> str:
     scores = summary(folder)
     figures = f"balanced accuracy {interval(scores, 'balanced_accuracy')}, AUC {interval(scores, 'auc')}"
-    each = ", ".join(
-        f"{name} {interval(own, 'auc')}" for name, own in scores["labels"].items() if own["metrics"]["auc"]["mean"]
-    )
+    each = ", ".join(f"{name} {interval(own, 'auc')}" for name, own in scores["labels"].items() if own["cases"])
     return f"{figures}, on {scores['cases']} cases not trained on, after {seconds:.0f} s. AUC by class: {each}"
 
 

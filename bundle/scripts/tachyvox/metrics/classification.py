@@ -140,7 +140,7 @@ class Outcomes:
 
 def joined(marked: np.ndarray, classes: Sequence[str]) -> list[str]:
     """For each case, the names of its marked classes in one cell."""
-    return [SEPARATOR.join(classes[index] for index in np.flatnonzero(row)) for row in marked]
+    return [SEPARATOR.join(classes[index] for index in np.flatnonzero(row).tolist()) for row in marked]
 
 
 def scores_of_rows(

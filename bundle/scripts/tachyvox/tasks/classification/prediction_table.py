@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -88,7 +89,7 @@ class _Columns:
 
     def _checked(self, name: str) -> np.ndarray:
         values, column = self._numbers(name), self._names[name.lower()]
-        bad = [f"{self._rows[i][self._key]}: '{self._rows[i][column]}'" for i in np.flatnonzero(np.isnan(values))]
+        bad = [f"{row[self._key]}: '{row[column]}'" for row in compress(self._rows, np.isnan(values))]
         if bad:
             raise UserError(listing(f"predictions: in {self.path}, {column} must be a probability from 0 to 1:", bad))
         return values

@@ -37,7 +37,7 @@ def caption(outcome: Outcomes) -> str:
 
 
 def answer(classes: Sequence[str], predicted: np.ndarray, probabilities: np.ndarray) -> str:
-    chosen = [(classes[index], probabilities[index]) for index in np.flatnonzero(predicted)]
+    chosen = [(classes[index], probabilities[index]) for index in np.flatnonzero(predicted).tolist()]
     return ", ".join(name if np.isnan(share) else f"{name} ({share:.0%})" for name, share in chosen) or "none"
 
 
