@@ -43,7 +43,12 @@ def gallery(
     cards = [(example, [(panel, drawn(panel)) for panel in example.panels]) for example in examples]
     outlines = (outline for example in examples for panel in example.panels for outline in panel.outlines)
     legend = sorted({outline.pen for outline in outlines}, key=lambda pen: pen.order)
-    return render("gallery", cards=cards, legend=legend, flags=flags or {}, compact=compact) if cards else Markup()
+    tallest = max((image.height / panel.side for _, panels in cards for panel, image in panels), default=1)
+    return (
+        render("gallery", cards=cards, tallest=tallest, legend=legend, flags=flags or {}, compact=compact)
+        if cards
+        else Markup()
+    )
 
 
 def confusion_section(classes: Sequence[str], counts: Any) -> Section:

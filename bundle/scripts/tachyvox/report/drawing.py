@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image, ImageColor
 from scipy import ndimage
 
-from tachyvox.report.pictures import SIDE, Outline, Panel
+from tachyvox.report.pictures import Outline, Panel
 
-DASH_PIXELS = 5
+LINES_ACROSS = 96  # a picture is as wide as so many outlines
+DASH_LINES = 4  # a dash is as long as so many are wide
 HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # ever lighter, so it prints in grey
 
 
@@ -23,8 +24,11 @@ class Drawn(NamedTuple):
 def drawn(panel: Panel) -> Drawn:
     width, height = (max(1, round(panel.side * min(1, ratio))) for ratio in (panel.aspect, 1 / panel.aspect))
     canvas = np.array(Image.fromarray(_colours(panel)).resize((width, height), Image.Resampling.BICUBIC))
-    for outline in panel.outlines:
-        canvas[_line(outline, width, height, 1 + (panel.side >= SIDE))] = ImageColor.getrgb(outline.pen.colour)
+    lines = [_line(outline, width, height, max(1, panel.side // LINES_ACROSS)) for outline in panel.outlines]
+    if lines:  # a dark rim, so that they show on any ground
+        canvas[ndimage.binary_dilation(np.any(lines, axis=0))] //= 3
+    for outline, line in zip(panel.outlines, lines, strict=True):
+        canvas[line] = ImageColor.getrgb(outline.pen.colour)
     file = io.BytesIO()
     Image.fromarray(canvas).save(file, "JPEG", quality=88, subsampling=0)
     return Drawn(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}", width, height)
@@ -47,7 +51,8 @@ def _line(outline: Outline, width: int, height: int, thickness: int) -> np.ndarr
     """Just inside the mask. Dashes let a line show that lies under them."""
     mask = np.asarray(Image.fromarray(outline.mask).resize((width, height), Image.Resampling.NEAREST), bool)
     line = mask & ~ndimage.binary_erosion(mask, iterations=thickness)
-    if not outline.pen.dashed or line.sum() < 8 * DASH_PIXELS:  # a speck could fall wholly into a gap
+    dash = DASH_LINES * thickness
+    if not outline.pen.dashed or line.sum() < 2 * dash * thickness:  # a speck could fall wholly into a gap
         return line
     rows, columns = np.ogrid[:height, :width]
-    return line & ((rows + 2 * columns) // DASH_PIXELS % 3 > 0)
+    return line & ((3 * rows + 4 * columns) // (2 * dash) % 3 > 0)

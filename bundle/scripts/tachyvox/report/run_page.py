@@ -8,7 +8,7 @@ from tachyvox.report.page import Section
 
 History = Sequence[Mapping[str, Any]]
 MOST_LINES = 6
-MOST_CHARTS = 5
+MOST_CHARTS = 3
 
 
 def curve_sections(history: History, key_score: str, best_epoch: int | None) -> list[Section]:
@@ -17,7 +17,7 @@ def curve_sections(history: History, key_score: str, best_epoch: int | None) -> 
 
     losses = {"training": line("train_loss"), "validation": line("val_loss")}
     scores = [
-        line_chart(f"Validation {name}", {one.replace("_", " "): line(f"val_{one}") for one in family}, best_epoch)
+        line_chart(f"Validation {_spaced(name)}", {_spaced(one): line(f"val_{one}") for one in family}, best_epoch)
         for name, family in _families(history, key_score).items()
     ]
     speed = [
@@ -28,6 +28,10 @@ def curve_sections(history: History, key_score: str, best_epoch: int | None) -> 
         Section("Learning", [line_chart("Loss", losses, best_epoch), *scores]),
         Section("Speed", speed, "Data wait is the time in which the network had no batch to work on."),
     ]
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ")
 
 
 def _families(history: History, key_score: str) -> dict[str, list[str]]:

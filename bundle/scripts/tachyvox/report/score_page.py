@@ -11,7 +11,7 @@ from tachyvox.report.pictures import Example
 from tachyvox.report.scores import Rows
 
 TILES = 4
-INTERVALS = "Each figure comes with its 95% bootstrap interval over subjects."
+INTERVALS = "With 95% bootstrap intervals over subjects."
 
 
 def write_score_page(
@@ -59,6 +59,8 @@ def detail_sections(summary: Mapping[str, Any], cases: Rows) -> list[Section]:
 
 def _breakdown(column: str, parts: Mapping[str, Any]) -> Section:
     headline = next(iter(next(iter(parts.values()))["metrics"]))
-    chart = interval_chart(headline, {name: part["metrics"][headline] for name, part in parts.items()})
+    chart = interval_chart(
+        headline.replace("_", " "), {name: part["metrics"][headline] for name, part in parts.items()}
+    )
     rows = [{column: name, "cases": part["cases"], **part["metrics"]} for name, part in parts.items()]
     return Section(f"By {column}", [chart, table(rows, OPEN_ROWS)])

@@ -79,7 +79,7 @@ class RunReport:
         if not (best and review):
             return [Section("Result", [tiles(figures)], "There is no validation score.")]
         headline = headline_section(review.summary, "Validation at the best epoch", **figures)
-        note = f"{headline.note} These cases chose the epoch, so report scores of others, from tachyvox evaluate."
+        note = f"{headline.note} These cases chose the epoch, so for a paper, evaluate on others."
         return [
             replace(headline, note=note),
             worst_section(best.notes.examples),
