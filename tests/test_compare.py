@@ -110,6 +110,6 @@ def test_what_cannot_be_compared_is_refused(tmp_path, short_run):
     assert "of classification" in message(classes(tmp_path / "b", ["ill"], [1]))
     assert "tachyvox evaluate" in message(short_run)
     assert "does not exist" in message(tmp_path / "none")
-    for content, cause in (("x,organ,good", "no number"), ("x,organ,1\nx,organ,0", "twice"), (",,0.5", "a total")):
+    for content, cause in (("x,organ,good", "no number"), ("x,organ,1\nx,organ,0", "twice"), ("Mean,1,0.5", "a total")):
         odd.write_text(f"case,label,dice\n{content}\n")
         assert cause in message(odd)

@@ -25,6 +25,7 @@ from tachyvox.logs import log_levels
 from tachyvox.machine import usable_cores
 from tachyvox.signals import stop_requested
 
+TORCHRUN_LOGGERS = ("torch.distributed", "torch.distributed.elastic.agent.server.api")  # the second sets its own level
 CAUSES = {BAD_INPUT_STATUS: UserError, INTERRUPTION.status: Interrupted}
 
 
@@ -36,7 +37,7 @@ def run_in_processes(
         require_gpus(gpu_ids, torch.cuda.device_count())
     with (
         process_restored(),
-        log_levels({"torch.distributed": logging.CRITICAL}),
+        log_levels(dict.fromkeys(TORCHRUN_LOGGERS, logging.CRITICAL)),
         tempfile.TemporaryDirectory(prefix="tachyvox-") as folder,
     ):
         args_file, outcome_file = Path(folder, "settings.json"), Path(folder, "outcome.json")

@@ -30,6 +30,7 @@ METRICS: dict[str, dict[str, int]] = {
 # Of the case itself, whichever model is scored.
 REFERENCE = {SEGMENTATION: "reference_mm3", RECONSTRUCTION: "zero_filled_ssim"}
 UNDEFINED = re.compile(r"|[-–—]|#?n/?a|nan|null|none|#num!|#div/0!|[-+]?inf(inity)?", re.IGNORECASE)
+TOTAL = re.compile(r"(total|sum|mean|average|median):?", re.IGNORECASE)
 Row = Mapping[str, Any]
 
 
@@ -50,7 +51,7 @@ class ScoreTable:
 
 def read_score_table(result: Path) -> ScoreTable:
     path = _find(result)
-    rows = read_rows(path)
+    rows = [{_column(name): cell for name, cell in row.items()} for row in read_rows(path)]
     if not rows or "case" not in rows[0]:
         raise UserError(f"{path} is not an evaluation's metrics.csv: it has no rows with a column 'case'.")
     classes = [name.removeprefix(classification.PROBABILITY) for name in rows[0] if _is_probability(name)]
@@ -77,6 +78,12 @@ def _find(result: Path) -> Path:
             "  tachyvox evaluate DATA --model RUN --subset validation --output_dir SCORES"
         )
     raise UserError(f"{result} has no metrics.csv. Give the output_dir of evaluate or crossval.")
+
+
+def _column(name: str) -> str:
+    """A metric may have been retitled in words, such as `surface dice`. A class's name stays as it is."""
+    joined = re.sub("[ -]", "_", name)
+    return joined if any(joined in metrics for metrics in METRICS.values()) else name
 
 
 def _is_probability(column: str) -> bool:
@@ -115,9 +122,10 @@ def _by_case(path: Path, rows: list[Row]) -> dict[str, dict[str, Row]]:
     names = _without_leading_zeros({row["case"] for row in rows})
     cases: dict[str, dict[str, Row]] = {}
     for row in rows:
-        label = row.get("label", "")
-        if not row["case"] or ("label" in row and not label):
-            raise UserError(f"{path} has a row without a case or label, such as a total. Delete that row.")
+        label = re.sub(r"^(\d+)[.,]0+$", r"\1", row.get("label", ""))
+        is_total = TOTAL.fullmatch(row["case"]) and not row.get("subject")
+        if is_total or not row["case"] or ("label" in row and not label):
+            raise UserError(f"{path} has a row that is a total, or lacks its case or label. Delete that row.")
         own = cases.setdefault(names[row["case"]], {})
         if label in own:
             raise UserError(f"{path} lists the case {row['case']} twice{f' for {label}' if label else ''}.")
