@@ -2,6 +2,7 @@
 
 import itertools
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -9,8 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.inferers import sliding_window_inference
 from nibabel.orientations import apply_orientation
+from scipy.spatial.transform import Rotation
 from torch.nn import functional
 
+from phantoms import save, voxels
+from tachyvox.case import Case, Source
+from tachyvox.formats.images import write_image
+from tachyvox.scans.reading import read_scan
 from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation import native, windows
 from tachyvox.tasks.segmentation.labels import LabelClass, Labels
@@ -92,3 +98,18 @@ def test_every_orientation_returns_to_the_files_order(slice_axis):
         orientation = np.transpose([order, flips])
         geometry = Geometry((), (slice(None),) * 3, (), (), (), working_axes(slice_axis), orientation.tolist())
         assert np.array_equal(geometry.in_file_order(geometry.cropped(apply_orientation(stored, orientation))), stored)
+
+
+@seeded
+@given(shapes, st.integers(0, 999), st.permutations(range(3)), st.tuples(*[st.sampled_from([1, -1])] * 3))
+def test_a_label_in_any_storage_order_returns_to_its_oblique_image(tmp_path_factory, shape, seed, order, flips):
+    draw, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("oblique")
+    axes = Rotation.from_rotvec(draw.normal(size=3)).as_matrix() * draw.uniform(0.3, 5, 3)
+    affine, stored = nib.affines.from_matvec(axes, draw.normal(size=3) * 100), draw.integers(1, 9, shape, np.uint8)
+    image = Source(save(folder / "image.nii", stored, affine))
+    nib.load(image.path).as_reoriented(np.transpose([order, flips])).to_filename(folder / "label.nii")
+    scan = read_scan(Case("a", "a", (image,), ((Source(folder / "label.nii"),),)))
+    geometry = Geometry((), (slice(None),) * 3, (), (), (), working_axes(None), scan.orientation)
+    write_image(folder / "result.nii", geometry.in_file_order(scan.labels[0][0]), image)
+    assert np.array_equal(voxels(folder / "result.nii"), stored)
+    assert np.array_equal(nib.load(folder / "result.nii").affine, nib.load(image.path).affine)

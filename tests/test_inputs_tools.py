@@ -1,6 +1,8 @@
 """Files as 3D Slicer, FSL, SPM, FreeSurfer, ImageJ and image editors save them."""
 
 import gzip
+import struct
+import zlib
 
 import nibabel as nib
 import numpy as np
@@ -27,6 +29,21 @@ def nrrd(path, voxels, header=NRRD):
 def stack(path, pages, description="", **options):
     first, *rest = map(Image.fromarray, pages)
     return saved(first, path, save_all=True, append_images=rest, description=description.encode(), **options)
+
+
+def tiff(path, values, photometric=1, software=b""):
+    """Big-endian and compressed, in any type: more than Pillow can write."""
+    bits = 1 if values.dtype == bool else 8 * values.itemsize
+    data = zlib.compress(np.packbits(values, 1) if bits == 1 else values.astype(values.dtype.newbyteorder(">")))
+    numbers = {256: values.shape[1], 257: len(values), 258: bits, 259: 8, 262: photometric, 273: 18, 279: len(data)}
+    entries = [struct.pack(">HHIHxx", tag, 3, 1, value) for tag, value in numbers.items()]
+    entries += [
+        struct.pack(">HHII", 305, 2, 10, 8),
+        struct.pack(">HHIHxx", 339, 3, 1, {"i": 2, "f": 3}.get(values.dtype.kind, 1)),
+    ]
+    start = struct.pack(">2sHI10s", b"MM", 42, 18 + len(data), software)
+    path.write_bytes(start + data + struct.pack(">H", len(entries)) + b"".join(entries) + bytes(4))
+    return Source(path)
 
 
 def label_on(image, label):
@@ -136,6 +153,21 @@ def test_a_tiff_stack_is_a_volume_and_takes_a_result(tmp_path, description, chan
         with Image.open(tmp_path / "b.tif") as result:
             np.testing.assert_array_equal(list(map(np.array, ImageSequence.Iterator(result))), channels[0] % 100)
         assert read_labels(Source(tmp_path / "b.tif")).spacing_mm == pytest.approx(spacing_mm)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "u2", "i4", "f4"])
+def test_tiff_samples_of_every_type(tmp_path, dtype):
+    values = VOXELS[0].astype(dtype)
+    np.testing.assert_array_equal(pixels(read_image(tiff(tmp_path / "a.tif", values))), values)
+    with pytest.raises(UserError, match="64-bit"):
+        read_image(tiff(tmp_path / "a.tif", values.astype(float)))
+
+
+def test_white_is_zero_inverts_a_picture_but_not_the_mask_of_imagej_or_tifffile(tmp_path):
+    np.testing.assert_array_equal(pixels(read_image(tiff(tmp_path / "a.tif", MASK, 0))), 255 - MASK)
+    for stored in (MASK > 0, MASK * 255):
+        np.testing.assert_array_equal(pixels(read_labels(tiff(tmp_path / "b.tif", stored, 0, b"tifffile"))), MASK * 255)
+    np.testing.assert_array_equal(pixels(read_labels(tiff(tmp_path / "c.tif", MASK == 0, 0))), MASK * 255)
 
 
 def test_imagejs_large_stack_has_one_page_header(tmp_path):

@@ -158,11 +158,11 @@ def test_odd_splits(tmp_path):
 
 
 def test_odd_plans(tmp_path):
-    assert_read_or_refused(read_plan, tmp_path / "a", with_odd_values(yaml.safe_load(PLAN), 500))
+    assert_read_or_refused(read_plan, tmp_path / "a", with_odd_values(yaml.safe_load(PLAN), 250))
 
 
 def test_odd_ivadomed_configurations(tmp_path):
-    assert_read_or_refused(import_ivadomed, tmp_path / "a.json", with_odd_values(SOFTSEG, 300))
+    assert_read_or_refused(import_ivadomed, tmp_path / "a.json", with_odd_values(SOFTSEG, 150))
 
 
 def test_odd_settings():

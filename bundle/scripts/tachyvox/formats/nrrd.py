@@ -33,7 +33,7 @@ def read_labels(source: Source) -> Volume:
     labels, covered = np.zeros_like(volume.voxels[0], np.min_scalar_type(max(values))), 0
     for (layer, stored), value in zip(segments, values, strict=True):
         inside = volume.voxels[layer] == stored
-        covered += np.count_nonzero(labels[inside])
+        covered += int(np.count_nonzero(labels[inside]))
         labels[inside] = value
     if covered:
         logger.warning("%s: its segments overlap in %d voxels, which go to the later one.", source.path, covered)

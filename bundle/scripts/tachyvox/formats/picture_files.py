@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image, ImageSequence, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from tachyvox.formats.volume import check_size
+from tachyvox.formats.volume import MAX_VALUES, check_size
 
-Image.MAX_IMAGE_PIXELS = None  # check_size has the limit; Pillow's own is below the size of a stitched micrograph
+Image.MAX_IMAGE_PIXELS = MAX_VALUES  # Pillow's own limit is below the size of a stitched micrograph
 KINDS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000")  # some others start programs, such as EPS
 PAGES_CHECKED = 32
 REDUCED_PAGE = 1  # a bit of TIFF's NewSubfileType
@@ -23,7 +23,9 @@ def open_picture(path: Path) -> Iterator[Any]:
         try:
             image: Any = Image.open(file, formats=KINDS)
         except UnidentifiedImageError:
-            raise ValueError("it is damaged, or not a kind of picture that can be read") from None
+            file.seek(0)
+            kind = "a TIFF of 64-bit or other unusual samples" if file.read(2) in (b"II", b"MM") else "no picture"
+            raise ValueError(f"it is truncated or damaged, or {kind}") from None
         check_size((*image.size, len(image.getbands())))
         yield image
 

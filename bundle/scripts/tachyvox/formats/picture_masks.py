@@ -25,7 +25,7 @@ def read(source: Source) -> Volume:
             labels = _thresholded(visible_pixels(image, source.path))
             logger.info("%s: lossy compression blurs a mask's values, so it is thresholded to 0 and 255.", source.path)
         else:
-            labels = _one_value_per_colour(visible_pixels(image, source.path))
+            labels = _one_value_per_colour(visible_pixels(image, source.path, as_numbers=True))
         if image.mode in ("LA", "RGBA"):
             labels = _without_hidden(labels, np.asarray(image.getchannel("A")))
     return as_picture(labels, source.pixel_size_mm)

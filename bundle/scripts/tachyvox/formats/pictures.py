@@ -14,6 +14,7 @@ from tachyvox.atomic import atomic_path
 from tachyvox.case import Source
 from tachyvox.formats.picture_files import has_pages, open_picture
 from tachyvox.formats.png import write_png
+from tachyvox.formats.tiff_quirks import mend_byte_order, mended
 from tachyvox.formats.volume import Volume, as_picture
 
 COLOUR = 0x1000000  # added to a mask's 0xRRGGBB. Greys keep their value, so white is 255 in every file and blue is not.
@@ -58,6 +59,7 @@ def single_picture(path: Path) -> Iterator[Any]:
     with open_picture(path) as image:
         if has_pages(image):
             raise ValueError("it has several pages or frames; save a stack as TIFF, or each as a file of its own")
+        mend_byte_order(image)
         yield image
 
 
@@ -74,18 +76,21 @@ def upright(image: Any) -> np.ndarray:
     return pixels
 
 
-def visible_pixels(image: Any, path: Path) -> np.ndarray:
+def visible_pixels(image: Any, path: Path, as_numbers: bool = False) -> np.ndarray:
     """(rows, columns, 1 or 3), without alpha."""
     if image.mode in ("RGB", "RGBA") and _has_16_bits(image):
         return _deep_colour(image, path)
+    pixels = upright(_as_grey_or_rgb(image))
+    pixels = pixels[..., : 3 if pixels.shape[2] > 2 else 1].astype(pixels.dtype.newbyteorder("="), copy=False)
+    return mended(pixels, image, as_numbers)
+
+
+def _as_grey_or_rgb(image: Any) -> Any:
     if image.mode == "1":
-        image = image.convert("L")
-    elif image.mode in ("P", "PA"):
-        image = image.convert("RGBA")
-    elif len(image.getbands()) > 2 and image.mode not in ("RGB", "RGBA"):
-        image = image.convert("RGB")
-    pixels = upright(image)
-    return pixels[..., : 3 if pixels.shape[2] > 2 else 1].astype(pixels.dtype.newbyteorder("="), copy=False)
+        return image.convert("L")
+    if image.mode in ("P", "PA"):
+        return image.convert("RGBA")
+    return image.convert("RGB") if len(image.getbands()) > 2 and image.mode not in ("RGB", "RGBA") else image
 
 
 def _has_16_bits(image: Any) -> bool:

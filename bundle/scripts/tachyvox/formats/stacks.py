@@ -14,6 +14,7 @@ from tachyvox.case import Source
 from tachyvox.formats.picture_files import has_pages, is_preview, open_picture
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.stack_layout import imagej_tags, read_layout
+from tachyvox.formats.tiff_quirks import mend_byte_order, mended
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, check_size
 
 EXTENSIONS = (".tif", ".tiff")
@@ -63,17 +64,21 @@ def _pages(image: Any, path: Path, stated: int | None) -> np.ndarray:
         return _pages_end_to_end(image, path, count)
     if len(numbers) != count:
         raise ValueError(f"it is truncated, or continues in other files: it has {len(numbers)} of its {count} pages")
-    first = _values(image)
-    pages = np.empty((count, *first.shape), first.dtype.newbyteorder("="))
+    pages = np.empty(0)
     for index, number in enumerate(numbers):
         image.seek(number)
         if (image.size, image.mode) != (size, mode):
             raise ValueError(f"its page {number + 1} differs from the first in size or type, so it is not a stack")
-        pages[index] = _values(image)
-    return pages
+        values = _values(image)
+        if not index:
+            pages = np.empty((count, *values.shape), values.dtype.newbyteorder("="))
+        pages[index] = values
+    image.seek(0)  # only the first page names the program that saved it
+    return mended(pages, image, as_numbers=True)
 
 
 def _values(page: Any) -> np.ndarray:
+    mend_byte_order(page)
     return np.atleast_3d(np.asarray(page.convert("L") if page.mode == "1" else page))[..., :3]
 
 
@@ -84,6 +89,6 @@ def _pages_end_to_end(image: Any, path: Path, count: int) -> np.ndarray:
     values = np.fromfile(path, stored, count * first.size, offset=image.tag_v2[Tag.StripOffsets][0])
     if values.size < count * first.size:
         raise EOFError
-    if values[: first.size].tobytes() != first.astype(stored).tobytes():
+    if values[: first.size].tobytes() != mended(first, image, as_numbers=True).astype(stored).tobytes():
         raise ValueError(f"it has 1 of its {count} pages")
     return values.reshape(count, *first.shape).astype(stored.newbyteorder("="), copy=False)

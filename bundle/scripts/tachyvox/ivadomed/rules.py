@@ -112,7 +112,7 @@ def training(config: Translation) -> None:
         config.settings["balance_by"] = "label" if column == "gt" else column
     earlier = f"{TRAINING}.transfer_learning.retrain_model"
     if config.has(earlier) and os.access(config.peek(earlier, Path) / "plan.yaml", os.R_OK):  # a run of ours
-        config.copy(earlier, "model")
+        config.settings["model"] = config.take(earlier, Path)
 
 
 def loss(config: Translation) -> None:
