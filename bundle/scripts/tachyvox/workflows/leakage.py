@@ -35,7 +35,9 @@ def training_image(case: Case, found: Findings) -> TrainingImage:
 
 def seen_by(runs: Sequence[RunFolder]) -> Seen:
     """A bundle holds no record of its cases, and adds nothing. An older run knows images only with their labels."""
-    fingerprints, subjects, hints = {}, {}, []
+    fingerprints: dict[str, str] = {}
+    subjects: dict[str, str] = {}
+    hints = []
     for run in runs:
         if not (run.record.is_file() and run.split.is_file()):
             continue

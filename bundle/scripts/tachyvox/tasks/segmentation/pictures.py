@@ -56,12 +56,12 @@ class Backdrop:
         self, point: Callable[[], Sequence[float]], outlines: Callable[[Slicer], list[Outline]], side: int = SIDE
     ) -> list[Panel]:
         """`point` gives the one to cut through, and `outlines` the masks as its argument cuts them."""
-        back = np.argsort(self.axes)
+        back, (x, y, z) = np.argsort(self.axes), self.box
         image, extent = self._in_ras_order(self.image), [self.extent_mm[axis] for axis in back]
         through = (0.5,) * 3 if self.picture else np.take(point(), back).tolist()
 
         def across(axis: int) -> list[Outline]:
-            return outlines(lambda mask: cut(self._in_ras_order(mask[(..., *self.box)]), axis, through))
+            return outlines(lambda mask: cut(self._in_ras_order(mask[..., x, y, z]), axis, through))
 
         if self.picture:
             return [
@@ -115,7 +115,7 @@ def prediction_panels(masks: Masks, backdrop: Backdrop) -> list[Panel]:
         return [Outline(_class_pen(index, name), plane) for index, name, plane in planes if plane.any()]
 
     return backdrop.panels(
-        lambda: _thickest(codes.shape[1], lambda row: codes[:, row].any(axis=0)), outlines, THUMBNAIL_SIDE
+        lambda: _thickest(codes.shape[1], lambda row: codes[:, row].max(axis=0) > 0), outlines, THUMBNAIL_SIDE
     )
 
 
