@@ -160,6 +160,7 @@ def test_the_included_model_works_without_being_named(tmp_path):
 
 def test_scoring_a_model_equals_scoring_its_files(data, model, predicted, tmp_path):
     direct = evaluate(data, tmp_path / "direct", model=model)
+    del direct["warnings"], direct["in_training"]  # only a model knows what it was trained on
     assert evaluate(data, tmp_path / "files", predictions=predicted) == direct
     assert rows(tmp_path / "direct" / "metrics.csv") == rows(tmp_path / "files" / "metrics.csv")
     dice_of = direct["metrics"]["dice"]
