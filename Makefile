@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := PIP_COMPILE=false $(BIN)/python -m pip --quiet
+PEERS_PIP := .venv-peers/bin/python -m pip --quiet
 TORCH_KIND := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
 CPU_TORCH := torch==2.13.0
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: .venv/installed-$(TORCH_KIND)
 
@@ -17,8 +18,8 @@ demo: install
 	@echo "Look in demo/: run/ has the model, its plan and its history; predictions/ the segmentations of"
 	@echo "data/test/images, to open in any NIfTI viewer; scores/ has metrics.csv and summary.json."
 
-test: lint
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+test: lint .venv/browser
+	$(BIN)/pytest --quiet -rfEs --numprocesses 2 --dist loadfile
 
 lint: install .venv/test-tools
 	$(BIN)/ruff check .
@@ -26,15 +27,22 @@ lint: install .venv/test-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# make bench HIPPOCAMPUS=FOLDER, the Decathlon's task 4. BENCH takes the options in benchmarks/peers/README.md.
+bench: install .venv-peers/installed
+	@test -n "$(HIPPOCAMPUS)" || { echo "Name the data: make bench HIPPOCAMPUS=FOLDER"; exit 2; }
+	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(HIPPOCAMPUS)" --folder build/bench $(BENCH)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # The CPU build is several gigabytes smaller. It comes from wherever pip is set to look, else from PyTorch's index.
 # On macOS the plain release is the CPU build.
+install_cpu_torch = $(1) install "$(CPU_TORCH)+cpu" 2>/dev/null \
+	|| $(1) install "$(CPU_TORCH)" --index-url https://download.pytorch.org/whl/cpu \
+	|| $(1) install "$(CPU_TORCH)"
+
 .venv/installed-cpu: setup.cfg | $(BIN)/python
-	$(PIP) install "$(CPU_TORCH)+cpu" 2>/dev/null \
-		|| $(PIP) install "$(CPU_TORCH)" --index-url https://download.pytorch.org/whl/cpu \
-		|| $(PIP) install "$(CPU_TORCH)"
+	$(call install_cpu_torch,$(PIP))
 	$(PIP) install --editable .
 	touch $@
 
@@ -44,10 +52,23 @@ $(BIN)/python:
 	touch $@
 
 # MONAI imports many of these whenever it finds them, which costs every command seconds. Only their own tests see them.
-OPTIONAL := tensorboard wandb "mlflow-skinny>=3" alembic sqlalchemy onnx onnxscript onnxruntime scikit-learn \
+OPTIONAL := tensorboard wandb "mlflow-skinny>=3" alembic sqlalchemy onnx onnxruntime scikit-learn \
 	jsonschema nbclient nbformat ipykernel playwright
 .venv/test-tools: setup.cfg | install
 	$(PIP) install --editable ".[test]"
 	$(PIP) install --no-warn-conflicts --no-warn-script-location --prefix .venv/extras $(OPTIONAL)
 	cd .venv && ln -sfn extras/lib/python*/site-packages optional
+	touch $@
+
+.venv/browser: | install
+	@command -v chromium >/dev/null \
+		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } >/dev/null 2>&1 \
+		|| echo "Chromium could not be installed, so the tests of pages in a browser are skipped."
+	@! command -v chromium >/dev/null || touch $@
+
+.venv-peers/installed: benchmarks/peers/requirements.txt benchmarks/peers/nnunet.txt
+	$(PYTHON) -m venv .venv-peers
+	$(call install_cpu_torch,$(PEERS_PIP))
+	$(PEERS_PIP) install -r benchmarks/peers/requirements.txt
+	$(PEERS_PIP) install --no-deps -r benchmarks/peers/nnunet.txt
 	touch $@

@@ -90,3 +90,7 @@ def noting_cases(path):
 
 def noted_cases(path):
     return [tuple(line.split()) for line in path.read_text().splitlines()]
+
+
+def slowed(cut):
+    return lambda entry, rng: time.sleep(0.05) or cut(entry, rng)

@@ -10,7 +10,7 @@ from phantoms import save, voxels, write_dataset
 from tachyvox import machine
 from tachyvox.data import caching, store
 from tachyvox.data.entries import Entry, read_entry, write_entry
-from tachyvox.tasks.segmentation import scans
+from tachyvox.scans import reading as scans
 from tachyvox.tasks.segmentation.patches import PatchCutter
 
 ROOM_FOR_THREE_CASES_GB = 3.5 * (20 * 18 * 16 * 3 + 48_000) / 1e9
@@ -65,7 +65,7 @@ def test_a_file_that_vanishes_under_the_smart_window_ends_the_run(tmp_path, monk
 
 def test_a_source_is_read_once_cold_and_never_warm(tmp_path, monkeypatch):
     data, reads, read = write_dataset(tmp_path / "data", cases=3), [], scans.read_image
-    monkeypatch.setattr(scans, "read_image", lambda source: reads.append(source.path.name) or read(source))
+    monkeypatch.setattr(scans, "read_image", lambda source, side: reads.append(source.path.name) or read(source, side))
     for name in ("cold", "warm"):
         train(data, tmp_path / name, cache_dir=tmp_path / "cache", epochs=1)
         assert sorted(reads) == [f"case_{index}.nii.gz" for index in range(3)]

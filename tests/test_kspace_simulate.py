@@ -52,8 +52,10 @@ def test_size_slices_noise_and_seed(tmp_path):
 def test_masks_are_left_out_and_nothing_is_overwritten(tmp_path, caplog):
     write_scan(tmp_path / "scans/a.nii")
     write_scan(tmp_path / "scans/a_seg.nii", binary=True)
+    write_scan(tmp_path / "scans/outline.nii", binary=True)
+    caplog.set_level("INFO", "tachyvox")
     assert simulate(tmp_path / "scans", tmp_path / "out") == [tmp_path / "out/a.h5"]
-    assert "a_seg" in caplog.text
+    assert "a_seg" in caplog.text and "outline" in caplog.text
     with pytest.raises(UserError, match=r"(?s)exist.*a\.h5"):
         simulate(tmp_path / "scans", tmp_path / "out")
 

@@ -68,6 +68,7 @@ def test_the_notebook_runs_and_shows_tables_and_pictures(kernel, task):
     outputs = [kernel.succeed("".join(cell["source"])) for cell in cells]
     shown = "".join(output.get("execute_result", "") for output in outputs)
     assert "<table>" in shown and '<img src="data:image' in shown and "&lt;svg" in shown
+    assert "Training" in "".join(output.get("display_data", "") for output in outputs)
     assert "Epoch 1: loss" in "".join(output.get("stdout", "") for output in outputs)
 
 

@@ -1,9 +1,10 @@
 """The errors that end a command without a traceback, and the wording that they share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from difflib import get_close_matches
 
-LISTED_AT_MOST = 20
+listed_at_most: ContextVar[int | None] = ContextVar("listed_at_most", default=20)
 BAD_INPUT_STATUS = 2
 INTERRUPTED_STATUS = 75  # EX_TEMPFAIL: try again
 MEMORY_ADVICE = (
@@ -23,10 +24,22 @@ class Interrupted(Exception):
 def listing(heading: str, lines: Iterable[str]) -> str:
     """A heading over indented lines, cut short when there are many."""
     lines = list(lines)
-    shown = lines[:LISTED_AT_MOST]
+    shown = lines[: listed_at_most.get()]
     if len(lines) > len(shown):
         shown.append(f"... and {len(lines) - len(shown)} more")
     return "\n  ".join([heading, *shown])
+
+
+def require_all(*checks: Callable[[], object]) -> None:
+    """Runs every check, and refuses once for all that fail: one problem must not hide the next."""
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except UserError as error:
+            problems.append(str(error))
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:

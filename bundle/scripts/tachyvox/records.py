@@ -4,6 +4,7 @@ Settings and plans both pass through here, so `false`, `1e-4` and `0,1` mean the
 """
 
 import math
+import os
 import types
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
@@ -77,6 +78,10 @@ def describe(kind: Any) -> str:
     return SCALAR_NAMES.get(kind, "a mapping of names to values")
 
 
+def home_expanded(path: str | os.PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path raises for a name such as ~a.png
+
+
 def to_plain(value: Any) -> Any:
     """Only dicts, lists, text, numbers and None, as YAML and JSON hold them."""
     if is_dataclass(value):
@@ -124,7 +129,7 @@ def _first_fit(value: Any, options: tuple[Any, ...], name: str) -> Any:
 def _items(value: Any, kind: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
-    if not isinstance(value, str) or (kind in (Path, Location) and Path(value).expanduser().exists()):
+    if not isinstance(value, str) or (kind in (Path, Location) and home_expanded(value).exists()):
         return [value]
     if value.startswith("["):
         return list(_parsed(value))
@@ -171,7 +176,7 @@ def _scalar(value: Any, kind: Any) -> Any:
     if kind is Location:
         return text if "://" in text else str(_scalar(value, Path))
     if kind is Path and text:
-        return Path(str(value)).expanduser().absolute()
+        return home_expanded(str(value)).absolute()
     number = float(text)
     if kind is float and math.isfinite(number):
         return number

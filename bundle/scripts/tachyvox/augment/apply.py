@@ -25,19 +25,19 @@ def augment(
     planes = image[:, :0].byte() if label is None else label
     # A GPU wants few, large kernels. A CPU is quickest on what fits its cache, and each sample pays for what it drew.
     size = len(image) if image.is_cuda else 1
-    parts = []
+    images = image.new_empty(*image.shape[:2], *patch, dtype=torch.float32)
+    labels = planes.new_empty(*planes.shape[:2], *patch, dtype=torch.float32 if planes.is_floating_point() else None)
     for start in range(0, len(image), size):
         part = slice(start, start + size)
         drawn = {name: values[part] for name, values in parameters.items()}
-        patches, labels = cut_patches(image[part], planes[part], drawn["matrix"], patch)
-        parts.append((_change_values(patches, drawn), labels))
-    images, labels = (torch.cat(each) if len(each) > 1 else each[0] for each in zip(*parts, strict=True))
+        images[part], labels[part] = cut_patches(image[part], planes[part], drawn["matrix"], patch)
+        _change_values(images[part], drawn)
     return (images, None) if label is None else (images, labels)
 
 
-def _change_values(images: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+def _change_values(images: Tensor, drawn: Mapping[str, Tensor]) -> None:
     if "colour" in drawn:
-        images = intensity.change_colour(images, drawn["colour"])
+        images.copy_(intensity.change_colour(images, drawn["colour"]))
     planes = images.flatten(0, 1)
     noise, brightness, contrast, inverted_gamma, gamma = drawn["intensity"].flatten(0, 1).T
     sigmas, zoom = drawn["resolution"].flatten(0, 1).unbind(1)
@@ -49,7 +49,6 @@ def _change_values(images: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
     _change(planes, (zoom < 1).any(1), intensity.lower_resolution, zoom)
     _change(planes, inverted_gamma != 1, intensity.change_inverted_gamma, inverted_gamma)
     _change(planes, gamma != 1, intensity.change_gamma, gamma)
-    return planes.view(images.shape)
 
 
 def _change(planes: Tensor, drew_it: Tensor, change: Callable[..., Tensor], *amounts: Tensor) -> None:

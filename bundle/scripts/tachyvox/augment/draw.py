@@ -5,17 +5,18 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from tachyvox.augment.recipe import Augmentation, Range
 
 SOURCE_VOXELS_PER_PATCH_VOXEL = 2.5
 CHANNEL_PROBABILITY = 0.5
+GREY = np.full((3, 3), 1 / 3)  # maps of a colour: its grey part, the rest, and the rest turned by a right angle
+COLOURFUL, ABOUT_GREY = np.eye(3) - GREY, np.cross(np.eye(3), np.full(3, 3**-0.5))
 
 
 def draw(
     recipe: Augmentation, rng: np.random.Generator, patch: Sequence[int], spacing_mm: Sequence[float], channels: int
-) -> dict[str, torch.Tensor]:
+) -> dict[str, np.ndarray]:
     """One sample's parameters, which depend on `rng` alone.
 
     - `matrix` (axes, axes) takes a voxel's offset from the patch's centre to its offset from the source's centre.
@@ -44,10 +45,10 @@ def draw(
     fine = _fine_axes(recipe, len(patch))
     resolution = [np.where(fine, blur[:, None], 0), np.where(fine, zoom[:, None], 1)]
     return {
-        "matrix": torch.from_numpy(matrix.astype(np.float32)),
-        "intensity": torch.from_numpy(np.stack(intensity, axis=1, dtype=np.float32)),
-        "resolution": torch.from_numpy(np.stack(resolution, axis=1, dtype=np.float32)),
-        "noise_seed": torch.tensor(int(rng.integers(2**63))),
+        "matrix": matrix.astype(np.float32),
+        "intensity": np.array(intensity, np.float32).T,
+        "resolution": np.array(resolution, np.float32).swapaxes(0, 1),
+        "noise_seed": np.array(rng.integers(2**63)),
         **({"colour": _draw_colour(recipe, rng)} if recipe.colour_probability and channels == 3 else {}),
     }
 
@@ -68,14 +69,15 @@ def source_shape(recipe: Augmentation, patch: Sequence[int], spacing_mm: Sequenc
     return tuple(int(size) + 2 * int(size * (factor - 1) / 2) for size, factor in zip(patch, growth, strict=True))
 
 
-def _draw_colour(recipe: Augmentation, rng: np.random.Generator) -> torch.Tensor:
+def _draw_colour(recipe: Augmentation, rng: np.random.Generator) -> np.ndarray:
     """Another camera and lamp: hue, saturation and contrast, then a gain and an offset for each colour."""
     strength = rng.uniform(*recipe.colour_range) * (rng.random() < recipe.colour_probability)
     hue, saturation, contrast, brightness = strength * rng.uniform(-1, 1, 4)
     gains, offsets = strength * rng.uniform(-0.5, 0.5, (2, 3))
-    grey, about_grey = np.full((3, 3), 1 / 3), np.cross(np.eye(3), np.full(3, 3**-0.5))
-    mixing = grey + math.exp(saturation) * (math.cos(hue) * (np.eye(3) - grey) + math.sin(hue) * about_grey)
-    return torch.tensor(np.column_stack([np.exp(contrast + gains)[:, None] * mixing, brightness + offsets])).float()
+    mixing = GREY + math.exp(saturation) * (math.cos(hue) * COLOURFUL + math.sin(hue) * ABOUT_GREY)
+    return np.concatenate(
+        [np.exp(contrast + gains)[:, None] * mixing, brightness + offsets[:, None]], 1, dtype=np.float32
+    )
 
 
 def _draw_matrix(recipe: Augmentation, rng: np.random.Generator, spacing_mm: Sequence[float]) -> np.ndarray:

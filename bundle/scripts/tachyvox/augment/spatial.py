@@ -7,26 +7,37 @@ import torch
 from torch import Tensor
 
 IGNORED = -1.0
+SLAB_VOXELS = 2**16
 
 
 def cut_patches(image: Tensor, label: Tensor, matrices: Tensor, patch: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """New float32 images and their labels. `matrices`, on the host, take offsets in a patch to those in its source."""
+    """Images and labels, perhaps as views. `matrices`, on the host, take offsets in a patch to those in its source."""
     if len(matrices) == 1 and torch.equal(matrices[0].abs(), torch.eye(len(patch))):
         mirrored = [axis for axis, sign in enumerate(matrices[0].diagonal().tolist(), 2) if sign < 0]
-        image, label = (_centre(planes, patch).flip(mirrored) for planes in (image, label))  # flip always copies
-        return image.float(), label.float() if label.is_floating_point() else label
-    sampler = _Sampler(matrices.to(image.device, non_blocking=True), patch, image.shape[2:])
-    if not label.is_floating_point():
-        return sampler.linear(image), sampler.nearest(label)
-    # Fractions are interpolated among the counted voxels alone; where the ignored ones weigh more, none is given.
-    fractions, counted = sampler.linear(label.clamp_min(0)), sampler.linear(label >= 0)
-    return sampler.linear(image), torch.where(counted >= 0.5, fractions / counted, IGNORED)
+        return _centre(image, patch, mirrored), _centre(label, patch, mirrored)
+    matrices = matrices.to(image.device, non_blocking=True)
+    rows, *others = (torch.arange(size, device=image.device) - (size - 1) / 2 for size in patch)
+    # On a CPU in slabs, whose part of the source stays in the core's cache for all eight neighbours.
+    slabs = [rows] if image.is_cuda else rows.split(max(1, SLAB_VOXELS // math.prod(patch[1:])))
+    samplers = (_Sampler(matrices, [slab, *others], image.shape[2:]) for slab in slabs)
+    if label.is_floating_point():
+        fractions, counted = label.clamp_min(0), label >= 0
+        parts = [(one.linear(image), _among_counted(one.linear(fractions), one.linear(counted))) for one in samplers]
+    else:
+        parts = [(one.linear(image), one.nearest(label)) for one in samplers]
+    images, labels = (torch.cat(each, 2) if len(each) > 1 else each[0] for each in zip(*parts, strict=True))
+    return images, labels
 
 
-def _centre(planes: Tensor, patch: Sequence[int]) -> Tensor:
+def _among_counted(fractions: Tensor, counted: Tensor) -> Tensor:
+    """Fractions are interpolated among the counted voxels alone; where the ignored ones weigh more, none is given."""
+    return torch.where(counted >= 0.5, fractions / counted, IGNORED)
+
+
+def _centre(planes: Tensor, patch: Sequence[int], mirrored: list[int]) -> Tensor:
     for axis, size in enumerate(patch, 2):
         planes = planes.narrow(axis, (planes.shape[axis] - size) // 2, size)
-    return planes
+    return planes.flip(mirrored) if mirrored else planes
 
 
 class _Sampler:
@@ -36,14 +47,14 @@ class _Sampler:
     Unlike `affine_grid` it has no matrix product, which autocast or TF32 would make coarse.
     """
 
-    def __init__(self, matrices: Tensor, patch: Sequence[int], source: Sequence[int]) -> None:
-        count, device = len(matrices), matrices.device
+    def __init__(self, matrices: Tensor, offsets: Sequence[Tensor], source: Sequence[int]) -> None:
+        """`offsets` from the patch's centre, along each of its axes."""
+        count, device, patch = len(matrices), matrices.device, [len(line) for line in offsets]
         self.shape = (count, *patch)
         index_type = torch.int32 if count * math.prod(source) < 2**31 else torch.int64
         starts = torch.arange(count, dtype=index_type, device=device) * math.prod(source)
         self.corners = starts[:, None].expand(count, math.prod(patch)).clone().flatten()  # the lowest neighbours
         self.steps: list[tuple[int, Tensor]] = []  # per axis: the stride to the next neighbour, and its weight
-        offsets = [torch.arange(size, device=device) - (size - 1) / 2 for size in patch]
         for axis, size in enumerate(source):
             positions = torch.full((count,), (size - 1) / 2, device=device)
             for factors, line in zip(matrices[:, axis].T, offsets, strict=True):
@@ -64,7 +75,7 @@ class _Sampler:
         return self._stacked([channel.flatten().index_select(0, indices) for channel in planes.unbind(1)])
 
     def linear(self, planes: Tensor) -> Tensor:
-        return self._stacked([self._blend(channel.float().flatten(), self.steps) for channel in planes.unbind(1)])
+        return self._stacked([self._blend(channel.flatten(), self.steps) for channel in planes.unbind(1)])
 
     def _stacked(self, channels: list[Tensor]) -> Tensor:
         shaped = [channel.view(self.shape) for channel in channels]
@@ -72,6 +83,6 @@ class _Sampler:
 
     def _blend(self, values: Tensor, steps: Sequence[tuple[int, Tensor]]) -> Tensor:
         if not steps:
-            return values.index_select(0, self.corners)
+            return values.index_select(0, self.corners).float()
         (stride, weights), *rest = steps
         return self._blend(values, rest).lerp_(self._blend(values[stride:], rest), weights)

@@ -9,7 +9,7 @@ from typing import Any
 import fire
 
 from tachyvox import __version__
-from tachyvox.cli import sharing, studies, tools
+from tachyvox.cli import rehearsals, sharing, studies, tools
 from tachyvox.cli.settings import given_values
 from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError, suggestion
 from tachyvox.launching import Invocation
@@ -47,6 +47,9 @@ def _tool(function: Callable[..., None]) -> Command:
 
 
 COMMANDS = {
+    "check": _with_settings(
+        "training", "check DATA", "Find a dataset's problems, and describe it.", rehearsals.check, rehearsals.CHECK_HELP
+    ),
     "train": _workflow("training", "train DATA --output_dir RUN", "Train a model, or continue a run."),
     "predict": _workflow("inference", "predict SCANS --model RUN --output_dir OUT", "Apply a model."),
     "evaluate": _workflow(
@@ -60,6 +63,13 @@ COMMANDS = {
         studies.CROSSVAL_HELP,
     ),
     "compare": _tool(studies.compare),
+    "profile": _with_settings(
+        "training",
+        "profile DATA",
+        "Time a few steps, and say what would help.",
+        rehearsals.profile,
+        rehearsals.PROFILE_HELP,
+    ),
     "pack": _tool(sharing.pack),
     "export": _tool(sharing.export),
     "import": _tool(tools.import_configuration),

@@ -7,6 +7,11 @@ from typing import Any
 from tachyvox.launching import Invocation
 
 PROFILE_HELP = "It takes train's settings, fills the cache as train would, and writes nothing else."
+CHECK_HELP = "It takes train's settings. With --output_dir FOLDER it also draws the labels over their images."
+
+
+def check(given: dict[str, Any]) -> None:
+    Invocation.of("training", {**given, "job::_target_": "tachyvox.workflows.checking.CheckingJob"}).run()
 
 
 def profile(given: dict[str, Any]) -> None:

@@ -116,9 +116,13 @@ def choose_cache(
 def discard_unused(cache: Cache, surveyed: Iterable[Any], items: Sequence[Item]) -> None:
     """Removes the decoded cases that the survey left, and that no preparation is about to take."""
     wanted = {item.findings.fingerprint for item in items if cache.mode == "persistent"}
-    for fingerprint in {findings.fingerprint for findings in surveyed} - wanted:
-        if cache.store:
-            cache.store.discard("decoded", fingerprint)
+    discard_decoded(cache.store, (findings for findings in surveyed if findings.fingerprint not in wanted))
+
+
+def discard_decoded(store: Store | None, surveyed: Iterable[Any]) -> None:
+    for findings in surveyed:
+        if store:
+            store.discard("decoded", findings.fingerprint)
 
 
 def _missing_bytes(items: Sequence[Item], preparation: Callable, store: Store) -> int:

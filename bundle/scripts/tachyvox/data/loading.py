@@ -56,7 +56,14 @@ class Steps(Dataset):
             self.cut(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
             for slot, index in picks or [(0, 0)]
         ]
-        return Pass(default_collate(samples), len(picks))
+        return Pass(collate(samples), len(picks))
+
+
+def collate(samples: list[Any]) -> Any:
+    """Arrays may be read-only views of the cache, which are copied once: into the batch."""
+    if isinstance(samples[0], dict):
+        return {name: collate([sample[name] for sample in samples]) for name in samples[0]}
+    return torch.from_numpy(np.array(samples)) if isinstance(samples[0], np.ndarray) else default_collate(samples)
 
 
 class StepLoader:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tqdm.auto import tqdm
-
+from tachyvox.bars import progress_bar
 from tachyvox.distributed import Group
 from tachyvox.errors import Interrupted, UserError, listing, user_error_in
 from tachyvox.machine import GB, available_memory_bytes
@@ -54,7 +53,7 @@ def work_through(work: Callable[[T], R], own: Sequence[T], group: Group, title: 
     outcomes = []
     results = prefetched(lambda item: attempt(work, item), own, reader_threads(group))
     pace = 0.1 if sys.stderr.isatty() else 30  # seconds between updates; a log file needs few
-    bar = tqdm(results, title, len(own), leave=False, mininterval=pace, delay=pace, disable=not group.is_lead)
+    bar = progress_bar(results, title, len(own), leave=False, mininterval=pace, delay=pace, disable=not group.is_lead)
     for outcome in bar:
         outcomes.append(outcome)
         if stop_requested.is_set():

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,8 +39,8 @@ def column_value(case: Case, column: str) -> str:
 
 
 def plain_value(value: str) -> str:
-    """Spreadsheets write 1.0 for 1, or 1,0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", value.strip())
+    """Spreadsheets write 1.0 or 1,0 for 1, and an accent is one character or two. 2.50 stays: it may be a code."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", value).strip())
 
 
 def is_number(value: str) -> bool:

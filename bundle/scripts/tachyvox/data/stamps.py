@@ -9,7 +9,8 @@ from tachyvox.formats.images import source_files
 def stamp(case: Case) -> str:
     """The change time is part of it, because copying tools restore the modification time."""
     groups = (case.images, *case.labels)
-    return digest([[_source_stamp(source) for source in sources] for sources in groups])
+    classes = [sorted(case.classes)] if case.classes else []  # they come from a table, or a folder's name
+    return digest([[_source_stamp(source) for source in sources] for sources in groups], *classes)
 
 
 def require_unchanged(case: Case, surveyed_stamp: str) -> None:

@@ -5,8 +5,9 @@ import math
 from typing import Any
 
 from ignite.engine import Engine, Events
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
+from tachyvox.bars import progress_bar
 from tachyvox.data.datasets import SmartCacheDataset
 from tachyvox.engine.evaluator import SupervisedEvaluator
 from tachyvox.engine.progress import OpenEpoch
@@ -118,7 +119,9 @@ class ProgressBar:
         engine.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
 
     def _open_training(self) -> None:
-        self._bar = tqdm(total=1, leave=False, disable=None, bar_format="Training {percentage:3.0f}%|{bar}| {desc}")
+        self._bar = progress_bar(
+            total=1, leave=False, disable=None, bar_format="Training {percentage:3.0f}%|{bar}| {desc}"
+        )
 
     def _advance_training(self, trainer: SupervisedTrainer) -> None:
         left = tqdm.format_interval(seconds_left(trainer))
@@ -126,7 +129,7 @@ class ProgressBar:
         self._bar.update(trainer.limits.share_done(trainer.progress) - self._bar.n)
 
     def _open_sweep(self, evaluator: SupervisedEvaluator) -> None:
-        self._bar = tqdm(total=len(evaluator.loader), desc=evaluator.procedure.title, leave=False, disable=None)
+        self._bar = progress_bar(total=len(evaluator.loader), desc=evaluator.procedure.title, leave=False, disable=None)
 
 
 def seconds_left(trainer: SupervisedTrainer) -> float:

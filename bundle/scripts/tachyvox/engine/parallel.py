@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from tachyvox.distributed import Group
-from tachyvox.engine.precision import to_channels_last
+from tachyvox.engine.precision import guard_thin_convolutions, to_channels_last
 from tachyvox.networks.sync_norm import synchronize_norms
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ class ParallelNetwork(nn.Module):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
         if group.is_lead and parallel == "model" and group.is_alone:
             logger.warning("parallel: model has nothing to shard over in one process.")
+        if group.device.type == "cpu":
+            guard_thin_convolutions(network)
         if recompute:
             for block in blocks(network):
                 _recompute(block)
@@ -80,9 +83,14 @@ class ParallelNetwork(nn.Module):
         if self._group.is_alone:
             return network
         # The norms keep their buffers equal. Only a network of the user's can leave parameters unused.
-        return DistributedDataParallel(
-            network, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=not is_own(network)
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older releases of torch lack its new name
+            return DistributedDataParallel(
+                network,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=not is_own(network),
+            )
 
     def _shard(self, network: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import fully_shard

@@ -1,7 +1,10 @@
 """Runs a network at the precision, and in the memory layout, that its device is best at."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -45,6 +48,24 @@ def to_channels_last(network: nn.Module) -> nn.Module:
     for child in () if getattr(network, "channels_first", False) else network.children():
         to_channels_last(child)
     return network
+
+
+def guard_thin_convolutions(network: nn.Module) -> None:
+    """On inputs thinner than the kernel, a CPU's bf16 (oneDNN's) gives wrong gradients and corrupts memory."""
+    for module in network.modules():
+        if isinstance(module, nn.modules.conv._ConvNd):
+            module.forward = partial(_in_fp32_if_thin, module, module.forward)  # type: ignore[method-assign]
+
+
+def _in_fp32_if_thin(module: Any, forward: Callable, volume: torch.Tensor, *more: Any, **named: Any) -> torch.Tensor:
+    if torch.is_grad_enabled() and any(map(_is_thin, volume.shape[2:], module.kernel_size, module.dilation)):
+        with torch.autocast("cpu", enabled=False):
+            return forward(volume.to(module.weight.dtype), *more, **named)
+    return forward(volume, *more, **named)
+
+
+def _is_thin(size: int, kernel: int, dilation: int) -> bool:
+    return size <= (kernel - 1) * dilation
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

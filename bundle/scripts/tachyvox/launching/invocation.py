@@ -8,6 +8,7 @@ from typing import Any
 from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_yaml
+from tachyvox.launching.importing import import_quickly
 from tachyvox.records import Count, convert, to_plain
 from tachyvox.settings import Settings, parse_settings, settings_of
 from tachyvox.signals import deferring_signals
@@ -47,6 +48,7 @@ class Invocation:
     def run(self) -> None:
         """A failure is reported on screen and ends in SystemExit, with its status and with its cause chained."""
         with deferring_signals():
+            import_quickly("torch" if self.processes > 1 else "monai.bundle")
             if self.processes > 1:
                 from tachyvox.launching.torchrun import run_in_processes
 

@@ -44,7 +44,7 @@ def run_in_processes(
         args_file.write_text(_as_json(arguments))
         _prepare_process(processes, outcome_file)
         options = ["--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}", f"--log_dir={folder}"]
-        command = ["-m", "monai.bundle", "run", workflow, "--args_file", str(args_file)]
+        command = ["-m", "tachyvox.launching.worker", "run", workflow, "--args_file", str(args_file)]
         with relaying_output(Path(folder)) as redirection:
             failure = INTERRUPTION if stop_requested.is_set() else _run([*options, *redirection, *command], processes)
         if failure is not None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from tachyvox.errors import UserError
 from tachyvox.networks.resnet import ResNetEncoder
+from tachyvox.records import home_expanded
 
 EXAMPLE = "timm/resnet18.a1_in1k"
 WEIGHTS_FILE = "model.safetensors"
@@ -21,7 +22,7 @@ def read_pretrained(name: str) -> Weights:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    path = Path(name).expanduser() if name.endswith(".safetensors") else _download(name)
+    path = home_expanded(name) if name.endswith(".safetensors") else _download(name)
     try:
         weights = {key: tensor for key, tensor in load_file(path).items() if not key.startswith("fc.")}
     except (OSError, SafetensorError) as error:

@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 from tachyvox import __version__
 from tachyvox.case import Case
 from tachyvox.data.entries import Entry
-from tachyvox.data.prefetch import divide
+from tachyvox.data.prefetch import attempt, divide
 from tachyvox.data.stamps import stamp
 from tachyvox.data.store import Store
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
+from tachyvox.errors import UserError
+from tachyvox.planning.refusals import require_none
 from tachyvox.records import convert, to_plain
 
 
@@ -41,7 +43,16 @@ class Surveyor(ABC):
 
 
 def survey(cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group: Group) -> dict[str, Any]:
-    """Each case's findings, by its name."""
+    """Each case's findings, by its name. If any case cannot be used, all such are refused."""
+    findings, refused = survey_what_is_usable(cases, surveyor, store, group)
+    require_none(refused)
+    return findings
+
+
+def survey_what_is_usable(
+    cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group: Group
+) -> tuple[dict[str, Any], dict[Case, str]]:
+    """The findings of those cases, and what is wrong with the others."""
 
     def look_at(case: Case) -> Findings:
         files = stamp(case)
@@ -54,7 +65,13 @@ def survey(cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group
             store.save("survey", key, Entry({}, to_plain(findings)))
         return findings
 
-    return dict(zip((case.name for case in cases), divide(look_at, cases, group, "The survey"), strict=True))
+    def outcome(case: Case) -> Findings | str:
+        found = attempt(look_at, case)
+        return str(found) if isinstance(found, UserError) else found
+
+    outcomes = list(zip(cases, divide(outcome, cases, group, "The survey"), strict=True))
+    findings = {case.name: found for case, found in outcomes if not isinstance(found, str)}
+    return findings, {case: problem for case, problem in outcomes if isinstance(problem, str)}
 
 
 def twins(findings: Mapping[str, Findings]) -> list[list[str]]:

@@ -1,12 +1,13 @@
 """Chooses how each channel is normalized."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tachyvox.case import Declared
+from tachyvox.errors import UserError, listing
 from tachyvox.planning.survey import Findings
 from tachyvox.scans.normalization import Channel
 
@@ -30,6 +31,17 @@ class ImageFindings(Findings):
 
 def are_colour_pictures(scans: Sequence[ImageFindings]) -> bool:
     return scans[0].picture and 2 * sum(scan.channels == 3 for scan in scans) >= len(scans)
+
+
+def require_channels(expected: int, findings: Mapping[str, ImageFindings]) -> None:
+    """Grey and colour pictures can stand for each other."""
+    odd = [
+        f"{name}: {found.channels}"
+        for name, found in findings.items()
+        if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
+    ]
+    if odd:
+        raise UserError(listing(f"The plan takes {expected} channel(s), but these cases have other numbers:", odd))
 
 
 def true_colours() -> tuple[Channel, ...]:

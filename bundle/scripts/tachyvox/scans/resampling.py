@@ -15,8 +15,8 @@ def resize(values: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[i
         size, before = shape[axis], tensor.shape
         if size == before[axis]:
             continue
-        if axis == 2:
-            flat, target = tensor.reshape(1, 1, -1, before[2]), (before[0] * before[1], size)
+        if before[axis + 1 :].numel() == 1:  # as rows: torch's averaging is wrong on a single column
+            flat, target = tensor.reshape(1, 1, -1, before[axis]), (before[:axis].numel(), size)
         else:
             flat = tensor.reshape(1, before[:axis].numel(), before[axis], -1)
             target = (size, flat.shape[3])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tachyvox.errors import UserError
 from tachyvox.formats.text import read_text
+from tachyvox.records import home_expanded
 
 NO_LICENCE = "Its authors have named no licence for it, so ask them before you use it or pass it on."
 CODE_TERMS = "The code and the configs are tachyvox's, under the Apache License 2.0: see docs/code_license.txt."
@@ -39,7 +40,7 @@ class Credit:
 
     @property
     def _licence_file(self) -> Path | None:
-        path = Path(self.licence or "").expanduser()
+        path = home_expanded(self.licence or "")
         return path if len(str(path)) < 255 and path.is_file() else None
 
 

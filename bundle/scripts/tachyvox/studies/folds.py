@@ -9,17 +9,15 @@ from pathlib import Path
 import torch
 
 from tachyvox.case import Case
-from tachyvox.data.caching import open_store
 from tachyvox.data.split import Split, hold_out, require_column
 from tachyvox.distributed import Group
-from tachyvox.engine.run_folder import read_plan
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.logs import log_levels
-from tachyvox.planning.survey import survey, twins
+from tachyvox.planning.survey import twins
 from tachyvox.settings import Settings
-from tachyvox.tasks import task_named
-from tachyvox.workflows.cases import collect
+from tachyvox.workflows.config import Request
+from tachyvox.workflows.groundwork import Groundwork
 from tachyvox.workflows.splitting import choose_split
 
 logger = logging.getLogger(__name__)
@@ -44,15 +42,15 @@ def find_folds(given: Settings, scoring: Settings) -> Folds:
 
 
 def _find(given: Settings, scoring: Settings) -> Folds:
-    settings = given.inheriting(read_plan(given.plan).defaults) if given.plan else given
-    group, store = Group(torch.device("cpu")), open_store(settings)
-    collection = collect(given, settings, True, group)
+    groundwork = Groundwork(Request(given, {}, None, None), Group(torch.device("cpu")))
+    settings, collection = groundwork.settings, groundwork.collection
     scoring.require_task(collection.task)
     for column in scoring.group_by or ():
         require_column(collection.cases, column)
+    groundwork.survey()
+    groundwork.require_usable()
     cases, test = hold_out(collection.cases, settings.hold_out) if settings.hold_out else (collection.cases, [])
-    surveyor = task_named(collection.task).surveyor(collection.declared, store)
-    same_images = twins(survey(collection.cases, surveyor, store, group))
+    same_images = twins(groundwork.findings)
 
     def split_of(among: Sequence[Case]) -> Callable[[int], Split]:
         return lambda fold: choose_split(collection, among, test, same_images, replace(settings, fold=fold))

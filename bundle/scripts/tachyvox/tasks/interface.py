@@ -71,4 +71,4 @@ def magnitude_format(channels: Sequence[Channel]) -> str:
 
 
 def times(values: Sequence[Any]) -> str:
-    return "×".join(map(str, values))
+    return "×".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)

@@ -20,6 +20,7 @@ from tachyvox.networks.build import build_network
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor
+from tachyvox.report.pictures import Panel
 from tachyvox.settings import Settings
 
 
@@ -53,6 +54,10 @@ class Task(ABC):
     @abstractmethod
     def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor: ...
 
+    @classmethod  # noqa: B027
+    def check_data(cls, declared: Declared, findings: Mapping[str, Any], settings: Settings) -> None:
+        """Refuses, all at once, cases that no plan could fit."""
+
     @classmethod
     @abstractmethod
     def make_plan(cls, brief: Brief) -> Plan: ...
@@ -68,6 +73,14 @@ class Task(ABC):
     def classes(self) -> Any:
         """What the network's outputs mean. Where two plans differ in it, fine-tuning replaces the last layer."""
         return None
+
+    def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """A table's rows, for `check`."""
+        return []
+
+    @abstractmethod
+    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+        """Pictures of a prepared training case with its labels, for `check`."""
 
     def network(self) -> nn.Module:
         return build_network(self.plan.network, self.architectures)

@@ -62,6 +62,13 @@ def find_bundle_root() -> str:
     return str(folder.parent if folder and folder.name == "configs" else BUNDLE_ROOT)
 
 
+def built_node(id: str) -> Any:
+    """Another node of the config that is running."""
+    parser = calling(ConfigParser)
+    assert parser is not None, "only a MONAI config can call this"
+    return parser.get_parsed_content(id)
+
+
 def calling(kind: type[T]) -> T | None:
     """MONAI tells a component nothing of the config around it, so its parser is found on the stack."""
     frame = inspect.currentframe()

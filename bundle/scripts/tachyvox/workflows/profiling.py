@@ -6,15 +6,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from monai.bundle import ConfigParser
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.profiling import StepProfile, profile_steps
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.engine.waiting import HIGH_WAIT, remedy
 from tachyvox.errors import listing
-from tachyvox.workflows.config import calling
+from tachyvox.workflows.config import built_node
 from tachyvox.workflows.training import TrainingJob
 
 logger = logging.getLogger(__name__)
@@ -77,9 +76,7 @@ def _parts(profile: StepProfile) -> list[str]:
 
 
 def _validation_seconds() -> float:
-    parser = calling(ConfigParser)
-    assert parser is not None, "only a MONAI config can run a job"
-    validator = parser.get_parsed_content("validate::evaluator")
+    validator = built_node("validate::evaluator")
     started = time.perf_counter()
     validator.run()
     return time.perf_counter() - started

@@ -10,6 +10,7 @@ from typing import Any
 from tachyvox.case import Declared
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
+from tachyvox.records import home_expanded
 
 FILE_NAME = "dataset.json"
 
@@ -125,7 +126,7 @@ def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> Entry:
 
 
 def _path(root: Path, text: str) -> Path:
-    return root / Path(text.replace("\\", "/")).expanduser()  # lists written on Windows
+    return root / home_expanded(text.replace("\\", "/"))  # lists written on Windows
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -9,12 +9,12 @@ from tachyvox.case import Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_extension
 from tachyvox.formats.listing import find_images
+from tachyvox.records import home_expanded
 
 
 def normal_path(folder: Path, text: str = "") -> str:
     """Absolute, with links left as they are. Lists are often written on Windows."""
-    path = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 - Path raises for a name such as ~a.png
-    return os.path.abspath(os.path.join(folder, path))  # noqa: PTH100, PTH118
+    return os.path.abspath(folder / home_expanded(text.replace("\\", "/")))  # noqa: PTH100
 
 
 def only_image(path: Path) -> Source:

@@ -28,10 +28,6 @@ class ClassFindings(ImageFindings):
     deviations: tuple[float, ...]  # likewise
     pose: tuple[float, ...]  # of a picture: figures that change when it is turned or mirrored
 
-    @property
-    def cache_key(self) -> str:
-        return digest(self.fingerprint, self.classes)
-
 
 @dataclass(frozen=True)
 class ClassSurveyor(Surveyor):

@@ -43,6 +43,7 @@ class TableInference(Procedure):
     def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
         self._classifier, self._origin = classifier, assignment.origin
         self._table, self._journal = (assignment.settings.output / name for name in (TABLE, JOURNAL))
+        self._pictured = assignment.settings.contact_sheet
         self.items = assignment.group.by_lead(lambda: self._remaining(assignment.collection.cases))
 
     def load(self, item: Item) -> Entry:
@@ -55,7 +56,7 @@ class TableInference(Procedure):
         (row, panels), name, decide = prediction, item.case.name, self._classifier.decide
         if not is_padding:
             source = {"case": name, "file": str(item.case.images[0].path), "stamp": item.findings}
-            self._note(**source, origin=self._origin, probabilities=row.tolist())
+            self._note(**source, origin=self._origin, probabilities=row.tolist(), flagged=name in self.notes.flags)
         certainty = np.maximum(row, 1 - row).min() if decide.multi_label else row.max()
         self.notes.offer(
             name, float(certainty), lambda: Example(name, answer(decide.classes, decide(row[None])[0], row), panels)
@@ -91,7 +92,9 @@ class TableInference(Procedure):
         self._earlier = {name: note["probabilities"] for name, note in own.items() if Path(note["file"]).exists()}
         append_line(self._journal, "")  # shows whether the folder can be written, and ends a line that was cut short
         items = [Item(case, findings=stamp(case)) for case in cases]
-        return [item for item in items if own.get(item.case.name, {}).get("stamp") != item.findings]
+        # Flags and pictures are not kept, so the cases that need them are predicted again.
+        done = {} if self._pictured else {name: note["stamp"] for name, note in own.items() if not note.get("flagged")}
+        return [item for item in items if done.get(item.case.name) != item.findings]
 
     def _require_own_table(self, notes: list[dict[str, Any]]) -> None:
         ours = {note["table"] for note in notes if "table" in note}

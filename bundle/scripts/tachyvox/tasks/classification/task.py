@@ -1,5 +1,6 @@
 """Classification, as the workflows see it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,16 +11,18 @@ from torch import nn
 
 from tachyvox.augment.apply import augment
 from tachyvox.case import Case, Declared, Query
-from tachyvox.data.entries import Item
+from tachyvox.data.entries import Entry, Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.sampling import Weigh
 from tachyvox.data.store import Store
 from tachyvox.engine.procedure import Procedure
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, require_all
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor
 from tachyvox.records import convert
+from tachyvox.report.pictures import Panel
+from tachyvox.scans.channels import choose_channels, require_channels
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification import planner
 from tachyvox.tasks.classification.classifier import Classifier, Decision, mirrored_axes
@@ -28,6 +31,7 @@ from tachyvox.tasks.classification.findings import ClassFindings, ClassSurveyor,
 from tachyvox.tasks.classification.outputs import TableInference
 from tachyvox.tasks.classification.preparation import Preparation
 from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.review import panels_of_prepared
 from tachyvox.tasks.classification.samples import ClassificationLoss, Sampler, weigh_by_class
 from tachyvox.tasks.protocol import Assignment, Task
 
@@ -43,6 +47,13 @@ class Classification(Task):
     @classmethod
     def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
         return ClassSurveyor(store)
+
+    @classmethod
+    def check_data(cls, declared: Declared, findings: Mapping[str, Any], settings: Settings) -> None:
+        require_all(
+            lambda: _require_one_kind(findings, None),
+            lambda: require_channels(len(choose_channels(declared, list(findings.values()))), findings),
+        )
 
     @classmethod
     def make_plan(cls, brief: Brief) -> Plan:
@@ -71,12 +82,18 @@ class Classification(Task):
     def classes(self) -> Any:
         return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
 
+    def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
+        counts = Counter(name for case in cases for name in case.classes)
+        return [{"class": name, "cases": counts[name]} for name in self.recipe.classes]
+
+    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+        return panels_of_prepared(entry.arrays["image"], self.recipe)
+
     def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
         recipe = self.recipe
         require_classes(cases, recipe.classes, recipe.multi_label)
         nbytes = 2 * len(recipe.channels) * torch.Size(recipe.frame).numel() + 4 * len(recipe.classes)
-        # A table can give a file another class while the survey still remembers the old one.
-        return [Item(case, None, replace(findings[case.name], classes=case.classes), nbytes) for case in cases]
+        return [Item(case, None, findings[case.name], nbytes) for case in cases]
 
     def preparation(self, store: Store | None) -> Preparation:
         return Preparation.of(self.recipe, store)

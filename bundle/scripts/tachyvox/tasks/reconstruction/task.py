@@ -9,7 +9,7 @@ from monai.inferers import SimpleInferer
 from torch import nn
 
 from tachyvox.case import Case, Declared
-from tachyvox.data.entries import Item
+from tachyvox.data.entries import Entry, Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.store import Store
 from tachyvox.engine.inference import Inference
@@ -20,6 +20,7 @@ from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor, survey
+from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
 from tachyvox.settings import RECONSTRUCTION, Settings
 from tachyvox.tasks.protocol import Assignment, Task
 from tachyvox.tasks.reconstruction import planner
@@ -73,6 +74,9 @@ class Reconstruction(Task):
         pairs = zip(self.masking.accelerations, self.masking.center_fractions, strict=True)
         masks = ", ".join(f"{factor:g}× with a centre of {fraction:.3g}" for factor, fraction in pairs)
         return [f"{self.masking.mask_type} masks: {masks}", f"network sizes: {sizes}; loss 1 − SSIM"]
+
+    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+        return [picture_panel(entry.arrays["target"][None], side=THUMBNAIL_SIDE)]
 
     def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
         return slice_items(cases, findings)

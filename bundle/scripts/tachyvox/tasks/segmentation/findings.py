@@ -28,6 +28,7 @@ class Structure:
     centre: tuple[float, ...]  # from 0 to 1 along each axis of the scan
     spread: tuple[float, ...]  # the deviation of its voxels' positions, in the same measure
     thickness_mm: tuple[float, ...]  # the mean length of a line through it, along each axis
+    share: float = 0.0  # of the scan's voxels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
-    revision: int = 2
+    revision: int = 3
 
     def __call__(self, case: Case) -> ScanFindings:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
@@ -93,9 +94,14 @@ def sampled(flat: np.ndarray, most: int) -> np.ndarray:
 
 def locations_by_value(labels: np.ndarray, ignore: int | None) -> dict[int, np.ndarray]:
     """A sample of flat indices for each value other than 0 and `ignore`."""
-    flat = np.flatnonzero(labels if ignore is None else (labels != 0) & (labels != ignore))
+    return {value: sample for value, (sample, _) in _samples_and_counts(labels, ignore).items()}
+
+
+def _samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
+    flat = np.flatnonzero(labels != 0 if ignore is None else (labels != 0) & (labels != ignore))
     values = labels.reshape(-1)[flat]
-    return {int(value): sampled(flat[values == value], SAMPLED_VOXELS) for value in np.unique(values)}
+    each = ((int(value), flat[values == value]) for value in distinct_values(values))
+    return {value: (sampled(own, SAMPLED_VOXELS), len(own)) for value, own in each}
 
 
 def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
@@ -105,8 +111,8 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
     files = [array for raters in scan.labels for array in raters]
     fractional = [array for array in files if array.dtype.kind == "f"]
     maps = [raters[0] >= 0.5 if raters[0].dtype.kind == "f" else raters[0] for raters in scan.labels]
-    locations = [locations_by_value(labels, ignore) for labels in maps]
-    labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat in by_value.values())])
+    locations = [_samples_and_counts(labels, ignore) for labels in maps]
+    labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat, _ in by_value.values())])
     shape = tuple(
         round((axis.stop - axis.start) * size)
         for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
@@ -129,9 +135,12 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
         overlap_share=_overlap_share(maps),
         raters=max(map(len, scan.labels)),
         structures=tuple(
-            _structure(file, value, flat, maps[file], (step * scan.spacing_mm).tolist())
+            replace(
+                _structure(file, value, flat, maps[file], (step * scan.spacing_mm).tolist()),
+                share=count / maps[file].size,
+            )
             for file, by_value in enumerate(locations)
-            for value, flat in by_value.items()
+            for value, (flat, count) in by_value.items()
         ),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tachyvox.case import Declared
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, listing, require_all
 from tachyvox.formats.pictures import COLOUR
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES
 from tachyvox.tasks.segmentation.findings import ScanFindings
@@ -60,10 +60,21 @@ def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, Scan
     files = len(labels.classes) if labels.file_per_class else 1
     if any(len(found.values) != files for found in findings.values()):
         raise UserError(f"The plan expects {files} label file(s) for each case; check label_suffix.")
-    if labels.soft:
-        _check_fractions(labels, findings)
+    require_all(
+        lambda: _check_fractions(labels, findings) if labels.soft else _refuse_fractions(declared, findings),
+        lambda: _refuse_unknown_values(labels, declared, findings),
+    )
+
+
+def check_hard_labels(declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
+    """What can be told before there is a plan."""
+    if declared.labels:
+        check_labels(classes_of(declared, [found.values for found in findings.values()]), declared, findings)
     else:
         _refuse_fractions(declared, findings)
+
+
+def _refuse_unknown_values(labels: Labels, declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
     known = {value for own in declared.labels.values() for value in own} | {declared.ignore}
     problems = []
     for name, found in findings.items():
@@ -71,7 +82,8 @@ def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, Scan
         if unknown := (strict and sorted(set(found.values[0]) - known)) or labels.unknown(found.values[0]):
             problems.append(f"{name}: {', '.join(map(str, unknown[:10]))}")
     if problems:
-        raise UserError(listing("These labels hold values that dataset.json, or the plan, does not declare:", problems))
+        heading = "These labels hold values that dataset.json, or the plan, does not declare. Add or relabel them:"
+        raise UserError(listing(heading, problems))
 
 
 def check_names(labels: Labels, declared: Declared) -> None:

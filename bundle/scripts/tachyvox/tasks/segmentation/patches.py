@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from tachyvox.augment.draw import draw, source_shape
 from tachyvox.data.entries import Entry
@@ -32,10 +31,7 @@ class PatchCutter:
         start = self._place(entry, label, rng) - (self._source - recipe.window) // 2
         patches = {"image": _cut(entry.arrays["image"], start, self._source), "label": _cut(label, start, self._source)}
         return {
-            **{
-                name: torch.from_numpy(patch[:, 0] if recipe.spatial_dims == 2 else patch)
-                for name, patch in patches.items()
-            },
+            **{name: patch[:, 0] if recipe.spatial_dims == 2 else patch for name, patch in patches.items()},
             "augmentation": draw(recipe.augmentation, rng, recipe.patch, recipe.spacing_mm, len(recipe.channels)),
         }
 
@@ -85,8 +81,10 @@ def _labelled_voxel(entry: Entry, rng: np.random.Generator) -> np.ndarray:
 
 
 def _cut(array: np.ndarray, start: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Zeros beyond the array."""
+    """A view where it can be; else a copy, with zeros beyond the array."""
     low, high = np.maximum(start, 0), np.minimum(start + size, array.shape[1:])
+    if (high - low == size).all():
+        return array[(slice(None), *map(slice, low, high))]
     patch = np.zeros((len(array), *size), array.dtype)
     if (high > low).all():
         source, place = ((slice(None), *map(slice, low - origin, high - origin)) for origin in (0, start))

@@ -25,7 +25,9 @@ from tachyvox.report.pictures import (
 )
 from tachyvox.scans.normalization import Channel
 from tachyvox.scans.reading import Scan
+from tachyvox.tasks.segmentation.findings import ScanFindings
 from tachyvox.tasks.segmentation.masks import Masks
+from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
 REFERENCE, PREDICTION = Pen("reference", SKY), Pen("prediction", ORANGE, dashed=True, order=1)
 CLASS_COLOURS = (ORANGE, SKY, YELLOW, GREEN, PURPLE, VERMILION, BLUE)
@@ -51,6 +53,12 @@ class Backdrop:
         image = scan.image.transpose(0, *np.add(geometry.axes, 1)) if scan.picture else entry.arrays["image"]
         extent = [(part.stop - part.start) * step for part, step in zip(box, geometry.spacing_mm, strict=True)]
         return Backdrop(image, extent, scan.picture, geometry.axes, box=box)
+
+    @staticmethod
+    def of_training(image: np.ndarray, recipe: Recipe, found: ScanFindings) -> "Backdrop":
+        axes = working_axes(recipe.slice_axis)
+        spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [found.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
+        return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), found.picture, axes, recipe.channels)
 
     def panels(
         self, point: Callable[[], Sequence[float]], outlines: Callable[[Slicer], list[Outline]], side: int = SIDE

@@ -10,25 +10,28 @@ from torch import nn
 
 from tachyvox.augment.apply import augment
 from tachyvox.case import Case, Declared, Query
-from tachyvox.data.entries import Item
+from tachyvox.data.entries import Entry, Item
 from tachyvox.data.loading import Cut
 from tachyvox.data.sampling import Weigh
 from tachyvox.data.store import Store
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, require_all
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor
 from tachyvox.records import convert
+from tachyvox.report.pictures import Panel
+from tachyvox.scans.channels import choose_channels, require_channels
 from tachyvox.settings import Settings
+from tachyvox.tasks.interface import times
 from tachyvox.tasks.protocol import Assignment, Task
-from tachyvox.tasks.segmentation import planner
+from tachyvox.tasks.segmentation import overview, planner
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
 from tachyvox.tasks.segmentation.evaluation import ModelScoring
 from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor
-from tachyvox.tasks.segmentation.label_choice import check_labels
+from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels
 from tachyvox.tasks.segmentation.outputs import SegmentationWriter
 from tachyvox.tasks.segmentation.patches import PatchCutter
 from tachyvox.tasks.segmentation.prediction_files import FileScoring
@@ -54,6 +57,14 @@ class Segmentation(Task):
         return ScanSurveyor(store, declared.ignore)
 
     @classmethod
+    def check_data(cls, declared: Declared, findings: Mapping[str, Any], settings: Settings) -> None:
+        require_all(
+            lambda: _require_one_kind(findings),
+            lambda: require_channels(len(choose_channels(declared, list(findings.values()))), findings),
+            lambda: settings.soft_labels or check_hard_labels(declared, findings),
+        )
+
+    @classmethod
     def make_plan(cls, brief: Brief) -> Plan:
         _require_one_kind({**brief.train, **brief.validation})
         return planner.make_plan(brief)
@@ -67,7 +78,7 @@ class Segmentation(Task):
         self.loss()
         if reason := misfit(self.plan.network, recipe.patch, len(recipe.channels), recipe.labels.out_channels):
             raise UserError(
-                f"The network '{self.plan.network.name}' does not fit patches of {_times(recipe.patch)} with "
+                f"The network '{self.plan.network.name}' does not fit patches of {times(recipe.patch)} with "
                 f"{len(recipe.channels)} channel(s) in and {recipe.labels.out_channels} out: {reason}"
             )
 
@@ -76,9 +87,9 @@ class Segmentation(Task):
         slices = "3D" if recipe.slice_axis is None else f"2D, on {planner.AXIS_NAMES[recipe.slice_axis]} slices"
         kind = "soft" if labels.soft else "exclusive" if labels.exclusive else "overlapping"
         unit = "mm" if recipe.typical_spacing_mm else "of the pictures' pixels"
-        seen = f"{slices}; patches of {_times(recipe.patch)} at a spacing of {_times(recipe.spacing_mm)} {unit}"
+        seen = f"{slices}; patches of {times(recipe.patch)} at a spacing of {times(recipe.spacing_mm)} {unit}"
         if recipe.framing == "whole":
-            seen = f"2D; each whole picture at low resolution, within {_times(recipe.patch)} (or --framing patches)"
+            seen = f"2D; each whole picture at low resolution, within {times(recipe.patch)} (or --framing patches)"
         elif not recipe.typical_spacing_mm:
             seen += " (or --framing whole)"
         return [
@@ -90,6 +101,12 @@ class Segmentation(Task):
 
     def classes(self) -> Any:
         return [one.name for one in self.recipe.labels.classes], self.recipe.labels.exclusive
+
+    def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return overview.class_frequencies(self.recipe.labels, list(findings.values()))
+
+    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+        return overview.label_panels(self.recipe, item, entry)
 
     def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
         preparation = Preparation.of(self.recipe)
@@ -148,14 +165,8 @@ class Segmentation(Task):
         return Segmenter([member.recipe for member in self.members], settings)
 
     def _check_scans(self, findings: Mapping[str, ScanFindings]) -> None:
-        expected, preparation = len(self.recipe.channels), Preparation.of(self.recipe)
-        odd = [
-            f"{name}: {found.channels}"
-            for name, found in findings.items()
-            if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
-        ]
-        if odd:
-            raise UserError(listing(f"The plan takes {expected} channel(s), but these cases have other numbers:", odd))
+        preparation = Preparation.of(self.recipe)
+        require_channels(len(self.recipe.channels), findings)
         for name, found in findings.items():
             preparation.require_sane(name, preparation.prepared_shape(found.shape, found), found.spacing_mm)
 
@@ -189,7 +200,9 @@ def _require_one_kind(findings: Mapping[str, ScanFindings]) -> None:
     kinds = {(found.picture, found.sized): name for name, found in findings.items()}
     if len(kinds) > 1:
         examples = " and ".join(kinds.values())
-        raise UserError(f"The data mixes volumes, pictures, or pictures with a pixel size, such as {examples}.")
+        raise UserError(
+            f"The data mixes volumes, pictures, or pictures with a pixel size, such as {examples}. Keep one kind."
+        )
 
 
 def _labelled_weight(items: Sequence[Item]) -> float:
@@ -201,7 +214,3 @@ def _weigh_by_label(items: Sequence[Item]) -> list[float]:
     labelled = [bool(item.findings.structures) for item in items]
     weight, count = _labelled_weight(items), sum(labelled)
     return [weight / count if has_labels else (1 - weight) / (len(items) - count) for has_labels in labelled]
-
-
-def _times(values: Sequence[float]) -> str:
-    return "×".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)

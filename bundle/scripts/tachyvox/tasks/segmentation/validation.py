@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tachyvox.data.entries import Entry, Item
 from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.metrics.bootstrap import defined_mean
@@ -15,7 +13,7 @@ from tachyvox.tasks.segmentation.native import Prediction
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
 from tachyvox.tasks.segmentation.predictor import View, probabilities
 from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
+from tachyvox.tasks.segmentation.recipe import Recipe
 
 
 class Validation(Procedure):
@@ -38,7 +36,7 @@ class Validation(Procedure):
         masks, entry = prediction
         labels, label = self.recipe.labels, entry.arrays["label"][0]
         counted = label[0] != labels.out_channels if labels.exclusive else label[0] >= 0
-        errors = CaseErrors(item.case.name, self._backdrop(entry.arrays["image"], item))
+        errors = CaseErrors(item.case.name, Backdrop.of_training(entry.arrays["image"], self.recipe, item.findings))
         for index, one in enumerate(labels.classes):
             found, true = (
                 masks.plane(index) & counted,
@@ -62,11 +60,3 @@ class Validation(Procedure):
             for item, scores in results
         ]
         return Review(*reviewed(scored, ["dice"]))
-
-    def _backdrop(self, image: np.ndarray, item: Item) -> Backdrop:
-        recipe, axes = self.recipe, working_axes(self.recipe.slice_axis)
-        spacing_mm = (
-            (1, 1, 1) if recipe.framing == "whole" else [item.findings.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
-        )
-        extent_mm = np.multiply(image.shape[1:], spacing_mm).tolist()
-        return Backdrop(image, extent_mm, item.findings.picture, axes, recipe.channels)

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from tachyvox.engine.run_folder import RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
+from tachyvox.records import home_expanded
 from tachyvox.workflows.models.archives import WEIGHTS, parse_checksum, require_checksum, unpack
 from tachyvox.workflows.models.downloads import REPOSITORY, Repository, download
 from tachyvox.workflows.provenance import without_secrets
@@ -72,7 +73,7 @@ def _is_zip(location: str) -> bool:
 
 
 def _path(location: str) -> Path:
-    return Path(location).expanduser().absolute()
+    return home_expanded(location).absolute()
 
 
 def _runs_in(path: Path) -> list[str]:

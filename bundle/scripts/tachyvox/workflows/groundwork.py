@@ -1,0 +1,96 @@
+"""From a request to a plan: the cases, their survey and their split. Training and `check` both go this way."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from tachyvox.data.caching import open_store
+from tachyvox.data.entries import Item
+from tachyvox.data.split import hold_out
+from tachyvox.distributed import Group
+from tachyvox.engine.run_folder import read_plan
+from tachyvox.errors import UserError, listing, require_all
+from tachyvox.plan import Plan
+from tachyvox.planning.brief import Brief, device_kind
+from tachyvox.planning.refusals import require_none
+from tachyvox.planning.survey import survey_what_is_usable, twins
+from tachyvox.planning.traits import trait_ranges
+from tachyvox.tasks import task_named
+from tachyvox.tasks.protocol import Task
+from tachyvox.workflows.cases import collect, layout_defaults
+from tachyvox.workflows.config import Request
+from tachyvox.workflows.continuation import with_schedule
+from tachyvox.workflows.splitting import choose_split, spread
+from tachyvox.workflows.trained import model_to_fine_tune
+
+logger = logging.getLogger(__name__)
+
+
+class Groundwork:
+    """Building it reads no voxels. Then come `survey`, `require_usable`, `choose_split` and `make_plan`."""
+
+    def __init__(self, request: Request, group: Group) -> None:
+        given, self._request, self._group = request.settings, request, group
+        self.given_plan = read_plan(given.plan) if given.plan else None
+        self.base = model_to_fine_tune(given)
+        self.settings = settings = given.inheriting(self.given_plan.defaults) if self.given_plan else given
+        self._models = [plan for plan in (self.given_plan, self.base and self.base.plan) if plan]
+        task = self._models[0].task if self._models else ""
+        self.collection = collect(given, settings, True, group, lambda query: replace(query, task=query.task or task))
+        for other in {plan.task for plan in self._models} - {self.collection.task}:
+            raise UserError(f"The given plan or model is for {other}, but the data is for {self.collection.task}.")
+        self.kind = task_named(self.collection.task)
+        cases = self.collection.cases
+        self._rest, self._test = hold_out(cases, settings.hold_out) if settings.hold_out else (cases, [])
+
+    def survey(self) -> None:
+        self.store = open_store(self.settings)
+        surveyor = self.kind.surveyor(self.collection.declared, self.store)
+        self.findings, self.refused = survey_what_is_usable(self.collection.cases, surveyor, self.store, self._group)
+        if self._group.is_lead and (notes := [note for found in self.findings.values() for note in found.notes]):
+            logger.warning(listing("The survey noticed:", notes))
+
+    def require_usable(self) -> None:
+        """Names every problem at once. A given plan or model has its own say on labels and channels, later."""
+        held = {case.name for case in self._test}
+        findings = {name: found for name, found in self.findings.items() if name not in held and not self._models}
+        require_all(
+            lambda: require_none(self.refused),
+            lambda: findings and self.kind.check_data(self.collection.declared, findings, self.settings),
+        )
+
+    def choose_split(self) -> None:
+        self.split = self._group.by_lead(
+            lambda: choose_split(self.collection, self._rest, self._test, twins(self.findings), self.settings)
+        )
+
+    def make_plan(self, earlier: Plan | None = None) -> Plan:
+        """`earlier` is that of the run being continued. The plan is not checked yet."""
+        brief = self.brief()
+        plan = self.given_plan or earlier or self.kind.make_plan(brief)
+        kept = self._request.settings.inheriting(plan.defaults).given(kept=True)
+        defaults = {**kept, **layout_defaults(self.collection, self.settings)}
+        traits = trait_ranges(found.traits for found in (*brief.train.values(), *brief.validation.values()))
+        plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults, traits=traits)
+        return with_schedule(plan, self.settings)
+
+    def brief(self) -> Brief:
+        train, validation = (self._findings_of(names) for names in (self.split.train, self.split.validation))
+        device, base = device_kind(self._group.device), self.base.plan if self.base else None
+        declared, network = self.collection.declared, self._request.network
+        return Brief(self.settings, declared, train, validation, device, self._group.size, base, network)
+
+    def items(self, task: Task) -> tuple[list[Item], list[Item]]:
+        """To train on, and to score after each epoch."""
+        by_name = {case.name: case for case in self.collection.cases}
+        validated = spread(self.split.validation, task.plan.training.validation_cases)
+        train = task.items([by_name[name] for name in self.split.train], self.findings, training=True)
+        if not train:
+            raise UserError("No training case is left to draw samples from.")
+        return train, task.items([by_name[name] for name in validated], self.findings, training=False)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {name: self.findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
+
+    def _findings_of(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: self.findings[name] for name in names}
