@@ -25,5 +25,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
     for page in [ROOT / "README.md", ROOT / "bundle" / "models" / "README.md", *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = (page.parent / name if name else page).read_text()
-            headings = [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.+)", target, re.MULTILINE)]
+            headings = [
+                re.sub(r"[^\w-]", "", title.lower().replace(" ", "-"))
+                for title in re.findall(r"^#+ (.+)", target, re.MULTILINE)
+            ]
             assert not anchor or anchor in headings, f"{page.name} links to {name}#{anchor}"

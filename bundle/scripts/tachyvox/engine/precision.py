@@ -54,7 +54,7 @@ def guard_thin_convolutions(network: nn.Module) -> None:
     """On inputs thinner than the kernel, a CPU's bf16 (oneDNN's) gives wrong gradients and corrupts memory."""
     for module in network.modules():
         if isinstance(module, nn.modules.conv._ConvNd):
-            module.forward = partial(_in_fp32_if_thin, module, module.forward)  # type: ignore[method-assign]
+            module.forward = partial(_in_fp32_if_thin, module, module.forward)
 
 
 def _in_fp32_if_thin(module: Any, forward: Callable, volume: torch.Tensor, *more: Any, **named: Any) -> torch.Tensor:

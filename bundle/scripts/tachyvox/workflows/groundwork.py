@@ -41,7 +41,7 @@ class Groundwork:
             raise UserError(f"The given plan or model is for {other}, but the data is for {self.collection.task}.")
         self.kind = task_named(self.collection.task)
         cases = self.collection.cases
-        self._rest, self._test = hold_out(cases, settings.hold_out) if settings.hold_out else (cases, [])
+        self._rest, self._test = hold_out(cases, settings.hold_out) if settings.hold_out else (list(cases), [])
 
     def survey(self) -> None:
         self.store = open_store(self.settings)

@@ -75,7 +75,7 @@ class ScanSurveyor(Surveyor):
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
     """Around all that is not 0 in any channel; the whole of an image of zeros."""
     if image.shape[3] == 1:
-        return (*bounding_box(image.any(axis=(0, 3)) if image.any() else np.ones(image.shape[1:3], bool)), slice(0, 1))
+        return (*bounding_box(np.asarray(image.any(axis=(0, 3)) | ~image.any())), slice(0, 1))
     plane, rows = np.zeros(image.shape[2:], bool), []
     for row in range(image.shape[1]):  # row by row, to hold no mask of the whole scan
         filled = (image[:, row] != 0).any(axis=0)

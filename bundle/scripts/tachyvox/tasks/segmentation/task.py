@@ -61,7 +61,7 @@ class Segmentation(Task):
         require_all(
             lambda: _require_one_kind(findings),
             lambda: require_channels(len(choose_channels(declared, list(findings.values()))), findings),
-            lambda: settings.soft_labels or check_hard_labels(declared, findings),
+            lambda: None if settings.soft_labels else check_hard_labels(declared, findings),
         )
 
     @classmethod
