@@ -10,7 +10,7 @@ import pytest
 from tachyvox.case import Case, Collection, Declared, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import read_rows, write_rows
-from tachyvox.metrics.classification import Outcomes, positive_class, scores_of_rows, scores_with_intervals
+from tachyvox.metrics.classification import Outcomes, positive_class, scores_with_intervals
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification.prediction_table import read_predictions
 from tachyvox.tasks.classification.scoring import confusion_matrix, summarise
@@ -76,8 +76,10 @@ def test_rows_that_were_read_back_give_the_same_scores(tmp_path, multi_label):
     outcomes = drawn(("MEL", "=1", "-"), multi_label)
     write_rows(tmp_path / "m.csv", [{**row, "subject": f"s{i % 2}"} for i, row in enumerate(outcomes.rows())])
     rows = read_rows(tmp_path / "m.csv")
-    assert scores_of_rows(rows) == outcomes.scores()
-    assert scores_of_rows(rows, {"s1": 3}) == pytest.approx(outcomes.among(np.arange(1, 200, 2)).scores())
+    read, weights = Outcomes.of_rows(rows), np.array([3 * (row["subject"] == "s1") for row in rows])
+    assert read.scores() == outcomes.scores()
+    odd = outcomes.among(np.arange(1, 200, 2)).scores()
+    assert {name: float(value) for name, value in read.scores(weights).items()} == pytest.approx(odd)
 
 
 @pytest.mark.parametrize("pair", [("normal", "abnormal"), ("No DR", "DR"), ("0", "1"), ("other", "nodule"), ("a", "b")])

@@ -24,7 +24,7 @@ def test_the_reference_has_every_setting_as_the_code_describes_it():
 def test_every_link_leads_to_a_file_and_a_heading():
     for page in [ROOT / "README.md", ROOT / "bundle" / "models" / "README.md", *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = (page.parent / name if name else page).read_text()
+            target = (page.parent / name if name else page).read_text(errors="replace")
             headings = [
                 re.sub(r"[^\w-]", "", title.lower().replace(" ", "-"))
                 for title in re.findall(r"^#+ (.+)", target, re.MULTILINE)

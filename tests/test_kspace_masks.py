@@ -1,8 +1,11 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 
 from tachyvox.augment.undersampling import MASK_TYPES, draw_mask, file_rng
 from tachyvox.errors import UserError
+from tachyvox.settings import MaskType
 
 # From fastmri 0.3.0 with accelerations 4 and 8 and centre fractions 0.08 and 0.04.
 KNEE_64 = {
@@ -49,3 +52,7 @@ def test_impossible_settings_are_refused_whichever_pair_is_drawn(mask_type, acce
     for seed in range(4):
         with pytest.raises(UserError, match=message):
             draw_mask(96, mask_type, accelerations, fractions, np.random.RandomState(seed))
+
+
+def test_the_setting_offers_every_mask_type():
+    assert set(get_args(MaskType)) == set(MASK_TYPES)

@@ -1,10 +1,12 @@
 """Large pictures: which framing they get, how cheaply they are read, and the masks that come back."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import yaml
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 from safetensors.torch import save_file
 from scipy import ndimage
 from torch.nn import functional
@@ -61,6 +63,15 @@ def test_large_objects_are_seen_whole_and_fine_ones_in_patches(lesion_model, tmp
     assert "whole picture at low resolution" in (lesion_model / "train.log").read_text()
     run = train(write_photographs(tmp_path / "data", map(specks, range(2))), tmp_path / "run", fold="all", epochs=1)
     assert (recipe(run)["framing"], recipe(run)["spacing_mm"]) == ("patches", [1, 1])
+
+
+def test_a_soft_mask_is_one_large_object(tmp_path):
+    data = write_photographs(tmp_path / "data", map(lesion, range(2)))
+    for path in data.glob("masks/*"):
+        Image.open(path).filter(ImageFilter.GaussianBlur(8)).save(path)
+    run = train(data, tmp_path / "run", soft_labels=True, epochs=1, **QUICK)
+    assert recipe(run)["framing"] == "whole"
+    assert Image.open(predict(data, tmp_path / "out", model=run) / "0_seg.png").size == SHAPE[::-1]
 
 
 def test_the_user_overrules_the_framing(photographs, data, tmp_path):
@@ -143,3 +154,14 @@ def test_a_pretrained_encoder_is_the_start_and_is_not_needed_afterwards(photogra
     file.unlink()
     train(photographs, run, epochs=2, **settings)
     assert (predict(photographs / "images" / "0.jpg", tmp_path / "out", model=run) / "0_seg.png").exists()
+
+
+def test_a_run_that_knew_its_pictures_in_full_is_continued(photographs, tmp_path, monkeypatch):
+    settings = {**QUICK, "framing": "patches", "spacing": 8, "cache": "none"}
+    with monkeypatch.context() as patch:
+        patch.setattr("tachyvox.tasks.segmentation.findings.PREVIEW_SIDE", None)
+        run = train(photographs, tmp_path / "run", epochs=1, **settings)
+    record = json.loads((run / "run.json").read_text())
+    del record["data_fingerprint"]
+    (run / "run.json").write_text(json.dumps(record))
+    assert len(rows(train(photographs, run, epochs=2, **settings) / "history.csv")) == 2

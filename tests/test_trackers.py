@@ -9,7 +9,7 @@ import struct
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
@@ -91,8 +91,11 @@ def holding(run, *secrets):
 
 
 def tracker_processes():
-    children = psutil.Process().children()
-    return [one for one in children if one.status() != "zombie" and "tachyvox.engine.trackers" in one.cmdline()]
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):  # it ended just now
+            found += [child] if child.status() != "zombie" and "tachyvox.engine.trackers" in child.cmdline() else []
+    return found
 
 
 def test_a_continued_run_is_one_tracked_run_with_each_epoch_once(data, tmp_path, elsewhere, monkeypatch):

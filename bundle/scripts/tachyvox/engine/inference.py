@@ -1,6 +1,5 @@
 """Inference for any task: which cases still lack their files, and writing each once."""
 
-import json
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -14,10 +13,10 @@ from tachyvox.data.entries import Entry, Item
 from tachyvox.data.stamps import stamp
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
+from tachyvox.engine.journal import Journal
 from tachyvox.engine.procedure import Model, Procedure, Results
 from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError, listing
-from tachyvox.logs import append_line
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ class Inference(Procedure):
     def __init__(self, writer: Writer, cases: Sequence[Case], folder: Path, recipe: str, group: Group) -> None:
         """`recipe` is a digest of the model and of the settings."""
         self._writer, self._folder, self._recipe = writer, folder, recipe
-        self._journal = folder / JOURNAL
+        self._journal = Journal(folder / JOURNAL)
         self.stopwatch = writer.stopwatch
         self.items, self._kept, self._kept_flags = group.by_lead(lambda: self._remaining(cases))
 
@@ -93,8 +92,7 @@ class Inference(Procedure):
             paths, flags = self._writer.paths(case), self.notes.flags.get(case.name, [])
             for path in paths:
                 path.unlink(missing_ok=True)
-            entry = {"origin": item.findings, "files": list(map(self._name, paths)), "flags": flags}
-            append_line(self._journal, json.dumps(entry))
+            self._journal.add(origin=item.findings, files=list(map(self._name, paths)), flags=flags)
             self._writer.write(case, prediction)
         self.notes.offer(case.name, 0, lambda: self._writer.example(case, prediction))
 
@@ -108,7 +106,7 @@ class Inference(Procedure):
 
     def _remaining(self, cases: Sequence[Case]) -> tuple[list[Item], dict[str, Case], dict[str, list[str]]]:
         """And, by name, the other cases and their flags."""
-        entries = self._read_journal()
+        entries = {name: entry for entry in self._journal.entries() for name in entry["files"]}  # each file's latest
         origins = {name: entry["origin"] for name, entry in entries.items()}
         cases = [case for case in cases if not self._is_ours(case.images[0].path, origins)]
         planned = Counter(path for case in cases for path in self._writer.paths(case))
@@ -128,9 +126,7 @@ class Inference(Procedure):
         stale = [item for item in remaining if present.issuperset(self._paths(item))]
         if stale:
             logger.warning("Replacing %d prediction(s) of another model, other settings or changed scans.", len(stale))
-        append_line(
-            self._journal, ""
-        )  # shows now whether the folder can be written, and ends a line that was cut short
+        self._journal.begin()
         self._writer.begin()
         names = {item.case.name for item in remaining}
         kept = {case.name: case for case in cases if case.name not in names}
@@ -145,15 +141,3 @@ class Inference(Procedure):
 
     def _is_ours(self, path: Path, origins: dict[str, str]) -> bool:
         return path.is_relative_to(self._folder) and self._name(path) in origins
-
-    def _read_journal(self) -> dict[str, dict[str, Any]]:
-        """The latest entry for each file."""
-        lines = self._journal.read_text(encoding="utf-8").splitlines() if self._journal.exists() else []
-        entries = {}
-        for line in lines:
-            try:
-                entry = json.loads(line)
-            except ValueError:  # empty, or cut short by a full disk, before its files were written
-                continue
-            entries.update(dict.fromkeys(entry["files"], entry))
-        return entries

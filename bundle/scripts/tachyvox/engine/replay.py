@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 
 EAGER_PASSES = 3  # in which cuDNN chooses its kernels, as it cannot while recording
-MOST_VALUES = 2**22  # a larger batch keeps the GPU busy anyway, and a graph would hold its memory through validation
+MOST_VALUES = 2**22  # a larger batch keeps the GPU busy anyway
+MOST_MEMORY_SHARE = 0.3  # a graph holds its memory through validation
 
 Pass = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -24,13 +25,18 @@ class Replay:
 
     def __call__(self, inputs: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         self._passes += 1
-        if self._passes <= EAGER_PASSES or inputs.numel() > MOST_VALUES:
-            return self._run(inputs, target)
-        if self._graph is None:
+        if self._passes == EAGER_PASSES + 1 and _is_small(inputs):
             self._inputs, self._target, self._graph = inputs.clone(), target.clone(), torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):  # the loader pins memory meanwhile
                 self._loss = self._run(self._inputs, self._target)
+        if self._graph is None:
+            return self._run(inputs, target)
         self._inputs.copy_(inputs)
         self._target.copy_(target)
         self._graph.replay()
         return self._loss
+
+
+def _is_small(inputs: torch.Tensor) -> bool:
+    room = MOST_MEMORY_SHARE * torch.cuda.get_device_properties(inputs.device).total_memory
+    return inputs.numel() <= MOST_VALUES and torch.cuda.max_memory_allocated(inputs.device) <= room

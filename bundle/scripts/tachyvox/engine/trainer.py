@@ -82,6 +82,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self._unread_loss = torch.zeros((), device=self.state.device)
         self._last_tick = self._fetch_started = 0.0
         self._replay: Replay | None = None
+        self._replayed_output: Any = None
         self.add_event_handler(Events.EPOCH_STARTED, self._open_epoch)
         self.add_event_handler(Events.GET_BATCH_STARTED, self._start_fetch)
         self.add_event_handler(Events.GET_BATCH_COMPLETED, self._end_fetch)
@@ -157,7 +158,10 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         """Gives this pass's part of the global batch's mean loss."""
         inputs, target, *extras = self.prepare_batch(self._transfer(one.batch))
         if self._replay and not extras:
-            return self._replay(channels_last(inputs), target)
+            self.state.output = self._replayed_output  # ignite has cleared it; a replay refills the same tensors
+            share = self._replay(channels_last(inputs), target)
+            self._replayed_output = self.state.output
+            return share
         return self._learn(one.samples, is_last, channels_last(inputs), target, *extras)
 
     def _learn(self, samples: int, is_last: bool, inputs: Any, target: Any, *extras: Any) -> torch.Tensor:

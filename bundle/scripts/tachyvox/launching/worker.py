@@ -1,9 +1,14 @@
 """What torchrun starts: `python -m monai.bundle`, sooner."""
 
+import gc
 import runpy
 
 from tachyvox.launching.importing import import_quickly
 
 if __name__ == "__main__":
     import_quickly("monai.bundle")
-    runpy.run_module("monai.bundle", run_name="__main__")
+    try:
+        runpy.run_module("monai.bundle", run_name="__main__")
+    finally:
+        gc.unfreeze()
+        gc.collect()  # ends gloo's threads now: one that outlives the interpreter aborts the process

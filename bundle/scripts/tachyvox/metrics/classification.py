@@ -143,14 +143,6 @@ def joined(marked: np.ndarray, classes: Sequence[str]) -> list[str]:
     return [SEPARATOR.join(classes[index] for index in np.flatnonzero(row).tolist()) for row in marked]
 
 
-def scores_of_rows(
-    rows: Sequence[Mapping[str, Any]], subject_weights: Mapping[str, float] | None = None
-) -> dict[str, float]:
-    """The metrics of rows of metrics.csv. For many weightings, `Outcomes.of_rows(rows).scores` takes all at once."""
-    weights = None if subject_weights is None else np.array([subject_weights.get(row["subject"], 0) for row in rows])
-    return {name: float(value) for name, value in Outcomes.of_rows(rows).scores(weights).items()}
-
-
 def scores_with_intervals(outcomes: Outcomes, subjects: Sequence[str]) -> tuple[Summary, list[Summary]]:
     """The whole's and each class's metrics, with 95% percentile bootstraps over subjects. Undefined ones are None."""
     names, subject_of = np.unique(subjects, return_inverse=True)

@@ -1,5 +1,6 @@
 """Brings a channel's intensities near zero mean and unit deviation, before they are narrowed to half precision."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +48,14 @@ def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
     if zeros is not None:
         values[zeros] = 0
     return values
+
+
+def in_own_colours(picture: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
+    """A normalized colour picture as bytes again, to be shown. Any other stays as it is."""
+    if {channel.normalization for channel in channels} != {"colour"}:
+        return picture
+    shares = [plane * one.deviation + one.mean for plane, one in zip(picture, channels, strict=True)]
+    return np.rint(255 * np.clip(shares, 0, 1)).astype(np.uint8)
 
 
 def with_channels(picture: np.ndarray, channels: int) -> np.ndarray:

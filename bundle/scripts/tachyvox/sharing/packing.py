@@ -11,6 +11,7 @@ from typing import Any
 
 from tachyvox.atomic import atomic_path
 from tachyvox.bundle_files import BUNDLE_ROOT, CODE_LICENCE, CONFIG_FILES, PACKAGE, code_licence
+from tachyvox.draws import file_digest
 from tachyvox.engine.run_folder import save_tensors
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import write_yaml
@@ -21,7 +22,7 @@ from tachyvox.sharing.configs import inference_config, inference_yaml, network_c
 from tachyvox.sharing.credit import Credit
 from tachyvox.sharing.metadata import as_text, metadata
 from tachyvox.sharing.record import public_plan
-from tachyvox.workflows.models.archives import PLANS, WEIGHTS, sha256
+from tachyvox.workflows.models.archives import PLANS, WEIGHTS
 from tachyvox.workflows.models.contents import joined_plans
 from tachyvox.workflows.trained import TrainedModel, open_models
 
@@ -40,7 +41,7 @@ def pack(locations: Sequence[str], output: Path, credit: Credit, trust: bool = F
     if not credit.licence:
         logger.warning("The bundle names no licence for the model, so nobody knows what they may do. See --licence.")
     _write_zip(output, {**_code(), **_model(model), **_documents(output.stem, model, credit)})
-    return sha256(output)
+    return file_digest(output)
 
 
 def _check(model: TrainedModel) -> None:

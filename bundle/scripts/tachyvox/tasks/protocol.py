@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import nn
 
 from tachyvox.case import Case, Collection, Declared, Query
@@ -22,6 +23,7 @@ from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor
 from tachyvox.report.pictures import Panel
 from tachyvox.settings import Settings
+from tachyvox.tasks.interface import Interface
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,10 @@ class Task(ABC):
         """On the device: (the network's input, the loss's target, the network's further arguments...)."""
 
     @abstractmethod
+    def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+        """Pictures of one sample that `prepare_batch` gave, and their caption."""
+
+    @abstractmethod
     def loss(self) -> nn.Module:
         """A mean over samples, so that it does not matter which process has which."""
 
@@ -142,3 +148,13 @@ class Task(ABC):
     @abstractmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
         """Scores `settings.predictions`."""
+
+    # Sharing
+
+    @abstractmethod
+    def interface(self) -> Interface:
+        """What the network takes and gives, for those who use it outside tachyvox."""
+
+    def with_one_input(self, network: nn.Module) -> nn.Module:
+        """MONAI's tools call a network with one tensor."""
+        return network

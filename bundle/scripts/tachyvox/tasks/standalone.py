@@ -1,33 +1,21 @@
 """Each task's network as it is handed to others: its description, and a way to call it without a workflow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from tachyvox.engine.procedure import Ensemble
 from tachyvox.errors import UserError
 from tachyvox.networks.losses import activate
-from tachyvox.settings import CLASSIFICATION, RECONSTRUCTION, SEGMENTATION
-from tachyvox.tasks.classification import interface as classification
 from tachyvox.tasks.interface import Interface
 from tachyvox.tasks.protocol import Task
-from tachyvox.tasks.reconstruction import interface as reconstruction
-from tachyvox.tasks.segmentation import interface as segmentation
-
-DESCRIBERS: dict[str, Callable[[Any], Interface]] = {
-    SEGMENTATION: segmentation.describe,
-    RECONSTRUCTION: reconstruction.describe,
-    CLASSIFICATION: classification.describe,
-}
-ADAPTERS: dict[str, Callable[[nn.Module], nn.Module]] = {RECONSTRUCTION: reconstruction.taking_kspace_alone}
 
 
 def interfaces(task: Task) -> list[Interface]:
     """Each member's."""
-    return [DESCRIBERS[member.plan.task](member) for member in task.members]
+    return [member.interface() for member in task.members]
 
 
 def take_one_input(members: Sequence[Interface]) -> bool:
@@ -41,11 +29,6 @@ def interface_of(task: Task) -> Interface:
         return first
     steps = (f"The output is the mean of {len(members)} networks' probabilities.", *first.postprocessing)
     return replace(first, output=replace(first.output, value_range=(0, 1)), activation=None, postprocessing=steps)
-
-
-def with_one_input(network: nn.Module, task: Task) -> nn.Module:
-    adapter = ADAPTERS.get(task.plan.task)
-    return adapter(network) if adapter else network
 
 
 class Averaging(Ensemble):

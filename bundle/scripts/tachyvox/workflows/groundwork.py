@@ -8,7 +8,7 @@ from tachyvox.data.caching import open_store
 from tachyvox.data.entries import Item
 from tachyvox.data.split import hold_out
 from tachyvox.distributed import Group
-from tachyvox.engine.run_folder import read_plan
+from tachyvox.engine.run_folder import RunRecord, read_plan
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief, device_kind
@@ -91,6 +91,15 @@ class Groundwork:
 
     def fingerprints(self) -> dict[str, str]:
         return {name: self.findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
+
+    def fingerprints_as_in(self, record: RunRecord) -> dict[str, str]:
+        """A run without a data fingerprint is from a release that read every picture in full."""
+        fingerprints, surveyor = self.fingerprints(), self.kind.surveyor(self.collection.declared, None)
+        for case in () if record.data_fingerprint else self.collection.cases:
+            now = fingerprints.get(case.name)
+            if now and record.cases.get(case.name, now) != now:
+                fingerprints[case.name] = surveyor.unreduced_fingerprint(case) or now
+        return fingerprints
 
     def _findings_of(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: self.findings[name] for name in names}

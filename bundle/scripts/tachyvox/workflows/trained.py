@@ -18,7 +18,7 @@ from tachyvox.networks.build import build_network
 from tachyvox.plan import Network, Plan
 from tachyvox.settings import Settings
 from tachyvox.tasks import TASKS, task_named
-from tachyvox.tasks.standalone import Averaging, with_one_input
+from tachyvox.tasks.standalone import Averaging
 from tachyvox.workflows.models.archives import require_plain_tensors
 from tachyvox.workflows.models.contents import Weights, joined_weights, read_members
 from tachyvox.workflows.models.sources import Source, checked_checksum, expanded, opened
@@ -43,7 +43,7 @@ class TrainedModel:
     def network(self, **changes: Any) -> nn.Module:
         """Without its weights. `changes` replace the plan's arguments."""
         network = Network(self.plan.network.name, {**self.plan.network.arguments, **changes})
-        return with_one_input(build_network(network, self.task.architectures), self.task)
+        return self.task.with_one_input(build_network(network, self.task.architectures))
 
     def load_into(self, network: nn.Module, skipping: frozenset[str] = frozenset()) -> nn.Module:
         require_fit(network, self.weights, self.name, skipping)
@@ -104,7 +104,7 @@ def open_models(locations: Sequence[str], checksum: str | None = None, trust: bo
 def _models_at(location: str, checksum: str | None, trust: bool) -> list[TrainedModel]:
     path, folder = Path(location), RunFolder(Path(location))
     baselines = {name: plan for task in TASKS.values() for name, plan in task.untrained_models.items()}
-    if path.is_absolute() and path.name in baselines and not folder.weights.exists():
+    if path.parent == Path.cwd() and path.name in baselines and not folder.weights.exists():
         return [TrainedModel(Source(path.name, folder, folder.plan, folder.weights), baselines[path.name], {})]
     with opened(location, checksum) as source:
         if not (trust or source.is_run):

@@ -132,7 +132,8 @@ class TrainingJob:
         work = self._work
         plan = work.make_plan(read_plan(self.folder.plan) if self._earlier else None)
         if self._earlier:
-            continuation.require_same_work(self.folder, self._earlier, work.fingerprints(), work.split, plan)
+            cases = work.fingerprints_as_in(self._earlier)
+            continuation.require_same_work(self.folder, self._earlier, cases, work.split, plan)
         work.kind(plan).check(work.brief())
         return plan
 

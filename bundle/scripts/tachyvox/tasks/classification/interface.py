@@ -3,12 +3,10 @@
 from tachyvox.metrics.classification import positive_class
 from tachyvox.records import to_plain
 from tachyvox.tasks.classification.recipe import Recipe
-from tachyvox.tasks.classification.task import Classification
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 
 
-def describe(task: Classification) -> Interface:
-    recipe = task.recipe
+def describe(recipe: Recipe, threshold: float | None) -> Interface:
     channels, images = tuple(one.name for one in recipe.channels), "volumes" if recipe.spacing_mm else "2D images"
     return Interface(
         summary=f"classifies {images} as {'any' if recipe.multi_label else 'one'} of: {', '.join(recipe.classes)}",
@@ -16,7 +14,7 @@ def describe(task: Classification) -> Interface:
         output=Port("probabilities", "classes" if recipe.multi_label else "labels", recipe.classes, ()),
         preprocessing=tuple(_steps(recipe)),
         activation="sigmoid" if recipe.multi_label else "softmax",
-        postprocessing=(_decision(recipe, task.plan.defaults.get("threshold")),),
+        postprocessing=(_decision(recipe, threshold),),
         facts={name: to_plain(getattr(recipe, name)) for name in ("frame", "spacing_mm", "channels", "classes")},
     )
 

@@ -1,9 +1,7 @@
 """Inference: one table for all cases, written at the end from a journal that grows with each."""
 
-import json
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +12,10 @@ from tachyvox.case import Case
 from tachyvox.data.entries import Entry, Item
 from tachyvox.data.stamps import stamp
 from tachyvox.draws import file_digest
+from tachyvox.engine.journal import Journal
 from tachyvox.engine.procedure import Model, Procedure, Results
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import write_rows
-from tachyvox.logs import append_line
 from tachyvox.metrics.classification import PROBABILITY, joined
 from tachyvox.plan import require_format
 from tachyvox.report.pictures import Example, Panel
@@ -42,7 +40,7 @@ class TableInference(Procedure):
 
     def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
         self._classifier, self._origin = classifier, assignment.origin
-        self._table, self._journal = (assignment.settings.output / name for name in (TABLE, JOURNAL))
+        self._table, self._journal = assignment.settings.output / TABLE, Journal(assignment.settings.output / JOURNAL)
         self._pictured = assignment.settings.contact_sheet
         self.items = assignment.group.by_lead(lambda: self._remaining(assignment.collection.cases))
 
@@ -90,7 +88,7 @@ class TableInference(Procedure):
         if self._table.exists() and made_by[-1] != self._origin:
             logger.warning("Replacing %s, which holds predictions of another model or other settings.", self._table)
         self._earlier = {name: note["probabilities"] for name, note in own.items() if Path(note["file"]).exists()}
-        append_line(self._journal, "")  # shows whether the folder can be written, and ends a line that was cut short
+        self._journal.begin()
         items = [Item(case, findings=stamp(case)) for case in cases]
         # Flags and pictures are not kept, so the cases that need them are predicted again.
         done = {} if self._pictured else {name: note["stamp"] for name, note in own.items() if not note.get("flagged")}
@@ -105,12 +103,10 @@ class TableInference(Procedure):
             )
 
     def _note(self, **content: Any) -> None:
-        append_line(self._journal, json.dumps({"format_version": FORMAT_VERSION, **content}))
+        self._journal.add(format_version=FORMAT_VERSION, **content)
 
     def _read_journal(self) -> list[dict[str, Any]]:
-        notes = []
-        for line in self._journal.read_bytes().splitlines() if self._journal.exists() else []:
-            with suppress(ValueError):  # empty, or cut short by a full disk
-                notes.append(json.loads(line))
-                require_format(notes[-1], FORMAT_VERSION, str(self._journal))
+        notes = self._journal.entries()
+        for note in notes:
+            require_format(note, FORMAT_VERSION, str(self._journal.path))
         return notes

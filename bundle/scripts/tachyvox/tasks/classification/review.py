@@ -11,6 +11,7 @@ from tachyvox.report.blocks import confusion_section, table
 from tachyvox.report.page import Section
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel, plane_panels, scan_panels
 from tachyvox.report.scores import Rows
+from tachyvox.scans.normalization import in_own_colours
 from tachyvox.scans.reading import Scan
 from tachyvox.tasks.classification.recipe import Recipe
 
@@ -50,10 +51,7 @@ def panels_of_prepared(image: np.ndarray, recipe: Recipe) -> list[Panel]:
     """What the network saw, in the picture's own colours."""
     if recipe.spacing_mm:
         return plane_panels(image[0], np.multiply(recipe.frame, recipe.spacing_mm).tolist(), side=THUMBNAIL_SIDE)
-    if all(one.normalization == "colour" for one in recipe.channels):
-        shares = [plane * one.deviation + one.mean for plane, one in zip(image, recipe.channels, strict=True)]
-        image = (255 * np.clip(shares, 0, 1)).astype(np.uint8)
-    return [picture_panel(image, side=THUMBNAIL_SIDE)]
+    return [picture_panel(in_own_colours(image, recipe.channels), side=THUMBNAIL_SIDE)]
 
 
 def _confusion(summary: Mapping[str, Any]) -> Section:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from monai.inferers import SimpleInferer
 from torch import nn
@@ -24,7 +25,7 @@ from tachyvox.records import convert
 from tachyvox.report.pictures import Panel
 from tachyvox.scans.channels import choose_channels, require_channels
 from tachyvox.settings import Settings
-from tachyvox.tasks.classification import planner
+from tachyvox.tasks.classification import interface, planner
 from tachyvox.tasks.classification.classifier import Classifier, Decision, mirrored_axes
 from tachyvox.tasks.classification.evaluation import KEY_SCORE, ModelScoring, TableScoring, Validation, require_classes
 from tachyvox.tasks.classification.findings import ClassFindings, ClassSurveyor, spread_axes
@@ -33,6 +34,7 @@ from tachyvox.tasks.classification.preparation import Preparation
 from tachyvox.tasks.classification.recipe import Recipe
 from tachyvox.tasks.classification.review import panels_of_prepared
 from tachyvox.tasks.classification.samples import ClassificationLoss, Sampler, weigh_by_class
+from tachyvox.tasks.interface import Interface
 from tachyvox.tasks.protocol import Assignment, Task
 
 
@@ -107,6 +109,10 @@ class Classification(Task):
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         return augment(batch["image"], None, batch["augmentation"], self.recipe.frame)[0], batch["label"]
 
+    def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+        names = [name for name, has in zip(self.recipe.classes, target, strict=True) if has]
+        return panels_of_prepared(image, self.recipe), ", ".join(names) or "no label"
+
     def loss(self) -> nn.Module:
         return ClassificationLoss(self.recipe.multi_label)
 
@@ -128,6 +134,9 @@ class Classification(Task):
     @classmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
         return TableScoring(assignment, cls(plan).recipe if plan else None)
+
+    def interface(self) -> Interface:
+        return interface.describe(self.recipe, self.plan.defaults.get("threshold"))
 
     def _classifier(self, settings: Settings) -> Classifier:
         return Classifier([member.recipe for member in self.members], settings)

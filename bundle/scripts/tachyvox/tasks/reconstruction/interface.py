@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port
-from tachyvox.tasks.reconstruction.task import Reconstruction
+from tachyvox.tasks.reconstruction.masking import Masking
 
 ANY_SIZE = ("63+n", "63+p")  # MONAI's way to say "from 64 up"
 TRIALS = (  # the shape of k-space, the crop, and the centre lines
@@ -24,8 +24,7 @@ CALL = (
 )
 
 
-def describe(task: Reconstruction) -> Interface:
-    masking = task.masking
+def describe(masking: Masking) -> Interface:
     factors = " or ".join(f"{factor:g}×" for factor in masking.accelerations)
     coils = ("a receiver coil; give as many channels as there are coils",)
     return Interface(

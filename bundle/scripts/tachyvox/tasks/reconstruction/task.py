@@ -15,6 +15,7 @@ from tachyvox.data.store import Store
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError
+from tachyvox.formats.kspace import combined_magnitude
 from tachyvox.networks.reconstruction import ReconstructionUNet, SsimLoss, ZeroFilled
 from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
@@ -22,8 +23,9 @@ from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor, survey
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
 from tachyvox.settings import RECONSTRUCTION, Settings
+from tachyvox.tasks.interface import Interface
 from tachyvox.tasks.protocol import Assignment, Task
-from tachyvox.tasks.reconstruction import planner
+from tachyvox.tasks.reconstruction import interface, planner
 from tachyvox.tasks.reconstruction.masking import Masking
 from tachyvox.tasks.reconstruction.outputs import ReconstructionWriter
 from tachyvox.tasks.reconstruction.scoring import FileScoring, ModelScoring, Validation, find_reconstructions
@@ -91,6 +93,10 @@ class Reconstruction(Task):
         crop = tuple(batch["host"]["crop"][0].tolist())
         return batch["kspace"], batch["target"], batch["mask"], batch["centre_lines"], crop
 
+    def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+        planes = (np.log1p(np.abs(image[0]) / (np.abs(image).mean() or 1)), combined_magnitude(image), target)
+        return [picture_panel(plane[None], side=THUMBNAIL_SIDE) for plane in planes], "k-space, zero-filled, target"
+
     def loss(self) -> nn.Module:
         return SsimLoss()
 
@@ -113,6 +119,12 @@ class Reconstruction(Task):
         assert folder is not None
         files, findings = assignment.group.by_lead(lambda: find_reconstructions(folder, cases)), _index(assignment)
         return FileScoring([Item(case, None, findings[case.name]) for case in cases], assignment.settings, files)
+
+    def interface(self) -> Interface:
+        return interface.describe(self.masking)
+
+    def with_one_input(self, network: nn.Module) -> nn.Module:
+        return interface.taking_kspace_alone(network)
 
 
 def _index(assignment: Assignment) -> dict[str, KspaceFindings]:

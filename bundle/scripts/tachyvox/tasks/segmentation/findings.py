@@ -1,5 +1,6 @@
 """What the survey learns from one scan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from tachyvox.planning.survey import Surveyor
 from tachyvox.scans.channels import ImageFindings
 from tachyvox.scans.fingerprints import image_fingerprint
 from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.scans.reading import Scan, distinct_values, read_scan
+from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
@@ -60,16 +61,19 @@ class ScanSurveyor(Surveyor):
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
         scan = read_scan(case, PREVIEW_SIDE)
         found = _findings(case, scan, self.ignore)
-        seen = {(one.file, one.value) for one in found.structures}
-        is_fine = found.thinnest_share < THINNEST_IN_PREVIEW or len(seen) < sum(
-            len({*own} - {self.ignore}) for own in found.values
-        )
-        if scan.is_shrunk and is_fine:
+        if scan.is_shrunk and self._is_too_fine(found):
             scan = read_scan(case)
             found = replace(_findings(case, scan, self.ignore), image_fingerprint=found.image_fingerprint)
         if self.store:
             self.store.leave_decoded(found.fingerprint, scan.with_labels_shrunk().to_entry())
         return found
+
+    def _is_too_fine(self, found: ScanFindings) -> bool:
+        classes = sum(1 if _are_grey_levels(own) else len({*own} - {self.ignore}) for own in found.values)
+        return found.thinnest_share < THINNEST_IN_PREVIEW or len(found.structures) < classes
+
+    def unreduced_fingerprint(self, case: Case) -> str:
+        return _findings(case, read_scan(case), self.ignore).fingerprint
 
 
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
@@ -110,7 +114,10 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
     scan, step = scan.with_labels_shrunk(), np.divide(scan.shape, scan.image.shape[1:])
     files = [array for raters in scan.labels for array in raters]
     fractional = [array for array in files if array.dtype.kind == "f"]
-    maps = [raters[0] >= 0.5 if raters[0].dtype.kind == "f" else raters[0] for raters in scan.labels]
+    maps = [
+        _structure_map(raters[0], scan.picture and _are_grey_levels(own))
+        for raters, own in zip(scan.labels, values, strict=True)
+    ]
     locations = [_samples_and_counts(labels, ignore) for labels in maps]
     labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat, _ in by_value.values())])
     shape = tuple(
@@ -143,6 +150,15 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
             for value, (flat, count) in by_value.items()
         ),
     )
+
+
+def _are_grey_levels(values: Sequence[int]) -> bool:
+    return len(values) > MOST_PICTURE_CLASSES and values[-1] == 255
+
+
+def _structure_map(labels: np.ndarray, has_grey_levels: bool) -> np.ndarray:
+    """A soft mask is one structure, not one for each of its levels."""
+    return labels >= 0.5 if labels.dtype.kind == "f" else labels >= 128 if has_grey_levels else labels
 
 
 def _values(raters: list[np.ndarray], case: Case) -> tuple[int, ...]:

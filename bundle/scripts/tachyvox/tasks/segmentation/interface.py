@@ -1,16 +1,18 @@
 """A segmentation network, described for those who use it outside tachyvox."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 from tachyvox.tasks.segmentation.recipe import Recipe
-from tachyvox.tasks.segmentation.task import Segmentation
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
 CLEANUP = ("keep_largest", "fill_holes", "remove_small_mm3")
 
 
-def describe(task: Segmentation) -> Interface:
-    recipe, labels = task.recipe, task.recipe.labels
+def describe(recipe: Recipe, defaults: Mapping[str, Any]) -> Interface:
+    labels = recipe.labels
     names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
     outputs = ("background", *names) if labels.exclusive else tuple(names)
     channels = tuple(channel.name for channel in recipe.channels)
@@ -20,7 +22,7 @@ def describe(task: Segmentation) -> Interface:
         output=Port("image", "labels" if labels.exclusive else "classes", outputs, recipe.patch, patches),
         preprocessing=tuple(_patch_steps(recipe) if patches else _whole_steps(recipe)),
         activation=labels.activation,
-        postprocessing=tuple(_later_steps(task)),
+        postprocessing=tuple(_later_steps(recipe, defaults)),
         facts={
             "framing": recipe.framing,
             "slice_axis": recipe.slice_axis,
@@ -58,9 +60,8 @@ def _whole_steps(recipe: Recipe) -> list[str]:
     ]
 
 
-def _later_steps(task: Segmentation) -> list[str]:
-    labels, defaults = task.recipe.labels, task.plan.defaults
-    threshold = defaults.get("threshold")
+def _later_steps(recipe: Recipe, defaults: Mapping[str, Any]) -> list[str]:
+    labels, threshold = recipe.labels, defaults.get("threshold")
     choice = "the likeliest channel" if labels.exclusive and not threshold else f"each class from {threshold or 0.5} up"
     values = ", ".join(f"{one.name} as {one.written}" for one in labels.classes)
     cleanup = ", ".join(f"{name} {defaults[name]}" for name in CLEANUP if defaults.get(name))

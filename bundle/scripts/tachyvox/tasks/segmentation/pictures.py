@@ -23,7 +23,7 @@ from tachyvox.report.pictures import (
     plane_panels,
     thinned,
 )
-from tachyvox.scans.normalization import Channel
+from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
 from tachyvox.tasks.segmentation.findings import ScanFindings
 from tachyvox.tasks.segmentation.masks import Masks
@@ -72,19 +72,12 @@ class Backdrop:
             return outlines(lambda mask: cut(self._in_ras_order(mask[..., x, y, z]), axis, through))
 
         if self.picture:
-            return [
-                picture_panel(self._coloured(thinned(image[..., 0], 2 * side)), extent[1] / extent[0], across(2), side)
-            ]
+            pixels = in_own_colours(thinned(image[..., 0], 2 * side), self.channels)
+            return [picture_panel(pixels, extent[1] / extent[0], across(2), side)]
         return plane_panels(image[0], extent, through, across, side)
 
     def _in_ras_order(self, array: np.ndarray) -> np.ndarray:
         return np.moveaxis(array, (-3, -2, -1), [axis - 3 for axis in self.axes])
-
-    def _coloured(self, pixels: np.ndarray) -> np.ndarray:
-        if {channel.normalization for channel in self.channels} != {"colour"}:
-            return pixels
-        shares = [plane * one.deviation + one.mean for plane, one in zip(pixels, self.channels, strict=True)]
-        return np.rint(255 * np.clip(shares, 0, 1)).astype(np.uint8)
 
 
 class CaseErrors:

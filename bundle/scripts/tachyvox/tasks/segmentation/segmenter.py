@@ -64,7 +64,7 @@ class Segmenter:
         rows = (
             rows_on_grid(slabs, image.shape[1], images[0].shape[1:]) for slabs, image in zip(each, images, strict=True)
         )
-        return (torch.stack(row).mean(0) for row in zip(*rows, strict=True))
+        return (torch.stack([part.to(row[0].device) for part in row]).mean(0) for row in zip(*rows, strict=True))
 
 
 def cleanup_of(settings: Settings) -> Cleanup:

@@ -25,9 +25,9 @@ from tachyvox.records import convert
 from tachyvox.report.pictures import Panel
 from tachyvox.scans.channels import choose_channels, require_channels
 from tachyvox.settings import Settings
-from tachyvox.tasks.interface import times
+from tachyvox.tasks.interface import Interface, times
 from tachyvox.tasks.protocol import Assignment, Task
-from tachyvox.tasks.segmentation import overview, planner
+from tachyvox.tasks.segmentation import interface, overview, planner
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
 from tachyvox.tasks.segmentation.evaluation import ModelScoring
 from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor
@@ -128,12 +128,15 @@ class Segmentation(Task):
         image, label = augment(batch["image"], batch["label"], batch["augmentation"], self.recipe.patch)
         return image, label.float()
 
+    def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+        return overview.sample_view(self.recipe, image, target)
+
     def loss(self) -> nn.Module:
         labels = self.recipe.labels
         return SegmentationLoss(self.recipe.loss, labels.activation, labels.ignore is not None)
 
     def validation(self, items: Sequence[Item]) -> Procedure:
-        return Validation(self.recipe, items)
+        return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
 
     def query(self, query: Query) -> Query:
         return replace(super().query(query), channels=len(self.recipe.channels))
@@ -160,6 +163,9 @@ class Segmentation(Task):
     @classmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
         return FileScoring(assignment, cls(plan).recipe.labels if plan else None)
+
+    def interface(self) -> Interface:
+        return interface.describe(self.recipe, self.plan.defaults)
 
     def _segmenter(self, settings: Settings) -> Segmenter:
         return Segmenter([member.recipe for member in self.members], settings)

@@ -19,8 +19,8 @@ from tachyvox.tasks.segmentation.recipe import Recipe
 class Validation(Procedure):
     title = "Validation"
 
-    def __init__(self, recipe: Recipe, items: Sequence[Item]) -> None:
-        self.recipe, self.items = recipe, items
+    def __init__(self, recipe: Recipe, threshold: float | None, items: Sequence[Item]) -> None:
+        self.recipe, self._threshold, self.items = recipe, threshold, items
 
     def load(self, item: Item) -> Entry:
         return Preparation.of(self.recipe)(item)
@@ -29,7 +29,8 @@ class Validation(Procedure):
         image = entry.arrays["image"]
         shape = image.shape[1:]
         slabs = probabilities(image, self.recipe, model, [View()])
-        prediction = Prediction.empty(self.recipe.labels, shape).fill(slabs, shape[0], [slice(0, n) for n in shape])
+        box = [slice(0, size) for size in shape]
+        prediction = Prediction.empty(self.recipe.labels, shape).fill(slabs, shape[0], box, self._threshold)
         return prediction.masks, entry
 
     def finish(self, item: Item, prediction: tuple[Masks, Entry], is_padding: bool) -> list[float]:

@@ -1,12 +1,12 @@
 """Takes the plan and the weights out of a bundle's zip, and nothing else."""
 
-import hashlib
 import re
 import shutil
 import stat
 import zipfile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from tachyvox.draws import file_digest
 from tachyvox.errors import UserError
 from tachyvox.formats.refusal import check_present, reading
 
@@ -18,16 +18,10 @@ MAX_EXPANSION = 20  # trained weights shrink by about a tenth
 SMALL_BYTES = 16 * 2**20  # which may have shrunk by any factor
 
 
-def sha256(path: Path) -> str:
-    hashed = hashlib.sha256()
-    with reading(path), path.open("rb") as file:
-        while chunk := file.read(2**20):
-            hashed.update(chunk)
-    return hashed.hexdigest()
-
-
 def require_checksum(path: Path, checksum: str) -> None:
-    if (found := sha256(path)) != checksum:
+    with reading(path):
+        found = file_digest(path)
+    if found != checksum:
         raise UserError(f"checksum: {path} has the SHA-256 {found}, not {checksum}. It is damaged, or another file.")
 
 

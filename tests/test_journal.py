@@ -1,0 +1,12 @@
+from tachyvox.engine.journal import Journal
+
+
+def test_a_damaged_line_costs_only_itself(tmp_path):
+    journal = Journal(tmp_path / "journal")
+    assert journal.entries() == []
+    journal.add(case="ä")
+    with journal.path.open("ab") as file:
+        file.write(b'{"case": "\xff')
+    journal.begin()
+    journal.add(case="b")
+    assert journal.entries() == [{"case": "ä"}, {"case": "b"}]
