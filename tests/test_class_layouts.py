@@ -7,6 +7,7 @@ import pytest
 from tachyvox.case import Query
 from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.settings import parse_settings
 from test_formats_dicom import save_series
 
 TRAINING = Query(labelled=True)
@@ -54,7 +55,7 @@ def test_a_folder_per_class(tmp_path):
         ('file,labels / a,"x, y" / b,y / c,x', "x+y y x"),
         ("file,labels / a,\"['x', 'y']\" / b,[] / c,['x']", "x+y none x"),
         ('file,dx / a,"x, early" / b,x / c,x', ["x, early", "x", "x"]),
-        ("image,X,Y,UNK,score_weight / a,1.0,0.0,0.0,1 / b,0.0,1.0,0.0,1 / c,1,0,0,0", "x y x"),
+        ("image,X,Y,UNK,score_weight / a,1.0,0.0,0.0,1 / b,0.0,1.0,0.0,1 / c,1,0,0,0", "X Y X"),
         ("image,p,q / a,1.0e+00,0e0 / b,FALSE,TRUE / c,0,1", "p q q"),
         ("image,p,q / a,1,0 / b,0,1 / c,0,0", "p q other"),
         ("image,p,q / a,1,1 / b,0,1 / c,0,0", "p+q q none"),
@@ -177,6 +178,8 @@ def test_bad_tables_are_refused(tmp_path, table, columns, message):
 def test_a_multi_label_model_reads_zeros_as_no_class(tmp_path):
     make(tmp_path, "a b", labels_csv="file,p,q / a,1,0 / b,0,0")
     assert column(tmp_path, query=Query(True, multi_label=True)) == {"a": "p", "b": "none"}
+    make(tmp_path, "", labels_csv="file,labels / a,p / b,none")
+    assert [case.classes for case in find_cases([tmp_path], Query(True, multi_label=True)).cases] == [("p",), ()]
 
 
 def masks(root):
@@ -223,3 +226,13 @@ def test_a_classifier_takes_the_images_of_any_layout(tmp_path, images):
 def test_several_roots_pool_their_classes(tmp_path):
     found = find_cases([make(tmp_path / "1", "x/a x/b y/a"), make(tmp_path / "2", "x/a x/b z/a")], TRAINING)
     assert found.declared.classes == ("x", "y", "z")
+
+
+def test_a_description_is_read_in_any_letter_case(tmp_path):
+    make(tmp_path, "imagesTr/a.nii labelsTr/a.nii", dataset_JSON='{"labels": {"background": 0, "liver": 1}}')
+    assert find_cases([tmp_path], TRAINING).declared.labels == {"liver": (1,)}
+
+
+def test_brackets_enclose_numbers_but_belong_to_a_name():
+    settings = parse_settings({"patch_size": "(8, 8, 8)", "class_column": "(a)"}, "training")
+    assert (settings.patch_size, settings.class_column) == ((8, 8, 8), ("(a)",))

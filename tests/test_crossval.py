@@ -11,6 +11,7 @@ from phantoms import write_dataset
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.phantom import write_classes
 from tachyvox.settings import parse_settings
+from tachyvox.studies.crossval import CrossValidation
 from tachyvox.studies.folds import find_folds
 
 CASES = [f"case_{number}" for number in range(6)]
@@ -113,3 +114,14 @@ def test_a_datasets_own_sets_are_joined_and_its_test_set_is_spared(tmp_path):
     assert sorted(row["case"][-3:] for row in rows(folder / "metrics.csv")) == [f"{seed:03}" for seed in range(9)]
     split = read(folder / "fold_1" / "split.json")
     assert len(split["test"]) == 3 and len(split["train"]) + len(split["validation"]) == 9
+
+
+def test_the_pooled_scores_warn_of_cases_that_the_starting_model_has_seen(data, short_run, tmp_path):
+    folder = crossval(data, tmp_path / "cv", model=short_run, steps_per_epoch=1)
+    assert read(folder / "summary.json")["in_training"] == read(short_run / "split.json")["train"]
+    assert "flatter the model" in (folder / "report.html").read_text()
+
+
+def test_passwords_are_not_recorded(data, tmp_path):
+    given = {"dataset_dir": data, "output_dir": tmp_path / "cv", "model": "http://me:hush@127.0.0.1/a.zip?token=hush"}
+    assert CrossValidation(given)._shaping_settings()["model"] == ["http://127.0.0.1/a.zip"]

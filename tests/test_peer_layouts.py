@@ -58,7 +58,7 @@ def test_isic_2018_and_2019(tmp_path):
     make(tmp_path, "", ISIC_2019_Training_Metadata_csv="image,lesion_id / ISIC_1_downsampled,L1 / ISIC_2,L1")
     assert masks(tmp_path) == {"ISIC_0": "ISIC_0_segmentation.png"}
     found = find_cases([tmp_path], CLASSIFYING)
-    assert [name.lower() for name in found.declared.classes] == ["mel", "nv"]
+    assert found.declared.classes == ("MEL", "NV")
     assert [(case.name, case.subject) for case in found.cases] == [("ISIC_1_downsampled", "L1"), ("ISIC_2", "L1")]
     assert list(column(tmp_path, query=PREDICTING)) == ["ISIC_0", "ISIC_1_downsampled", "ISIC_2"]
 

@@ -162,3 +162,19 @@ def test_passwords_are_not_recorded():
     given = {"handler": {"uri": "postgresql://ann:p@ss@localhost/db?sig=abc", "api_key": "k"}, "model": ["/a/b@c?"]}
     hidden = {"handler": {"uri": "postgresql://localhost/db", "api_key": "***"}, "model": ["/a/b@c?"]}
     assert without_secrets(given) == without_secrets(hidden) == hidden
+    assert without_secrets(["hf://lab/net@v1", "hf://me:hush@lab/net"]) == ["hf://lab/net@v1", "hf://lab/net"]
+
+
+def test_a_leak_is_found_in_the_run_that_was_fine_tuned_from(data, short_run, tmp_path):
+    other = write_dataset(tmp_path / "other", cases=2, first=20)
+    tuned = train(other, tmp_path / "tuned", model=short_run, epochs=1, steps_per_epoch=1, num_workers=0)
+    summary = evaluate(data, tmp_path / "scores", model=tuned)
+    assert summary["in_training"] == split_of(short_run)["train"]
+    assert "(before fine-tuning)" in summary["warnings"][0]
+
+
+def test_an_evaluation_into_a_runs_folder_spares_its_report(short_run, data, tmp_path):
+    run = shutil.copytree(short_run, tmp_path / "run")
+    evaluate(data, run, model=run)
+    assert (run / "report.html").read_bytes() == (short_run / "report.html").read_bytes()
+    assert "Evaluation of" in (run / "scores.html").read_text()

@@ -186,3 +186,10 @@ def test_a_network_of_ones_own_needs_trust_once_it_is_shared(trained, segmented,
     for shared in (archive, tmp_path / "own"):
         assert "--trust true" in refused(shared)
     assert segmented(archive, trust=True) == segmented(run)
+
+
+def test_a_shared_plan_cannot_ask_for_a_huge_patch(archive, tmp_path):
+    plan = yaml.safe_load(zipfile.ZipFile(archive).read("shared/models/plan.yaml"))
+    plan["recipe"]["patch"] = [4096] * 3
+    huge = rezipped(archive, tmp_path / "a.zip", {"shared/models/plan.yaml": yaml.safe_dump(plan)})
+    assert "voxels. If you trust" in refused(huge)

@@ -133,6 +133,8 @@ def _items(value: Any, kind: Any) -> list[Any]:
         return [value]
     if value.startswith("["):
         return list(_parsed(value))
+    if get_origin(kind) is Annotated and value.startswith("(") and value.endswith(")"):
+        value = value[1:-1]  # only around numbers, since a name may have brackets of its own
     return [item.strip() for item in value.split(",") if item.strip()]
 
 

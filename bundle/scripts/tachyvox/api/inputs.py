@@ -55,7 +55,9 @@ def _takes_pictures(plan: Plan) -> bool:
 
 def _usual_spacing(plan: Plan) -> list[float]:
     """That of the training scans, where the plan has it."""
-    typical, axis = list(plan.recipe.get("typical_spacing_mm") or (1.0, 1.0, 1.0)), plan.recipe.get("slice_axis")
+    ranges = (plan.traits.get(f"spacing ({name})", (1.0,)) for name in ("left–right", "back–front", "foot–head"))
+    typical = list(plan.recipe.get("typical_spacing_mm") or (sum(ends) / len(ends) for ends in ranges))
+    axis = plan.recipe.get("slice_axis")
     if axis is not None:
         across, *typical = [1.0, *typical][-3:]
         typical.insert(axis, across)

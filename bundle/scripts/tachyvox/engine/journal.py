@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.logs import append_line
+from tachyvox.plan import require_format
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,13 @@ class Journal:
         append_line(self.path, "")
 
     def add(self, **content: Any) -> None:
-        append_line(self.path, json.dumps(content))
+        append_line(self.path, json.dumps({"format_version": FORMAT_VERSION, **content}))
 
     def entries(self) -> list[dict[str, Any]]:
         entries = []
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
             with suppress(ValueError):  # empty, or cut short by a full disk
                 entries.append(json.loads(line.decode()))
+        for entry in entries:
+            require_format({"format_version": 1, **entry}, FORMAT_VERSION, str(self.path))  # the first had no number
         return entries

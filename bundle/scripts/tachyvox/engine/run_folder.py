@@ -16,6 +16,7 @@ from tachyvox.formats.documents import read_json, read_yaml, write_yaml
 from tachyvox.plan import Plan, require_format
 from tachyvox.records import convert, to_plain
 
+CROSSVAL_RECORD = "crossval.json"  # marks a folder whose runs are the folds of one cross-validation
 RUN_FORMAT_VERSION = 1
 CHECKPOINT_FORMAT_VERSION = 1
 
@@ -43,6 +44,7 @@ class RunRecord:
     data_fingerprint: str = ""  # of all the cases, whatever their names
     sittings: list[dict[str, Any]] = field(default_factory=list)  # the command, versions and hardware of each
     images: dict[str, TrainingImage] = field(default_factory=dict)  # of the cases that were trained on
+    inherited: dict[str, TrainingImage] = field(default_factory=dict)  # likewise, by the run it was fine-tuned from
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,11 @@ csv.field_size_limit(LIMIT_MB * 2**20)  # a cell may hold a run-length encoded m
 
 def read_rows(path: Path) -> list[dict[str, str]]:
     """A dict per row that is not blank, by lower-case column name. Cells are stripped, and stay text."""
+    return read_table(path)[0]
+
+
+def read_table(path: Path) -> tuple[list[dict[str, str]], dict[str, str]]:
+    """The rows as `read_rows` gives them, and how the file spells each column's name."""
     text = read_text(path, LIMIT_MB).lstrip("\n")
     first_line, _, rest = text.partition("\n")
     if re.fullmatch("sep=.", first_line):  # Excel's way to name the delimiter
@@ -42,7 +47,8 @@ def read_rows(path: Path) -> list[dict[str, str]]:
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise ValueError(f"the column '{repeated[0]}' appears twice")
         columns = {name: index for index, name in enumerate(names) if name}
-        return [_row(columns, len(names), cells, number) for number, cells in lines[1:]]
+        spellings = {name: lines[0][1][index] for name, index in columns.items()}
+        return [_row(columns, len(names), cells, number) for number, cells in lines[1:]], spellings
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:

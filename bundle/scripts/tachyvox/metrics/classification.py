@@ -16,7 +16,8 @@ SEPARATOR = "|"  # between the classes of one case
 LEAST_PROBABILITY = float(np.finfo(float).eps)
 WEIGHTS_AT_ONCE = 2**18
 ABSENCE = re.compile(
-    r"(0|no|not|non|none|false|neg|negative|absent|without|normal|healthy|controls?|benign|others?)(?![a-z0-9])",
+    r"(0|no|not|non\w*|false|neg|negative|absent|without|normal|healthy|controls?|benign|others?|na?evus|na?evi|nv)"
+    r"(?![a-z0-9])",
     re.IGNORECASE,
 )
 

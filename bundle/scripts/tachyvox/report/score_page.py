@@ -15,7 +15,7 @@ INTERVALS = "With 95% bootstrap intervals over subjects."
 
 
 def write_score_page(
-    folder: Path,
+    path: Path,
     title: str,
     subtitle: str,
     summary: Mapping[str, Any],
@@ -24,16 +24,16 @@ def write_score_page(
     sections: Sequence[Section] = (),
     ending: Sequence[Section] = (),
 ) -> None:
-    """Writes report.html. `summary` is summary.json's, whose "warnings" head the page; `cases` are `worst_first`.
+    """`summary` is summary.json's, whose "warnings" head the page; `cases` are `worst_first`.
 
     `sections` follow the worst cases, and `ending` comes last. Scores of several evaluations are pooled so:
 
         rows = [row for path in files for row in read_scores(path, metrics)]
         summary = write_results(folder, summarise(rows, metrics, columns), rows)
-        write_score_page(folder, title, subtitle, summary, worst_first(rows, metrics))
+        write_score_page(folder / "report.html", title, subtitle, summary, worst_first(rows, metrics))
     """
     parts = [headline_section(summary), worst_section(examples), *sections, *detail_sections(summary, cases), *ending]
-    write_page(folder / "report.html", title, subtitle, parts, summary.get("warnings", ()))
+    write_page(path, title, subtitle, parts, summary.get("warnings", ()))
 
 
 def headline_section(summary: Mapping[str, Any], title: str = "Scores", **further: Any) -> Section:

@@ -7,6 +7,7 @@ from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any
 
+from tachyvox.engine.run_folder import CROSSVAL_RECORD
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
@@ -44,7 +45,7 @@ def scores_of(model: TrainedModel) -> tuple[dict[str, float], str]:
 def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:
     """If the members are all the folds of a cross-validation, and none has been trained since it was scored."""
     path, runs = model.folder.path.with_name("summary.json"), [member.folder.path for member in model.members]
-    if not (path.with_name("crossval.json").is_file() and path.is_file()):
+    if not (path.with_name(CROSSVAL_RECORD).is_file() and path.is_file()):
         return None
     summary, trained = read_json(path), max(member.source.weights.stat().st_mtime for member in model.members)
     if {path.with_name(name) for name in summary.get("folds", ())} != set(runs) or trained > path.stat().st_mtime:

@@ -84,9 +84,12 @@ class CrossValidation:
         return len(splits)
 
     def _shaping_settings(self) -> dict[str, Any]:
+        from tachyvox.workflows.provenance import without_secrets
+
         given, fixed = self._first.settings.given(), self._first.settings.given(free=False)
         shaping = {**fixed, **{name: given[name] for name in PLANNED if name in given}, **self._first.overrides}
-        return as_recorded({name: value for name, value in shaping.items() if name not in ("fold", "device")})
+        recorded = as_recorded({name: value for name, value in shaping.items() if name not in ("fold", "device")})
+        return dict(without_secrets(recorded))
 
     def _train(self, fold: int) -> None:
         raise_if_stop_requested()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.atomic import write_json
+from tachyvox.engine.run_folder import CROSSVAL_RECORD
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import require_format
@@ -28,7 +29,7 @@ class CrossvalRecord:
 class CrossvalFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record = path / "crossval.json"
+        self.record = path / CROSSVAL_RECORD
         self.splits = path / "splits.json"
 
     def run(self, fold: int) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tachyvox.engine.procedure import Review
+from tachyvox.errors import listing
 from tachyvox.formats.documents import read_json
 from tachyvox.report.blocks import table
 from tachyvox.report.charts import interval_chart
@@ -37,13 +38,17 @@ def pool(folder: CrossvalFolder, count: int) -> None:
         summary = summarise(rows, metrics, columns)
         review = Review(summary, worst_first(rows, metrics))
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
+    if leaked := sorted(case for one in summaries.values() for case in one.get("in_training", ())):
+        warning = listing(f"{len(leaked)} case(s) were in the training data, so the scores flatter the model:", leaked)
+        logger.warning(warning)
+        summary.update(warnings=[warning], in_training=leaked)
     logger.info("Out-of-fold scores:")
     for name, one in summaries.items():
         logger.info("  %s: %s %s", name, metrics[0], shown(one["metrics"][metrics[0]]["mean"]))
     summary = write_results(folder.path, summary, rows)
     subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
     sections = [_fold_section(summary["folds"], metrics), *review.sections]
-    write_score_page(folder.path, "Cross-validation", subtitle, summary, review.cases, (), sections)
+    write_score_page(folder.path / "report.html", "Cross-validation", subtitle, summary, review.cases, (), sections)
 
 
 def _fold_section(folds: Mapping[str, Any], metrics: Sequence[str]) -> Section:

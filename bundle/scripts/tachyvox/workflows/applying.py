@@ -15,6 +15,7 @@ from tachyvox.draws import digest
 from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep
 from tachyvox.engine.notes import sparing_results
 from tachyvox.engine.procedure import Procedure, Review
+from tachyvox.engine.run_folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.planning.traits import oddities, trait_ranges
@@ -115,6 +116,8 @@ class EvaluationJob(ApplyingJob):
         for column in settings.group_by or ():
             require_column(collection.cases, column)
         require_writable(settings.output)
+        if (settings.output / CROSSVAL_RECORD).exists():
+            raise UserError(f"{settings.output} holds a cross-validation's scores. Choose another output_dir.")
         self._scored = collection
         self._seen = group.by_lead(lambda: seen_by([member.folder for member in trained.members] if trained else []))
         assignment = Assignment(collection, settings, group)
@@ -143,13 +146,13 @@ class EvaluationJob(ApplyingJob):
         if warnings:
             warnings = [*summary.get("warnings", ()), *warnings]
             summary = write_summary(folder, {**summary, "warnings": warnings, "in_training": list(leaked)})
-        path = folder / "report.html"
+        path = folder / ("scores.html" if RunFolder(folder).record.exists() else "report.html")  # a run has its own
         with sparing_results(str(path)):
             path.unlink(missing_ok=True)  # a page of earlier scores must not outlive them
             review = self.procedure.review(sweep.results, summary) or Review(summary)
             ending = [Section("Provenance", [facts(provenance_in_words(made))])]
             parts = review.cases, sweep.notes.examples, review.sections, ending
-            write_score_page(folder, folder.absolute().name, self._subtitle(), summary, *parts)
+            write_score_page(path, folder.absolute().name, self._subtitle(), summary, *parts)
             logger.info("The report is %s", path)
         return summary
 

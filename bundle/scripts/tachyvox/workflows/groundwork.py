@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from tachyvox.case import Query
 from tachyvox.data.caching import open_store
 from tachyvox.data.entries import Item
 from tachyvox.data.split import hold_out
@@ -35,8 +36,7 @@ class Groundwork:
         self.base = model_to_fine_tune(given)
         self.settings = settings = given.inheriting(self.given_plan.defaults) if self.given_plan else given
         self._models = [plan for plan in (self.given_plan, self.base and self.base.plan) if plan]
-        task = self._models[0].task if self._models else ""
-        self.collection = collect(given, settings, True, group, lambda query: replace(query, task=query.task or task))
+        self.collection = collect(given, settings, True, group, self._refined)
         for other in {plan.task for plan in self._models} - {self.collection.task}:
             raise UserError(f"The given plan or model is for {other}, but the data is for {self.collection.task}.")
         self.kind = task_named(self.collection.task)
@@ -100,6 +100,12 @@ class Groundwork:
             if now and record.cases.get(case.name, now) != now:
                 fingerprints[case.name] = surveyor.unreduced_fingerprint(case) or now
         return fingerprints
+
+    def _refined(self, query: Query) -> Query:
+        """A given plan says how its data is to be read; a model to fine-tune, only for which task."""
+        if self.given_plan and query.task in ("", self.given_plan.task):
+            return task_named(self.given_plan.task)(self.given_plan).query(query)
+        return replace(query, task=query.task or (self.base.plan.task if self.base else ""))
 
     def _findings_of(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: self.findings[name] for name in names}

@@ -1,7 +1,7 @@
 """Finds the test cases that a model has been trained on, by their content."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tachyvox.case import Case, Collection
 from tachyvox.data.prefetch import attempt, divide
@@ -33,17 +33,17 @@ def training_image(case: Case, found: Findings) -> TrainingImage:
     )
 
 
+def inherited_from(base: RunFolder) -> dict[str, TrainingImage]:
+    """Without the subjects: a model is mostly fine-tuned on another dataset, where sub-01 is someone else."""
+    return {f"{name} (before fine-tuning)": replace(image, subject="") for name, image in _trained_on(base).items()}
+
+
 def seen_by(runs: Sequence[RunFolder]) -> Seen:
-    """A bundle holds no record of its cases, and adds nothing. An older run knows images only with their labels."""
     fingerprints: dict[str, str] = {}
     subjects: dict[str, str] = {}
     hints = []
     for run in runs:
-        if not (run.record.is_file() and run.split.is_file()):
-            continue
-        record = run.read_record()
-        for name in record.cases.keys() & set(read_json(run.split)["train"]):
-            image = record.images.get(name, TrainingImage(record.cases[name]))
+        for name, image in _trained_on(run).items():
             fingerprints[image.fingerprint] = min(name, fingerprints.get(image.fingerprint, name))
             subjects[image.subject] = min(name, subjects.get(image.subject, name))
             hints.append(image.hints)
@@ -75,6 +75,15 @@ def leaks(seen: Seen, collection: Collection, traits: Mapping[str, Traits], grou
 def leak_warning(found: Mapping[str, str], cases: int) -> str:
     heading = f"{len(found)} of the {cases} test case(s) were in the training data, so the scores flatter the model:"
     return listing(heading, (f"{name} {how}" for name, how in found.items()))
+
+
+def _trained_on(run: RunFolder) -> dict[str, TrainingImage]:
+    """A bundle holds no record of its cases, and gives none. An older run knows images only with their labels."""
+    if not (run.record.is_file() and run.split.is_file()):
+        return {}
+    record = run.read_record()
+    names = sorted(record.cases.keys() & set(read_json(run.split)["train"]))
+    return {**record.inherited, **{name: record.images.get(name, TrainingImage(record.cases[name])) for name in names}}
 
 
 def _may_be_among(seen: Seen, traits: Traits) -> bool:

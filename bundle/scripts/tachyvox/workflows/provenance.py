@@ -20,7 +20,8 @@ from tachyvox.workflows.config import Request
 
 HIDDEN = "***"
 SECRET_NAME = re.compile(r"(^|[\W_])(password|passwd|secret|token|api_?key|credentials?)$", re.IGNORECASE)
-URL = re.compile(r"://([^\s?]*@)?(?P<place>[^\s?]*)\S*")
+REVISED_REPOSITORY = r"(?<=hf://)[\w.-]+/[\w.-]+@"  # this @ ends no login
+URL = re.compile(rf"://((?!{REVISED_REPOSITORY})[^\s?]*@)?(?P<place>[^\s?]*)\S*")
 
 
 def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:

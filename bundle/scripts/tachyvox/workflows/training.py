@@ -22,7 +22,7 @@ from tachyvox.workflows import continuation
 from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.config import Request, built_node
 from tachyvox.workflows.groundwork import Groundwork
-from tachyvox.workflows.leakage import training_image
+from tachyvox.workflows.leakage import inherited_from, training_image
 from tachyvox.workflows.provenance import provenance, without_secrets
 from tachyvox.workflows.run_report import RunReport
 
@@ -90,6 +90,7 @@ class TrainingJob:
         self.settings, self._base = work.settings, work.base
         self._base_fingerprint = self._base.fingerprint if self._base else None
         self._earlier = group.by_lead(self._find_earlier_run)
+        self._inherited = group.by_lead(lambda: inherited_from(self._base.folder) if self._base else {})
         work.survey()
         work.require_usable()
         work.choose_split()
@@ -166,6 +167,7 @@ class TrainingJob:
                 for case in self._work.collection.cases
                 if case.name in trained_on
             },
+            inherited={**(self._earlier.inherited if self._earlier else {}), **self._inherited},
         )
 
     def _write_start(self) -> None:

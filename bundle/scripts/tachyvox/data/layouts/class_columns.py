@@ -28,7 +28,7 @@ def read_classes(sheet: Sheet, query: Query) -> Classes | None:
     if not columns:
         return None
     origin = f"{', '.join(columns)} in {sheet.title}"
-    classes = _named(sheet, columns[0], origin) if len(columns) == 1 else _flagged(sheet, columns, origin, query)
+    classes = _named(sheet, columns[0], origin, query) if len(columns) == 1 else _flagged(sheet, columns, origin, query)
     is_one_hot = len(columns) > 1 and not classes.multi_label
     return replace(classes, is_doubtful=not (query.class_column or is_one_hot or CLASS_COLUMN.fullmatch(columns[0])))
 
@@ -76,11 +76,11 @@ def _most_flags_in_a_row(sheet: Sheet, columns: Sequence[str]) -> int:
     return max(counts.values(), default=0)
 
 
-def _named(sheet: Sheet, column: str, origin: str) -> Classes:
+def _named(sheet: Sheet, column: str, origin: str, query: Query) -> Classes:
     cells = sheet.column(column)
     separators = "[;|,]" if _commas_separate(set(cells.values())) else "[;|]"
     of = {name: class_names([_parts(cell, separators)]) for name, cell in cells.items()}
-    multi_label = any(len(classes) != 1 for classes in of.values())
+    multi_label = query.multi_label or any(len(classes) != 1 for classes in of.values())
     if multi_label:
         of = {name: tuple(c for c in classes if c.lower() != "none") for name, classes in of.items()}
     names = class_names(of.values())
@@ -119,4 +119,6 @@ def _flagged(sheet: Sheet, columns: Sequence[str], origin: str, query: Query) ->
     if not multi_label and not all(of.values()):
         rest = "other" if "other" not in names else "none"
         of, names = {name: classes or (rest,) for name, classes in of.items()}, (*names, rest)
-    return Classes(origin, of, names, multi_label, tuple(columns))
+    spelt = {name: sheet.spellings.get(name, name) if name in columns else name for name in names}
+    of = {name: tuple(spelt[one] for one in classes) for name, classes in of.items()}
+    return Classes(origin, of, tuple(spelt.values()), multi_label, tuple(columns))

@@ -32,7 +32,8 @@ class Description:
 
 def read_description(root: Path) -> Description:
     """What the folder's dataset.json says; nothing when there is none."""
-    path = root / FILE_NAME
+    namesakes = (path for path in root.glob("[Dd]*") if path.name.lower() == FILE_NAME)
+    path = max(namesakes, default=root / FILE_NAME)  # in any letter case; all lower case sorts last
     if not path.exists() and not path.is_symlink():
         return Description()
     content = read_json(path)

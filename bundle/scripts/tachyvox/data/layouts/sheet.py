@@ -12,7 +12,7 @@ from tachyvox.data.layouts.sets import SET_WORDS, set_in
 from tachyvox.data.split import is_number, plain_value
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_extension
-from tachyvox.formats.tables import read_rows
+from tachyvox.formats.tables import read_table
 
 EXTENSIONS = (".csv", ".tsv")
 RESULTS = re.compile(r"predictions|metrics|history|.*submission.*", re.IGNORECASE)  # they hold guesses, not the truth
@@ -20,7 +20,8 @@ BLANKS = frozenset({"", "n/a", "#n/a", "nan", "null", "?"})
 FILE_COLUMN = re.compile(r"image|img|file|path|scan")
 MASK_COLUMN = re.compile(rf"(^|[\W_])({MASK_WORD})s?($|[\W_]|path|file)")
 SUBJECT_COLUMNS = [
-    re.compile(rf"{word}[\W_]?(id|no|number)?") for word in ("patient", "subject", "participant", "lesion")
+    re.compile(rf"({words})[\W_]?(u?id|no|nr|num|number|code|name)?")
+    for words in ("patient|pat|pid|mrn", "subject|subj", "participant", "lesion")
 ]
 SET_COLUMNS = ("set", "split", "subset", "partition")
 
@@ -43,6 +44,7 @@ class Sheet:
         self.tables: list[Path] = []
         self.rows: dict[str, list[Row]] = defaultdict(list)  # case name -> its rows, without their blank cells
         self.columns: list[str] = []  # all but those of files
+        self.spellings: dict[str, str] = {}  # a column's name, which is in lower case here, as its table has it
         self.mask_column: str | None = None
         self.absent: list[str] = []  # a line for each row whose image was not found
         self.problems: list[UserError] = []  # of tables that cannot be used, and that may not be needed
@@ -92,7 +94,7 @@ class Sheet:
         return [column for column in found if column != "lesion" or not set(self.values(column)) <= {"0", "1"}]
 
     def _add(self, path: Path) -> None:
-        rows = read_rows(path)
+        rows, spellings = read_table(path)
         mask_column = next((c for c in _columns(rows) if MASK_COLUMN.search(c) and _holds_paths(rows, c)), None)
         file_column = self._file_column(rows, mask_column)
         if file_column is None:
@@ -112,6 +114,7 @@ class Sheet:
             else:
                 self.absent.append(f"{row[file_column] or 'a row with no file'}: listed in {path.name}, but absent")
         self.tables.append(path)
+        self.spellings = {**spellings, **self.spellings}
         self.mask_column = self.mask_column or mask_column
         self.columns += [c for c in _columns(rows) if c not in (file_column, mask_column, *self.columns)]
 

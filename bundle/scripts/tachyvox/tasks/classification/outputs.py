@@ -17,7 +17,6 @@ from tachyvox.engine.procedure import Model, Procedure, Results
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import write_rows
 from tachyvox.metrics.classification import PROBABILITY, joined
-from tachyvox.plan import require_format
 from tachyvox.report.pictures import Example, Panel
 from tachyvox.tasks.classification.classifier import Classifier
 from tachyvox.tasks.classification.review import answer
@@ -27,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 TABLE = "predictions.csv"
 JOURNAL = ".tachyvox-classes"
-FORMAT_VERSION = 1
 
 
 class TableInference(Procedure):
@@ -54,7 +52,9 @@ class TableInference(Procedure):
         (row, panels), name, decide = prediction, item.case.name, self._classifier.decide
         if not is_padding:
             source = {"case": name, "file": str(item.case.images[0].path), "stamp": item.findings}
-            self._note(**source, origin=self._origin, probabilities=row.tolist(), flagged=name in self.notes.flags)
+            self._journal.add(
+                **source, origin=self._origin, probabilities=row.tolist(), flagged=name in self.notes.flags
+            )
         certainty = np.maximum(row, 1 - row).min() if decide.multi_label else row.max()
         self.notes.offer(
             name, float(certainty), lambda: Example(name, answer(decide.classes, decide(row[None])[0], row), panels)
@@ -70,17 +70,17 @@ class TableInference(Procedure):
             {"case": name, "predicted": chosen, **dict(zip(columns, row, strict=True))}
             for (name, row), chosen in zip(rows.items(), predicted, strict=True)
         ]
-        self._require_own_table(self._read_journal())
+        self._require_own_table(self._journal.entries())
         with atomic_path(self._table) as partial:
             write_rows(partial, table)
-            self._note(table=file_digest(partial), origin=self._origin)
+            self._journal.add(table=file_digest(partial), origin=self._origin)
         kept = len(rows) - len(results)
         already = f"; {kept} were there already" if kept else ""
         logger.info("Predicted %d case(s)%s. The classes are in %s", len(results), already, self._table)
         return {"predicted": len(results), "kept": kept}
 
     def _remaining(self, cases: Sequence[Case]) -> list[Item]:
-        notes = self._read_journal()
+        notes = self._journal.entries()
         self._require_own_table(notes)
         latest = {note["case"]: note for note in notes if "case" in note}
         own = {name: note for name, note in latest.items() if note["origin"] == self._origin}
@@ -101,12 +101,3 @@ class TableInference(Procedure):
                 f"{self._table} is in the way: it is not ours, or was edited since. Move it, or choose another "
                 "output_dir."
             )
-
-    def _note(self, **content: Any) -> None:
-        self._journal.add(format_version=FORMAT_VERSION, **content)
-
-    def _read_journal(self) -> list[dict[str, Any]]:
-        notes = self._journal.entries()
-        for note in notes:
-            require_format(note, FORMAT_VERSION, str(self._journal.path))
-        return notes

@@ -100,7 +100,9 @@ def _choose_classes(brief: Brief, base: Recipe | None) -> tuple[str, ...]:
     seen = {name for scan in brief.train.values() for name in scan.classes}
     if unseen := [name for name in classes if name not in seen]:
         logger.warning("No training case has these classes, so they cannot be learnt: %s.", ", ".join(unseen))
-    return base.classes if base and set(base.classes) == set(classes) else classes
+    if base and sorted(map(str.lower, base.classes)) == sorted(map(str.lower, classes)):
+        return base.classes
+    return classes
 
 
 def _choose_frame(brief: Brief, base: Recipe | None, budget: Budget, dimensions: int) -> tuple[int, ...]:

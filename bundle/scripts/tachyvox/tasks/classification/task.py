@@ -85,8 +85,8 @@ class Classification(Task):
         return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
 
     def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
-        counts = Counter(name for case in cases for name in case.classes)
-        return [{"class": name, "cases": counts[name]} for name in self.recipe.classes]
+        counts = Counter(name.lower() for case in cases for name in case.classes)
+        return [{"class": name, "cases": counts[name.lower()]} for name in self.recipe.classes]
 
     def panels(self, item: Item, entry: Entry) -> list[Panel]:
         return panels_of_prepared(entry.arrays["image"], self.recipe)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tachyvox.engine.run_folder import RunFolder
+from tachyvox.engine.run_folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.records import home_expanded
@@ -77,7 +77,7 @@ def _path(location: str) -> Path:
 
 
 def _runs_in(path: Path) -> list[str]:
-    index = path / "crossval.json"
+    index = path / CROSSVAL_RECORD
     if not index.is_file():
         return [str(path)]
     content = read_json(index)

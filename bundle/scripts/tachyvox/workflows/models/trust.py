@@ -1,5 +1,6 @@
 """What a model's plan may ask for. Only the user's own run, or `trust`, lets it name any installed class."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
@@ -9,6 +10,7 @@ from tachyvox.errors import UserError, listing
 from tachyvox.networks.build import TARGET
 from tachyvox.networks.vetting import outline, require_vetted
 from tachyvox.plan import Plan
+from tachyvox.records import Count, convert
 from tachyvox.tasks import task_named
 from tachyvox.workflows.continuation import plan_fingerprint
 from tachyvox.workflows.models.archives import SMALL_BYTES
@@ -16,6 +18,7 @@ from tachyvox.workflows.models.contents import Weights
 from tachyvox.workflows.models.sources import Source
 
 MAX_REPEATS = 8  # a network may list one tensor under several names
+MAX_PATCH_VOXELS = 384**3  # eight times the largest that we plan
 
 
 def is_own(source: Source, plan: Plan) -> bool:
@@ -30,6 +33,12 @@ def is_own(source: Source, plan: Plan) -> bool:
 
 def require_harmless(source: Source, plan: Plan, weights: Weights) -> None:
     """So that the network that is built later runs no strange code, and is no larger than the weights file."""
+    sizes = convert(plan.recipe.get("patch") or plan.recipe.get("frame") or (), tuple[Count, ...], "The plan's patch")
+    if math.prod(sizes) > MAX_PATCH_VOXELS:  # every image would be padded to it
+        raise UserError(
+            f"model: the plan of {source.name} asks for inputs of more than {MAX_PATCH_VOXELS:,} voxels. "
+            "If you trust whoever wrote it, and have the memory, add --trust true."
+        )
     architectures = task_named(plan.task).architectures
     try:
         require_vetted(plan.network, architectures)
