@@ -19,6 +19,7 @@ from tachyvox.signals import stop_requested
 
 logger = logging.getLogger(__name__)
 
+KEPT_MAPPED = 96  # entries; each holds a file descriptor, of which some systems allow 256
 VERIFIED_BYTES = GB  # checksums of this much take under a second; larger caches rely on each entry's seal
 
 
@@ -31,6 +32,7 @@ class PersistentDataset(monai.data.PersistentDataset):
         super().__init__(data, transform, cache.store.folder)
         self.store, self.preparation = cache.store, transform
         self._keys = {item.identity: entry_key(item, transform) for item in data}
+        self._mapped: dict[int, tuple[object, Entry]] = {}
         verify = sum(item.nbytes for item in data) <= VERIFIED_BYTES
         work_through(lambda item: self._build(item, verify), self._own_share(group), group, "Preparation")
 
@@ -57,7 +59,17 @@ class PersistentDataset(monai.data.PersistentDataset):
         return entry
 
     def _transform(self, index: int) -> Entry:
-        return self._cachecheck(self.data[index])
+        """Mapping an entry anew costs a fault for each page that a patch touches, which is more than copying it."""
+        state = self.store.state("prepared", self._keys[self.data[index].identity])
+        kept_state, entry = self._mapped.get(index, (None, None))
+        if entry is None or state != kept_state:
+            entry = self._cachecheck(self.data[index])
+            if index in self._mapped or len(self._mapped) < KEPT_MAPPED:
+                self._mapped[index] = state, entry
+        return entry
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_mapped": {}}
 
 
 class MemoryDataset(monai.data.CacheDataset):

@@ -27,7 +27,6 @@ from tachyvox.signals import STOP_SIGNALS
 Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
 MOST_WORKERS = 12
 BURST_SAMPLES = 16
-SMALL_DATASET_BYTES = 2**27
 SHARED_MEMORY = Path("/dev/shm")  # where workers put their batches; a container's default is 64 MB
 SHARED_BYTES_PER_WORKER = 2**28
 
@@ -63,7 +62,7 @@ def collate(samples: list[Any]) -> Any:
     """Arrays may be read-only views of the cache, which are copied once: into the batch."""
     if isinstance(samples[0], dict):
         return {name: collate([sample[name] for sample in samples]) for name in samples[0]}
-    return torch.from_numpy(np.array(samples)) if isinstance(samples[0], np.ndarray) else default_collate(samples)
+    return torch.from_numpy(np.stack(samples)) if isinstance(samples[0], np.ndarray) else default_collate(samples)
 
 
 class StepLoader:
@@ -165,8 +164,8 @@ def _divide_labour(dataset: monai.data.Dataset, group: Group, num_workers: int |
     # A GPU's step needs one core. A CPU's needs them more than a cached patch does.
     spare = max(1, group.cores - 1) if group.device.type == "cuda" else group.cores // (16 if is_cached(dataset) else 4)
     workers = min(spare, MOST_WORKERS)
-    if workers == 0:  # a thread takes a little from the step, so it pays only where there is a disk to wait for
-        return 0, int(not in_ram and sum(item.nbytes for item in dataset.data) > SMALL_DATASET_BYTES)
+    if workers == 0:
+        return 0, 1
     needed = workers * group.local_size * SHARED_BYTES_PER_WORKER
     cramped = SHARED_MEMORY.is_dir() and free_disk_bytes(SHARED_MEMORY) < needed
     return (0, workers) if in_ram or cramped else (workers, 0)

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -40,6 +41,13 @@ class Store:
             return self._path(kind, key).stat().st_size
         except FileNotFoundError:
             return 0
+
+    def state(self, kind: Kind, key: str) -> object:
+        """Changes whenever the file does."""
+        with suppress(FileNotFoundError):
+            status = self._path(kind, key).stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns
+        return object()
 
     def discard(self, kind: Kind, key: str) -> None:
         self._path(kind, key).unlink(missing_ok=True)

@@ -13,9 +13,9 @@ from tachyvox.settings import Settings
 
 DeviceKind = Literal["cpu", "small gpu", "gpu", "large gpu"]
 
-VALIDATION_SHARE = 0.1
+VALIDATION_SHARE = 0.05
 LEAST_VALIDATION_SAMPLES = 500  # under a minute on a CPU; always affordable
-LEAST_EPOCHS = 4
+LEAST_EPOCHS = 2
 EPOCH_STEPS = (50, 2500)
 
 

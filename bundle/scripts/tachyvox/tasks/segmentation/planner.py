@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from tachyvox.planning.brief import Brief, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.channels import are_colour_pictures, choose_channels
 from tachyvox.scans.normalization import Channel
-from tachyvox.settings import SEGMENTATION, Settings
-from tachyvox.tasks.segmentation.architectures import Size, design, design_pretrained, nearest_fitting_patch
+from tachyvox.settings import SEGMENTATION, Framing, Settings
+from tachyvox.tasks.segmentation.architectures import design, design_pretrained, nearest_fitting_patch
+from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
 from tachyvox.tasks.segmentation.findings import ScanFindings
 from tachyvox.tasks.segmentation.framing import choose_framing, frame
 from tachyvox.tasks.segmentation.label_choice import choose_labels
@@ -24,44 +25,8 @@ from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
 from tachyvox.tasks.segmentation.preparation import Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
-
-@dataclass(frozen=True)
-class Budget:
-    patch_voxels: float
-    patches_per_scan: float  # a larger scan is made coarser, so that a patch sees enough around it
-    batches: tuple[int, int]  # the least, which fills the device, and the most for small patches
-    size: Size
-    stages: int
-    steps: tuple[int, int]
-    learning_rate: float
-    halve_first: bool = False
-
-
-GPU_3D = Budget(128 * 160 * 160, math.inf, (2, 16), Size(32, 320, 1), 6, (2000, 50_000), 1e-3)
-GPU_2D = Budget(512 * 512, math.inf, (12, 64), Size(32, 512, 1), 7, (2000, 50_000), 1e-3)
-BUDGETS = {
-    ("cpu", 3): Budget(48**3, 24, (2, 2), Size(24, 128, 1), 4, (500, 6000), 6e-3, halve_first=True),
-    ("cpu", 2): Budget(128 * 128, 100, (4, 8), Size(24, 128, 1), 4, (500, 6000), 6e-3, halve_first=True),
-    ("small gpu", 3): replace(GPU_3D, patch_voxels=96 * 112 * 112),
-    ("small gpu", 2): replace(GPU_2D, patch_voxels=384 * 384, batches=(8, 32)),
-    ("gpu", 3): GPU_3D,
-    ("gpu", 2): GPU_2D,
-    ("large gpu", 3): replace(GPU_3D, patch_voxels=192**3, size=Size(32, 320, 2)),
-    ("large gpu", 2): replace(GPU_2D, batches=(24, 64), size=Size(32, 512, 2)),
-}
-WHOLE_PICTURE_BUDGETS = {
-    "cpu": Budget(96 * 128, math.inf, (8, 8), Size(16, 128, 1), 5, (1000, 6000), 4e-3, halve_first=True),
-    **dict.fromkeys(
-        ("small gpu", "gpu", "large gpu"),
-        Budget(256 * 256, math.inf, (16, 32), Size(32, 320, 1), 6, (2000, 50_000), 2e-3, halve_first=True),
-    ),
-}
-PRETRAINED_RATE = 1e-3
-# A CPU's short run cannot learn as much variety as a GPU's long one, and loses by being shown it.
-MILD = replace(Augmentation().scaled(0.5), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.15), mirror_probability=0.5)
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
-ROOMY_CLASSES = 24
 WEIGHT_DECAY = 0.05
 VALIDATION_OVERLAP = 0.25
 AXIS_NAMES = ("sagittal", "coronal", "axial")
@@ -73,41 +38,18 @@ def make_plan(brief: Brief) -> Plan:
     labels = choose_labels(brief.declared, {**brief.train, **brief.validation}, bool(settings.soft_labels))
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
-    budget = BUDGETS[brief.device, len(axes)]
-    framing = choose_framing(
-        brief, base, budget.patch_voxels if brief.device == "cpu" else WHOLE_PICTURE_BUDGETS[brief.device].patch_voxels
-    )
-    if framing == "whole":
-        budget = WHOLE_PICTURE_BUDGETS[brief.device]
-    if settings.pretrained:
-        budget = replace(budget, learning_rate=PRETRAINED_RATE)
-    if brief.device != "cpu":  # the loss holds several tensors of classes × voxels
-        budget = replace(budget, patch_voxels=budget.patch_voxels * min(1, ROOMY_CLASSES / labels.out_channels))
+    framing = choose_framing(brief, base, small_picture_pixels(brief))
+    budget = choose_budget(brief, framing, len(axes), labels.out_channels)
     channels = choose_channels(brief.declared, scans)
     channels = _channels_to_fine_tune(base, channels, labels) if base else channels
-    same_units = base is not None and scans[0].sized == (base.typical_spacing_mm is not None)
-
-    typical, spacing, shape = _choose_spacing(
-        scans, axes, budget, settings.spacing or (base.spacing_mm if base and same_units else None)
-    )
-    wanted = settings.patch_size or (
-        base.patch if base else geometry.fitted_patch(shape, spacing, budget.patch_voxels).tolist()
-    )
-    if framing == "whole":
-        wanted, spacing = settings.patch_size or (base.patch if base else frame(scans, budget.patch_voxels)), np.ones(2)
-    network, patch = _choose_network(
-        brief, _per_axis(wanted, axes, "patch_size"), spacing, budget, len(channels), labels
-    )
+    typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
+    network, patch = _choose_network(brief, wanted, spacing, budget, len(channels), labels)
     mirror_axes = tuple(axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes)
-    strength = 1.0 if settings.augmentation is None else settings.augmentation
     if framing == "whole":
-        augmentation = replace(
-            for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans)), mirror_axes=mirror_axes
-        )
+        usual = for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans))
     else:
-        augmentation = _choose_augmentation(
-            MILD if brief.device == "cpu" else Augmentation(), spacing, patch, mirror_axes
-        )
+        usual = budget.augmentation
+    augmentation = _choose_augmentation(usual, spacing, patch, mirror_axes)
     recipe = Recipe(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
@@ -118,7 +60,7 @@ def make_plan(brief: Brief) -> Plan:
         loss=settings.loss_name or ("adaptive_wing" if labels.soft else "dice_ce"),
         foreground_share=0.0 if framing == "whole" else 0.33,
         slice_filter=settings.slice_filter,
-        augmentation=augmentation.scaled(strength),
+        augmentation=augmentation.scaled(1.0 if settings.augmentation is None else settings.augmentation),
         framing=framing,
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
@@ -153,6 +95,21 @@ def _choose_slice_axis(settings: Settings, scans: Sequence[ScanFindings]) -> int
         return None
     spacing = np.median([scan.spacing_mm for scan in scans], axis=0)
     return int(spacing.argmax()) if spacing.max() > 1.5 * np.median(spacing) else 2
+
+
+def _choose_grid(
+    brief: Brief, base: Recipe | None, framing: Framing, axes: list[int], budget: Budget
+) -> tuple[np.ndarray, np.ndarray, list[float]]:
+    """The scans' typical spacing, the one to train at, and the patch before it is fitted to the network."""
+    settings, scans = brief.settings, list(brief.train.values())
+    same_units = base is not None and scans[0].sized == (base.typical_spacing_mm is not None)
+    asked = settings.spacing or (base.spacing_mm if base and same_units else None)
+    typical, spacing, shape = _choose_spacing(scans, axes, budget, asked)
+    if framing == "whole":
+        spacing, own = np.ones(2), frame(scans, budget.patch_voxels)
+    else:
+        own = geometry.fitted_patch(shape, spacing, budget.patch_voxels).tolist()
+    return typical, spacing, _per_axis(settings.patch_size or (base.patch if base else own), axes, "patch_size")
 
 
 def _choose_spacing(
@@ -227,7 +184,8 @@ def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
     )
     patches = sum(max(1, math.prod(shape) / patch_voxels) for shape in train)
     room = budget.batches[0] * budget.patch_voxels / patch_voxels
-    batch = int(clamp(min(room, MOST_DATA_IN_BATCH * patches), (min(budget.batches[0], 4), budget.batches[1])))
+    least = min(budget.batches[0], 8 if recipe.framing == "whole" else 4)
+    batch = int(clamp(min(room, MOST_DATA_IN_BATCH * patches), (least, budget.batches[1])))
     steps = clamp(patches * PASSES_OVER_DATA[brief.device] / batch, budget.steps)
     window = np.array(recipe.window)
     stride = np.maximum(window * (1 - VALIDATION_OVERLAP), 1)

@@ -1,0 +1,74 @@
+"""How much network, patch and augmentation a kind of device can afford in the time allowed."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from tachyvox.augment.recipe import Augmentation
+from tachyvox.planning.brief import Brief
+from tachyvox.settings import Framing, Settings
+from tachyvox.tasks.segmentation.architectures import Size
+
+
+@dataclass(frozen=True)
+class Budget:
+    patch_voxels: float
+    batches: tuple[int, int]  # the least, which fills the device, and the most for small patches
+    size: Size
+    stages: int
+    steps: tuple[int, int] = (2000, 50_000)
+    learning_rate: float = 1e-3
+    halve_first: bool = False
+    patches_per_scan: float = math.inf  # a larger scan is made coarser, so that a patch sees enough around it
+    augmentation: Augmentation = field(default_factory=Augmentation)
+
+
+# Widths are multiples of 16, which a CPU's kernels are made for: 24 costs as much as 32.
+CPU_3D = Budget(48**3, (2, 2), Size(32, 96, 1), 4, (500, 6000), 6e-3, halve_first=True, patches_per_scan=24)
+GPU_3D = Budget(128 * 160 * 160, (2, 16), Size(32, 320, 1), 6)
+GPU_2D = Budget(512 * 512, (12, 64), Size(32, 512, 1), 7)
+PATCHES = {
+    ("cpu", 3): CPU_3D,
+    ("cpu", 2): replace(CPU_3D, patch_voxels=128 * 128, batches=(4, 8), size=Size(32, 128, 1), patches_per_scan=100),
+    ("small gpu", 3): replace(GPU_3D, patch_voxels=96 * 112 * 112),
+    ("small gpu", 2): replace(GPU_2D, patch_voxels=384 * 384, batches=(8, 32)),
+    ("gpu", 3): GPU_3D,
+    ("gpu", 2): GPU_2D,
+    ("large gpu", 3): replace(GPU_3D, patch_voxels=192**3, size=Size(32, 320, 2)),
+    ("large gpu", 2): replace(GPU_2D, batches=(24, 64), size=Size(32, 512, 2)),
+}
+WHOLE_ON_CPU = Budget(96 * 128, (8, 8), Size(32, 128, 1), 5, (1000, 6000), 4e-3, halve_first=True)
+WHOLE_ON_GPU = Budget(256 * 256, (16, 32), Size(32, 320, 1), 6, learning_rate=2e-3, halve_first=True)
+PRETRAINED_RATE = 1e-3
+ROOMY_CLASSES = 24
+
+# A CPU's short run learns more from many steps of a narrow network, and loses by being shown more variety than it can
+# learn. A long one would learn its cases by heart without that variety.
+SHORT_MINUTES, LONG_MINUTES, STEPS_IN_A_MINUTE = 3, 15, 1000
+MILD = replace(Augmentation(), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.15))
+
+
+def choose_budget(brief: Brief, framing: Framing, dimensions: int, out_channels: int) -> Budget:
+    if brief.device == "cpu":
+        budget = _for_length(WHOLE_ON_CPU if framing == "whole" else PATCHES["cpu", dimensions], brief.settings)
+    else:
+        budget = WHOLE_ON_GPU if framing == "whole" else PATCHES[brief.device, dimensions]
+        # The loss holds several tensors of classes × voxels.
+        budget = replace(budget, patch_voxels=budget.patch_voxels * min(1, ROOMY_CLASSES / out_channels))
+    return replace(budget, learning_rate=PRETRAINED_RATE) if brief.settings.pretrained else budget
+
+
+def small_picture_pixels(brief: Brief) -> float:
+    """Up to this size a picture is one patch anyway."""
+    return (PATCHES["cpu", 2] if brief.device == "cpu" else WHOLE_ON_GPU).patch_voxels
+
+
+def _for_length(budget: Budget, settings: Settings) -> Budget:
+    """By the settings alone, since a plan must not depend on timings."""
+    steps = settings.epochs * settings.steps_per_epoch if settings.epochs and settings.steps_per_epoch else None
+    limits = [limit for limit in (settings.max_minutes, steps and steps / STEPS_IN_A_MINUTE) if limit]
+    minutes = min(limits, default=SHORT_MINUTES)
+    if minutes >= LONG_MINUTES:
+        return replace(budget, size=replace(budget.size, widest=128))
+    is_short = minutes < SHORT_MINUTES
+    augmentation = replace(MILD.scaled(0.25 if is_short else 0.75), mirror_probability=MILD.mirror_probability)
+    return replace(budget, size=Size(16, 128, 1) if is_short else budget.size, augmentation=augmentation)
