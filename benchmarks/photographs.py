@@ -102,7 +102,7 @@ def main(data: str, folder: str | None = None) -> None:
         wait = history(run, "data_wait")[0]
         print(f"{count} pictures: {measured.seconds:.0f} s, peak {measured.private_mb[0]:.0f} MB, data wait {wait:.1%}")
     pictures = work / str(FEW) / "images"
-    compare_loading(run, find_cases([pictures.parent], Query(True)).cases[:6], Store(work / "entries"))
+    compare_loading(run, find_cases([pictures.parent], Query(True)).cases[:6], Store(work / "cache"))
     ours = tachyvox("predict", pictures, model=run, output_dir=work / "ours").seconds
     started = time.perf_counter()
     subprocess.run([sys.executable, __file__, "--stock", run, pictures, work / "stock"], check=True)

@@ -103,8 +103,15 @@ def test_many_classes_get_a_smaller_patch_on_a_gpu():
 
 
 @pytest.mark.parametrize(("cost", "cases"), [(80, None), (40_000, 2)])
-def test_validation_takes_about_a_tenth_however_much_there_is(cost, cases):
+def test_validation_takes_about_a_twentieth_however_much_there_is(cost, cases):
     brief = Brief(Settings(), Declared(), {}, dict.fromkeys(range(200)), "cpu", 1)
     training = brief.training(2, 12_000, cost, 1e-3, 0)
     assert training.validation_cases == cases
-    assert cost * (cases or 200) / 200 / (2 * training.steps_per_epoch) == pytest.approx(0.1, abs=0.03)
+    assert cost * (cases or 200) / 200 / (2 * training.steps_per_epoch) == pytest.approx(0.05, abs=0.015)
+
+
+def test_a_cpus_network_and_augmentation_grow_with_the_time_allowed():
+    tasks = [planned((40, 50, 40), (1, 1, 1), max_minutes=minutes) for minutes in (1, 5, 30)]
+    weights = [sum(parameter.numel() for parameter in task.network().parameters()) for task in tasks]
+    rotations = [task.recipe.augmentation.rotation_probability for task in tasks]
+    assert weights == sorted(set(weights)) and rotations == sorted(set(rotations))
