@@ -63,6 +63,7 @@ def main(steps: int = 120, repeats: int = 1, folder: str | None = None) -> None:
         for index, (name, (settings, share)) in enumerate(CONTENDERS.items()):
             length = {"steps_per_epoch": max(2, round(steps * share))}
             trials[name].append(train(work / "data", work / f"run{repeat}-{index}", **JOB, **length, **settings))
+            print(name, "{:.1f} samples/s, data wait {:.1%}, busy {:.0%}".format(*trials[name][-1]), flush=True)
     subprocess.run(command("profile", work / "data", gpu_ids=0, **JOB), check=True)
     print(f"\n{card('name')}: soft labels, patches of 128×128×16, batches of {JOB['batch_size']}")
     rates = {name: [rate for rate, _, _ in each] for name, each in trials.items()}

@@ -6,6 +6,8 @@ import torch
 import faults
 from commands import SHORT, column, evaluate, launch, train
 from kspace_files import write_kspace_file
+from tachyvox.phantom import write_classes
+from test_photographs import lesion, write_photographs
 from test_resume import stop
 
 pytestmark = pytest.mark.gpu
@@ -58,3 +60,19 @@ def test_two_gpus_follow_one(parallel, data, tmp_path):
     )
     assert next(losses) == pytest.approx(next(losses), abs=5e-3)  # TF32 rounds coarsely
     assert "Process 0 of 2: cuda:1" in (tmp_path / "two" / "train.log").read_text()
+
+
+def test_photographs_are_segmented_on_a_gpu(tmp_path):
+    data = write_photographs(tmp_path / "data", map(lesion, range(6)))
+    run = train(data, tmp_path / "run", steps_per_epoch=100, **ON_GPU)
+    assert evaluate(data, tmp_path / "scores", model=run, **ON_GPU)["metrics"]["dice"]["mean"] > 0.8
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (32, 32, 32)])
+def test_a_gpus_classifier_learns_and_scores_alike_on_a_cpu(shape, tmp_path):
+    data = tmp_path / "data"
+    write_classes(data, range(60), shape)
+    run = train(data, tmp_path / "run", steps_per_epoch=150, **ON_GPU)
+    on_gpu, on_cpu = (evaluate(data, tmp_path / str(index), model=run, **how) for index, how in enumerate((ON_GPU, {})))
+    assert on_gpu["metrics"]["auc"]["mean"] == pytest.approx(on_cpu["metrics"]["auc"]["mean"], abs=0.02)
+    assert on_gpu["metrics"]["auc"]["mean"] > 0.8
