@@ -1,9 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := PIP_COMPILE=false $(BIN)/python -m pip --quiet
+# On all cores, where pip would use one. Some packages ship a file that does not compile, which is harmless.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib bundle/scripts || true
 PEERS_PIP := .venv-peers/bin/python -m pip --quiet
 TORCH_KIND := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
 CPU_TORCH := torch==2.13.0
+
+# Without bytecode, each process that a test starts takes three times as long to import torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint bench
 
@@ -15,10 +20,11 @@ demo: install
 	$(BIN)/tachyvox train demo/data/train --output_dir demo/run --max_minutes 0.4 --cache memory
 	$(BIN)/tachyvox predict demo/data/test --model demo/run --output_dir demo/predictions
 	$(BIN)/tachyvox evaluate demo/data/test --predictions demo/predictions --output_dir demo/scores
-	@echo "Look in demo/: run/ has the model, its plan and its history; predictions/ the segmentations of"
-	@echo "data/test/images, to open in any NIfTI viewer; scores/ has metrics.csv and summary.json."
+	@echo "Open demo/run/report.html and demo/scores/report.html in a browser."
+	@echo "demo/predictions has the segmentations of demo/data/test/images, for any NIfTI viewer."
 
-test: lint .venv/browser
+test:
+	$(MAKE) --no-print-directory --jobs 2 .venv/browser lint .venv/optional
 	$(BIN)/pytest --quiet -rfEs --numprocesses 2 --dist loadfile
 
 lint: install .venv/test-tools
@@ -44,23 +50,28 @@ install_cpu_torch = $(1) install "$(CPU_TORCH)+cpu" 2>/dev/null \
 .venv/installed-cpu: setup.cfg | $(BIN)/python
 	$(call install_cpu_torch,$(PIP))
 	$(PIP) install --editable .
+	$(COMPILE)
 	touch $@
 
 .venv/installed-cuda: setup.cfg | $(BIN)/python
 	$(BIN)/python -c "import torch; assert torch.version.cuda" 2>/dev/null || $(PIP) install --force-reinstall torch
 	$(PIP) install --editable .
+	$(COMPILE)
+	touch $@
+
+.venv/test-tools: setup.cfg | install
+	$(PIP) install --editable ".[test]"
 	touch $@
 
 # MONAI imports many of these whenever it finds them, which costs every command seconds. Only their own tests see them.
 OPTIONAL := tensorboard wandb "mlflow-skinny>=3" alembic sqlalchemy onnx onnxruntime scikit-learn \
 	jsonschema nbclient nbformat ipykernel playwright
-.venv/test-tools: setup.cfg | install
-	$(PIP) install --editable ".[test]"
+.venv/optional: setup.cfg | .venv/test-tools
 	$(PIP) install --no-warn-conflicts --no-warn-script-location --prefix .venv/extras $(OPTIONAL)
 	cd .venv && ln -sfn extras/lib/python*/site-packages optional
 	touch $@
 
-.venv/browser: | install
+.venv/browser: | $(BIN)/python
 	@command -v chromium >/dev/null \
 		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } >/dev/null 2>&1 \
 		|| echo "Chromium could not be installed, so the tests of pages in a browser are skipped."

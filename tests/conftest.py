@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -25,6 +26,7 @@ def own_environment(tmp_path_factory):
         # Tiny networks gain nothing from threads, and equal threads give equal bits in every process.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        gc.freeze()  # or every collection would search all that the tests have imported
         yield
 
 

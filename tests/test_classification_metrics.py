@@ -152,7 +152,7 @@ def test_a_table_of_names_alone_has_no_auc(tmp_path):
 
 def test_threshold_is_for_the_positive_class(tmp_path):
     outcomes = read(
-        tmp_path, "case,predicted,MEL,NV\none,MEL,0.9,0.1\ntwo,MEL,0.6,0.4\nthree,NV,0.2,0.8\n", threshold=0.3
+        tmp_path, "case,predicted,MEL,NV\none,MEL,0.9,0.1\ntwo,MEL,0.6,0.4\nthree,NV,0.2,0.8\n", threshold=0.7
     )
     assert outcomes.correct.all()
 

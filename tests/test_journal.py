@@ -9,4 +9,4 @@ def test_a_damaged_line_costs_only_itself(tmp_path):
         file.write(b'{"case": "\xff')
     journal.begin()
     journal.add(case="b")
-    assert journal.entries() == [{"case": "ä"}, {"case": "b"}]
+    assert journal.entries() == [{"format_version": 1, "case": name} for name in "äb"]

@@ -147,7 +147,8 @@ def test_a_thousand_cases_and_pictures_of_pure_noise_stay_under_10_mb(visit, tmp
     ]
     outlines = [Outline(Pen("reference", "#56b4e9"), rng.random((384, 384)) < 0.5)]
     examples = [Example(str(n), "", [Panel(rng.random((3, 384, 384)), 1, outlines=outlines)] * 3) for n in range(8)]
-    write_score_page(tmp_path, "", "", summarise(table, metrics, ["site"]), worst_first(table, metrics), examples)
+    summary = summarise(table, metrics, ["site"])
+    write_score_page(tmp_path / "report.html", "", "", summary, worst_first(table, metrics), examples)
     assert (tmp_path / "report.html").stat().st_size < 10**7
     page = visit(tmp_path / "report.html")
     assert page.locator("td", has_text="case ").count() == 1000

@@ -12,3 +12,4 @@ if __name__ == "__main__":
     finally:
         gc.unfreeze()
         gc.collect()  # ends gloo's threads now: one that outlives the interpreter aborts the process
+        gc.freeze()
