@@ -22,19 +22,6 @@ def test_a_gpu_learns_and_its_model_scores_alike_on_a_cpu(workers, data, tmp_pat
     assert on_gpu["metrics"]["dice"]["mean"] > 0.75
 
 
-def test_replayed_passes_learn_as_launched_ones_do(data, tmp_path, monkeypatch):
-    settings = {"device": "cuda", "steps_per_epoch": 8}
-    replays = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    replayed = train(data, tmp_path / "replayed", **settings)
-    monkeypatch.setattr("tachyvox.engine.replay.MOST_VALUES", 0)
-    launched = train(data, tmp_path / "launched", **settings)
-    assert len(replays) == 13
-    losses = [column(run / "history.csv", "train_loss") for run in (replayed, launched)]
-    assert losses[0] == pytest.approx(losses[1], abs=2e-3)
-
-
 def test_fp16s_loss_scale_survives_a_stop(data, tmp_path, monkeypatch):
     monkeypatch.setattr("tachyvox.engine.precision._fastest_dtype", lambda device: torch.float16)
     stop("SIGTERM:0:1", monkeypatch, data, tmp_path, **ON_GPU, **faults.in_training())

@@ -26,7 +26,6 @@ class ParallelNetwork(nn.Module):
     def __init__(self, network: nn.Module, group: Group, parallel: str = "data", recompute: bool = False) -> None:
         super().__init__()
         self._group = group
-        self.is_plain = is_own(network) and not recompute
         self._is_sharded = parallel == "model" and not group.is_alone
         # In lists, so that they are no submodules.
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
@@ -89,7 +88,7 @@ class ParallelNetwork(nn.Module):
                 network,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=not is_own(network),
+                find_unused_parameters=not type(network).__module__.startswith("tachyvox."),
             )
 
     def _shard(self, network: nn.Module) -> nn.Module:
@@ -101,10 +100,6 @@ class ParallelNetwork(nn.Module):
         for module in (*blocks(network), network):
             fully_shard(module, mesh=mesh)
         return network
-
-
-def is_own(part: object) -> bool:
-    return type(part).__module__.startswith("tachyvox.")
 
 
 def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:

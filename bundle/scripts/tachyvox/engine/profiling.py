@@ -33,6 +33,7 @@ class StepProfile:
 def profile_steps(trainer: SupervisedTrainer) -> StepProfile:
     """Every process must call this. It changes the weights, and saves nothing."""
     steps = _endless(trainer)
+    trainer.tune_device()
     trainer.network.train()
     try:
         with _PartTimer(trainer) as timer:
@@ -41,9 +42,6 @@ def profile_steps(trainer: SupervisedTrainer) -> StepProfile:
             timer.restart()
             count = _take_steps(trainer, steps)
         parts = dict(zip(PARTS, trainer.group.largest(*(timer.seconds[part] / count for part in PARTS)), strict=True))
-        trainer.tune_device()
-        for _ in range(WARM_UP_STEPS):
-            trainer.step(next(steps))
         started = _now(trainer)
         count = _take_steps(trainer, steps)
         whole = (_now(trainer) - started) / count
@@ -67,7 +65,6 @@ class _PartTimer:
         }
         self._handles = [self._trainer.add_event_handler(event, self._end, part) for event, part in ends.items()]
         self._trainer.prepare_batch = self._timed_preparation
-        self._trainer.tune_device()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -5,22 +5,20 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import monai.engines
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
-from monai.inferers import Inferer, SimpleInferer
+from monai.inferers import Inferer
 from monai.utils import CommonKeys
 
 from tachyvox.data.loading import Pass, StepLoader
 from tachyvox.draws import Purpose, generator
-from tachyvox.engine.parallel import ParallelNetwork, is_own
+from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision, channels_last
 from tachyvox.engine.progress import Limits, Progress
-from tachyvox.engine.replay import Replay
 from tachyvox.engine.transfer import Transfer
 from tachyvox.errors import Interrupted, UserError
 from tachyvox.machine import keep_freed_memory
@@ -30,11 +28,6 @@ logger = logging.getLogger(__name__)
 
 STEPS_BETWEEN_LOSS_CHECKS = 50  # reading the loss makes the host wait for a GPU
 UNBOUNDED_EPOCHS = 10**9
-EVENTS_OF_A_PASS = (
-    IterationEvents.FORWARD_COMPLETED,
-    IterationEvents.LOSS_COMPLETED,
-    IterationEvents.BACKWARD_COMPLETED,
-)
 
 
 class SupervisedTrainer(monai.engines.SupervisedTrainer):
@@ -81,8 +74,6 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self._transfer = Transfer(self.state.device)
         self._unread_loss = torch.zeros((), device=self.state.device)
         self._last_tick = self._fetch_started = 0.0
-        self._replay: Replay | None = None
-        self._replayed_output: Any = None
         self.add_event_handler(Events.EPOCH_STARTED, self._open_epoch)
         self.add_event_handler(Events.GET_BATCH_STARTED, self._start_fetch)
         self.add_event_handler(Events.GET_BATCH_COMPLETED, self._end_fetch)
@@ -107,15 +98,6 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         torch.backends.cudnn.benchmark = True
         if self.state.device.type == "cpu":
             keep_freed_memory()
-        elif self._can_replay():
-            self._replay = Replay(partial(self._learn, self.loader.deal.batch_size, True))
-
-    def _can_replay(self) -> bool:
-        """Only our own parts are known never to wait for the device, and a replay would skip handlers and exchanges."""
-        is_simple = self.group.is_alone and len(self.loader.deal.own_slots) == 1 and not self.loss_scaler.is_enabled()
-        is_watched = any(self._event_handlers[event] for event in EVENTS_OF_A_PASS)
-        is_ours = self.network.is_plain and is_own(self.loss_function) and type(self.inferer) is SimpleInferer
-        return is_simple and is_ours and not is_watched
 
     def tick(self) -> float:
         """Agrees with the other processes on the clock and on stopping. Gives the seconds since the last tick."""
@@ -148,8 +130,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), self._max_gradient_norm, foreach=True)
         self.loss_scaler.step(self.optimizer)
         self.loss_scaler.update()
-        if not (self._replay and self._replay.holds_gradients):
-            self.optimizer.zero_grad()
+        self.optimizer.zero_grad()
         self.state.output[CommonKeys.LOSS] = loss * self.group.size
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return loss
@@ -157,20 +138,13 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
     def _backward(self, one: Pass, is_last: bool) -> torch.Tensor:
         """Gives this pass's part of the global batch's mean loss."""
         inputs, target, *extras = self.prepare_batch(self._transfer(one.batch))
-        if self._replay and not extras:
-            self.state.output = self._replayed_output  # ignite has cleared it; a replay refills the same tensors
-            share = self._replay(channels_last(inputs), target)
-            self._replayed_output = self.state.output
-            return share
-        return self._learn(one.samples, is_last, channels_last(inputs), target, *extras)
-
-    def _learn(self, samples: int, is_last: bool, inputs: Any, target: Any, *extras: Any) -> torch.Tensor:
-        with self.network.one_pass(is_last, counted=samples > 0):
+        inputs = channels_last(inputs)
+        with self.network.one_pass(is_last, counted=one.samples > 0):
             with self.precision.autocast():
                 prediction = self.inferer(inputs, self.network, *extras)
                 self.state.output = {CommonKeys.IMAGE: inputs, CommonKeys.LABEL: target, CommonKeys.PRED: prediction}
                 self.fire_event(IterationEvents.FORWARD_COMPLETED)
-                share = self.loss_function(prediction, target).mean() * (samples / self.loader.deal.batch_size)
+                share = self.loss_function(prediction, target).mean() * (one.samples / self.loader.deal.batch_size)
             self.fire_event(IterationEvents.LOSS_COMPLETED)
             self.loss_scaler.scale(share * self.group.size).backward()  # gradients are averaged over the processes
         self.state.output[CommonKeys.PRED] = prediction.detach() if torch.is_tensor(prediction) else prediction
