@@ -6,13 +6,13 @@ import mmap
 import os
 import struct
 import time
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from tachyvox.atomic import atomic_path
 from tachyvox.case import Case
@@ -93,7 +93,7 @@ def _open(path: Path) -> tuple[mmap.mmap, dict[str, Any], float]:
 
 
 def _checksum(content: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
-    checksum = zlib.crc32(json.dumps(content).encode())
+    checksum = isal_zlib.crc32(json.dumps(content).encode())
     for array in arrays.values():
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+        checksum = isal_zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tachyvox.atomic import PARTIAL_PREFIX, atomic_path
+from tachyvox.formats.ordering import ordered
 from tachyvox.formats.refusal import reading
-from tachyvox.formats.streams import fortran_ordered
 from tachyvox.formats.volume import COMPLEX, LPS_TO_RAS, Volume, check_grid, check_size, spatial_shape
 
 # By stored type, the narrowest that holds it among those that ITK is built for; else double.
@@ -45,7 +45,7 @@ def write(kind: str, path: Path, voxels: np.ndarray, like: Path, amend: Callable
         check_grid(voxels, shape)
         shape = shape if np.prod(shape[3:]) == 1 else shape[:3]
         dtype = np.dtype(np.int16) if voxels.dtype == np.int8 else voxels.dtype
-        values = fortran_ordered(voxels, dtype).T.reshape(shape[::-1])
+        values = ordered(voxels, "F", dtype).T.reshape(shape[::-1])
         image = itk.image_view_from_array(values)
         axes, origin = _geometry(header, len(shape))
         spacing = np.linalg.norm(axes, axis=0)

@@ -14,6 +14,7 @@ from isal import igzip, isal_zlib
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from tachyvox.atomic import atomic_path
+from tachyvox.formats.ordering import ordered
 from tachyvox.formats.volume import COMPLEX, check_size, spatial_shape
 
 PIECE_BYTES = 2**20
@@ -60,18 +61,8 @@ def write_voxels(path: Path, header: bytes, voxels: np.ndarray, dtype: np.dtype,
     with atomic_path(path) as partial, partial.open("wb") as file, _compressing(file, path) as stream:
         stream.write(header)
         for k in range(0, voxels.shape[2], SLAB_SLICES):
-            stream.write(fortran_ordered(voxels[:, :, k : k + SLAB_SLICES], dtype).T.reshape(-1).view(np.uint8).data)
+            stream.write(ordered(voxels[:, :, k : k + SLAB_SLICES], "F", dtype).T.reshape(-1).view(np.uint8).data)
         stream.write(footer)
-
-
-def fortran_ordered(voxels: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """As `np.asfortranarray`, which is several times slower on a C-ordered volume: it misses the cache at each step."""
-    if voxels.flags.f_contiguous:
-        return voxels.astype(dtype, copy=False)
-    reordered = np.empty(voxels.shape, dtype, order="F")
-    for j in range(voxels.shape[1]):
-        reordered[:, j] = voxels[:, j].copy()
-    return reordered
 
 
 def _compressing(file: IO[bytes], path: Path) -> Any:

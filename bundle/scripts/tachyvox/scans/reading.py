@@ -10,6 +10,7 @@ from tachyvox.case import Case, Source
 from tachyvox.data.entries import Entry
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
+from tachyvox.formats.ordering import copy_into, ordered
 from tachyvox.formats.volume import Volume
 from tachyvox.scans.alignment import aligned
 from tachyvox.scans.pictures import shrunk, shrunk_shape
@@ -87,9 +88,9 @@ def read_scan(case: Case, long_side: int | None = None) -> Scan:
         channels = [shrunk(channel, shrunk_shape(shape, long_side)) for channel in channels]
     image = np.empty((len(channels), *channels[0].shape), np.result_type(*channels))
     for index, channel in enumerate(channels):
-        image[index] = channel
+        copy_into(image[index], channel)
     labels = [
-        [np.ascontiguousarray(on_grid(_label_volume(source, notes), source, True)[0]) for source in raters]
+        [ordered(on_grid(_label_volume(source, notes), source, True)[0], "C") for source in raters]
         for raters in case.labels
     ]
     spacing = [float(f"{first.spacing_mm[axis]:.6g}") for axis in np.argsort(orientation[:, 0])]

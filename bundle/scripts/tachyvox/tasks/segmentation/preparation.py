@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from monai.transforms import Transform
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
@@ -101,7 +102,7 @@ class Preparation(Transform):
                 raise UserError(
                     f"{name} reaches {np.abs(values).max():g}, too much for a channel that is not normalized."
                 )
-            image[index] = values
+            torch.from_numpy(image[index]).copy_(torch.from_numpy(values))  # NumPy narrows them one at a time
         return image, geometry
 
     def prepared_shape(self, shape: Sequence[int], scan: Scan | ScanFindings) -> tuple[int, ...]:
