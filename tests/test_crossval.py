@@ -84,6 +84,7 @@ def test_mistakes_are_refused_before_training_and_leave_nothing(data, study, sho
     assert "nothing to validate" in refusal(crossval, data, folder, fold="all")
     assert "0 to 1" in refusal(crossval, data, folder, fold=2)
     assert "no column 'site'" in refusal(crossval, data, folder, group_by="site")
+    assert "cannot be fold" in refusal(crossval, data, folder, group_by="fold")
     assert "several folds" in refusal(crossval, data, folder, split=short_run / "split.json")
     assert "unet" in refusal(crossval, data, folder, architecture="unit")
     assert not folder.exists()

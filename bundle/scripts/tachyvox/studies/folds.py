@@ -46,6 +46,8 @@ def _find(given: Settings, scoring: Settings) -> Folds:
     settings, collection = groundwork.settings, groundwork.collection
     scoring.require_task(collection.task)
     for column in scoring.group_by or ():
+        if column == "fold":
+            raise UserError("group_by cannot be fold here: the scores' own column has that name, and is always shown.")
         require_column(collection.cases, column)
     groundwork.survey()
     groundwork.require_usable()
