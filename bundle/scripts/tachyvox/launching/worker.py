@@ -12,4 +12,4 @@ if __name__ == "__main__":
     finally:
         gc.unfreeze()
         gc.collect()  # ends gloo's threads now: one that outlives the interpreter aborts the process
-        gc.freeze()
+        gc.freeze()  # or the exit would search everything again
