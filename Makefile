@@ -10,7 +10,7 @@ CPU_TORCH := torch==2.13.0
 # Without bytecode, each process that a test starts takes three times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu-kit
 
 install: .venv/installed-$(TORCH_KIND)
 
@@ -37,6 +37,14 @@ lint: install .venv/test-tools
 bench: install .venv-peers/installed
 	@test -n "$(HIPPOCAMPUS)" || { echo "Name the data: make bench HIPPOCAMPUS=FOLDER"; exit 2; }
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(HIPPOCAMPUS)" --folder build/bench $(BENCH)
+
+# The wheels that benchmarks/gpu.sh needs on a Linux machine without internet.
+KIT_PYTHON ?= 3.12
+gpu-kit:
+	rm -rf build/gpu-kit
+	$(PYTHON) -m pip --quiet download --dest build/gpu-kit --no-deps --only-binary=:all: --python-version $(KIT_PYTHON) \
+		$(foreach glibc,_2_28 _2_27 _2_17 2014 2010,--platform manylinux$(glibc)_x86_64) -r benchmarks/card/requirements.txt
+	@du -sh build/gpu-kit
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import faults
-from commands import SHORT, column, evaluate, launch, train
+from commands import SHORT, Process, arguments, column, evaluate, launch, train
 from kspace_files import write_kspace_file
+from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.phantom import write_classes
 from test_photographs import lesion, write_photographs
 from test_resume import stop
@@ -47,6 +48,21 @@ def test_two_gpus_follow_one(parallel, data, tmp_path):
     )
     assert next(losses) == pytest.approx(next(losses), abs=5e-3)  # TF32 rounds coarsely
     assert "Process 0 of 2: cuda:1" in (tmp_path / "two" / "train.log").read_text()
+
+
+@pytest.mark.parametrize("parallel", ["data", "model"])
+@pytest.mark.parametrize(("group", "processes"), [("of_one", 1), ("sharing_a_card", 2)])
+def test_a_group_on_one_card_follows_a_single_process(group, processes, parallel, data, tmp_path):
+    settings = {**SHORT, "device": "cuda", "batch_size": 3}
+    flags = {"config_file": CONFIG_FILES["training"], "dataset_dir": data, "output_dir": tmp_path / "group"}
+    flags["group"] = {"_target_": f"groups.{group}", "device": settings["device"]}
+    together = Process(
+        *("-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}"),
+        *("-m", "tachyvox.launching.worker", "run", *arguments("training", parallel=parallel, **flags, **settings)),
+    )
+    alone = column(train(data, tmp_path / "alone", **settings) / "history.csv", "train_loss")
+    assert "Grad strides" not in together.succeed().output
+    assert column(tmp_path / "group" / "history.csv", "train_loss") == pytest.approx(alone, abs=5e-3)
 
 
 def test_photographs_are_segmented_on_a_gpu(tmp_path):

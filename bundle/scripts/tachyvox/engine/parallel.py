@@ -81,6 +81,9 @@ class ParallelNetwork(nn.Module):
         to_channels_last(network.to(self._group.device))
         if self._group.is_alone:
             return network
+        for parameter in network.parameters():
+            if parameter.requires_grad and 1 in parameter.shape:
+                parameter.register_hook(partial(_with_strides, parameter.stride()))
         # The norms keep their buffers equal. Only a network of the user's can leave parameters unused.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older releases of torch lack its new name
@@ -111,6 +114,12 @@ def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _with_strides(strides: tuple[int, ...], gradient: torch.Tensor) -> torch.Tensor:
+    """Gives a gradient its weight's strides along axes of length 1. Any would do there, but DDP compares them all."""
+    own = zip(gradient.shape, gradient.stride(), strides, strict=True)
+    return gradient.as_strided(gradient.shape, [wanted if size == 1 else stride for size, stride, wanted in own])
 
 
 def _hollowed(network: nn.Module) -> nn.Module:

@@ -42,8 +42,7 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_channels_last(network: nn.Module) -> nn.Module:
     """Except for the parts that say `channels_first = True`."""
-    # A pointwise kernel is the same in both layouts, and DDP warns of its strides.
-    if isinstance(network, nn.modules.conv._ConvNd) and max(network.kernel_size) > 1:
+    if isinstance(network, nn.modules.conv._ConvNd):
         network.weight.data = channels_last(network.weight.data)
     for child in () if getattr(network, "channels_first", False) else network.children():
         to_channels_last(child)
