@@ -4,7 +4,9 @@ PIP := PIP_COMPILE=false $(BIN)/python -m pip --quiet
 # On all cores, where pip would use one. Some packages ship a file that does not compile, which is harmless.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib bundle/scripts || true
 PEERS_PIP := .venv-peers/bin/python -m pip --quiet
-TORCH_KIND := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
+# pip's arguments for the build that fits this machine's driver and cards; empty without a card.
+CUDA_TORCH := $(shell PYTHONPATH=bundle/scripts $(PYTHON) -m tachyvox.torch_build)
+TORCH_KIND := $(or $(notdir $(lastword $(CUDA_TORCH))),cpu)
 CPU_TORCH := torch==2.13.0
 
 # Without bytecode, each process that a test starts takes three times as long to import torch.
@@ -61,10 +63,11 @@ install_cpu_torch = $(1) install "$(CPU_TORCH)+cpu" 2>/dev/null \
 	$(COMPILE)
 	touch $@
 
-.venv/installed-cuda: setup.cfg | $(BIN)/python
-	$(BIN)/python -c "import torch; assert torch.version.cuda" 2>/dev/null || $(PIP) install --force-reinstall torch
+.venv/installed-cu%: setup.cfg | $(BIN)/python
+	$(PIP) install $(firstword $(CUDA_TORCH)) 2>/dev/null || $(PIP) install $(CUDA_TORCH)
 	$(PIP) install --editable .
 	$(COMPILE)
+	rm -f .venv/installed-*
 	touch $@
 
 .venv/test-tools: setup.cfg | install

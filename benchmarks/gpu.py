@@ -120,7 +120,7 @@ def _machine(device: str) -> dict:
     import monai
     import torch
 
-    from tachyvox.distributed.startup import describe_device
+    from tachyvox.distributed.devices import describe_device
     from tachyvox.machine import usable_cores
 
     versions = {"python": sys.version.split()[0], "torch": torch.__version__, "monai": monai.__version__}

@@ -1,7 +1,5 @@
 """Groups that let one GPU run the code that is meant for several. A test puts one in as the node `group`."""
 
-from unittest.mock import patch
-
 import torch
 import torch.distributed as dist
 
@@ -12,16 +10,20 @@ class NeverAlone(Group):
     is_alone = False
 
 
+class WithoutNccl(Group):
+    @property
+    def channel(self):
+        return dist.group.WORLD
+
+
 def of_one(device):
     """NCCL, DDP, FSDP2 and the synchronized norm, with nobody to exchange with. Needs torchrun."""
-    return NeverAlone(**vars(startup._connect(lambda: _taken(device), 0, 1, 1)))
+    return NeverAlone(**vars(startup.connect(lambda: _taken(device), 0, 1, 1)))
 
 
 def sharing_a_card(device):
     """NCCL refuses two processes on one GPU, so gloo carries their tensors."""
-    connect = dist.init_process_group
-    with patch.object(dist, "init_process_group", lambda _, device_id, **options: connect("gloo", **options)):
-        return startup._connect(lambda: _taken(device), startup.own_rank(), 2, 2)
+    return WithoutNccl(**vars(startup.connect(lambda: _taken(device), startup.own_rank(), 2, 2)))
 
 
 def _taken(device):

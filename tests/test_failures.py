@@ -9,7 +9,7 @@ import torch
 
 import faults
 from commands import SHORT, start, train
-from tachyvox.distributed.startup import choose_device
+from tachyvox.distributed.devices import choose_device
 from tachyvox.errors import UserError
 from test_processes import ROUNDING, two_nodes
 from test_resume import assert_same_run, stop

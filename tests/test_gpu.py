@@ -24,7 +24,7 @@ def test_a_gpu_learns_and_its_model_scores_alike_on_a_cpu(workers, data, tmp_pat
 
 
 def test_fp16s_loss_scale_survives_a_stop(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("tachyvox.engine.precision._fastest_dtype", lambda device: torch.float16)
+    monkeypatch.setattr("tachyvox.distributed.devices.fastest_dtype", lambda device: torch.float16)
     stop("SIGTERM:0:1", monkeypatch, data, tmp_path, **ON_GPU, **faults.in_training())
     assert torch.load(tmp_path / "checkpoint.pt")["loss_scaler"]["scale"] > 1
     assert column(train(data, tmp_path, **ON_GPU, **faults.in_training()) / "history.csv", "step") == [3, 6]

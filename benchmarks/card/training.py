@@ -1,4 +1,4 @@
-"""tachyvox's own training, watched by a handler. The first epoch warms up, the second is measured, and then it stops."""
+"""tachyvox's own training, watched by a handler. The first epoch warms up, and the second is measured."""
 
 import time
 import warnings
@@ -11,8 +11,6 @@ from card.job import Job
 from card.meter import Meter
 from harness import history
 from tachyvox.cli import main
-
-WATCHED_STEPS = 5
 
 
 class Probe:

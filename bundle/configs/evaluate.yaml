@@ -54,6 +54,7 @@ group:  # this process among those that torchrun started, or alone
   _target_: tachyvox.distributed.join
   gpu_ids: $@request.settings.gpu_ids
   device: $@request.device
+  runs_network: $@request.settings.predictions is None
 device: $@group.device
 trained:  # the model's plan and weights
   _target_: tachyvox.workflows.trained.open_model

@@ -1,17 +1,23 @@
-"""What processes do together."""
+"""What processes do together. They agree on things through gloo, which never waits for a GPU."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from datetime import timedelta
+from functools import cached_property
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from tachyvox.distributed.devices import Hardware
 from tachyvox.distributed.lifeline import Lifeline
 from tachyvox.errors import UserError, user_error_in
 from tachyvox.machine import usable_cores
 
 T = TypeVar("T")
+# In a step the lifeline gives up first, with advice. This ends other waits, such as for the shards of a checkpoint.
+NCCL_PATIENCE = timedelta(minutes=25)
 
 
 @dataclass(frozen=True)
@@ -20,8 +26,21 @@ class Group:
     rank: int = 0
     size: int = 1
     local_size: int = 1  # processes on this machine
-    host_channel: dist.ProcessGroup | None = None  # gloo, so that agreeing on something never waits for a GPU
     lifeline: Lifeline | None = None
+    common_hardware: Hardware | None = None
+
+    @property
+    def hardware(self) -> Hardware:
+        """What every process's device can do."""
+        return self.common_hardware or Hardware.of(self.device)
+
+    @cached_property
+    def channel(self) -> dist.ProcessGroup:
+        """Carries tensors between the devices. On GPUs its first use starts NCCL, in all processes at once."""
+        on_gpus = self.device.type == "cuda"
+        return cast(
+            dist.ProcessGroup, dist.new_group(backend="nccl", timeout=NCCL_PATIENCE) if on_gpus else dist.group.WORLD
+        )
 
     @property
     def is_lead(self) -> bool:
@@ -43,7 +62,7 @@ class Group:
         """Every process's value, in every process."""
         values = [value] * self.size
         if not self.is_alone:
-            dist.all_gather_object(values, value, group=self.host_channel)
+            dist.all_gather_object(values, value)
         return values
 
     def barrier(self) -> None:
@@ -61,7 +80,7 @@ class Group:
                 outcome[1] = user_error_in(error)
                 if outcome[1] is None:
                     raise
-        dist.broadcast_object_list(outcome, src=0, group=self.host_channel)
+        dist.broadcast_object_list(outcome, src=0)
         if isinstance(outcome[1], UserError):
             raise outcome[1]
         return outcome[0]
@@ -70,8 +89,12 @@ class Group:
         """The largest of each value over the processes; cheap enough for every step."""
         tensor = torch.tensor(values, dtype=torch.float64)
         if not self.is_alone:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.host_channel)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
+
+    def exchanging(self) -> AbstractContextManager:
+        """Marks work that waits for the other devices. If it does not return in time, all processes end."""
+        return nullcontext() if self.lifeline is None else self.lifeline.watching_exchange()
 
     def leave(self) -> None:
         if self.lifeline is not None:

@@ -1,9 +1,11 @@
 """Ends every process, on every machine, soon after one has failed, and says which and why.
 
 Each process counts up a pulse in torchrun's store. A process that fails leaves its cause there. One that is killed
-leaves nothing, but its pulse stops.
+leaves nothing, but its pulse stops. One that is stuck in an exchange between devices still has a pulse,
+and gives up itself.
 """
 
+import itertools
 import json
 import logging
 import multiprocessing
@@ -11,7 +13,8 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 PULSE_SECONDS = 0.5
 MISSED_PULSES = 60  # counted, not timed, so that a job which the scheduler suspends as a whole survives
 PULSES_TO_START = 1200  # importing torch from a busy network drive can take minutes
+PULSES_IN_EXCHANGE = 2400  # twenty minutes
 INQUEST_SECONDS = 3.0
 OUTCOME_VARIABLE = "TACHYVOX_OUTCOME_FILE"
 
@@ -38,6 +42,10 @@ class Failure:
 
 
 INTERRUPTION = Failure(INTERRUPTED_STATUS, "Stopped by a signal. Nothing is lost: repeat the command to continue.")
+STUCK_ADVICE = (
+    "Repeat the command to continue. If it happens again, look for a failing GPU with nvidia-smi, and set "
+    "NCCL_DEBUG=INFO; NCCL_P2P_DISABLE=1 often helps on one machine, and NCCL_SOCKET_IFNAME between machines."
+)
 
 
 class Lifeline:
@@ -48,6 +56,7 @@ class Lifeline:
         self._rank, self._size = rank, size
         # On one machine torchrun sees a death itself, so a library that holds the GIL for long need not look like one.
         self._most_missed = PULSES_TO_START if one_machine else MISSED_PULSES
+        self._pulses_in_exchange: Iterator[int] | None = None
         self._released = threading.Event()
         self._ending = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="lifeline", daemon=True)
@@ -56,6 +65,14 @@ class Lifeline:
     def release(self) -> None:
         self._released.set()
         self._thread.join()
+
+    @contextmanager
+    def watching_exchange(self) -> Iterator[None]:
+        self._pulses_in_exchange = itertools.count(1)
+        try:
+            yield
+        finally:
+            self._pulses_in_exchange = None
 
     def fail(self, failure: Failure, traceback: str = "") -> NoReturn:
         """Ends all processes. An error with a `traceback` may be only a collective's report of a dead process."""
@@ -82,9 +99,15 @@ class Lifeline:
                 last_pulse, missed = pulse, missed + 1 if pulse == last_pulse else 0
                 if missed >= (self._most_missed if pulse else PULSES_TO_START):
                     self._end(self._death_of(neighbour))
+                self._end_if_stuck()
         except dist.DistError:
             cause = "torchrun, or the machine of process 0, has gone: it was killed or the network failed."
             self._end(Failure(1, f"Process {self._rank} of {self._size} stops because {cause}"))
+
+    def _end_if_stuck(self) -> None:
+        if (pulses := self._pulses_in_exchange) and (waited := next(pulses)) >= PULSES_IN_EXCHANGE:
+            how = f"waited {waited * PULSE_SECONDS / 60:.2g} minutes for the others in one training step"
+            self._end(Failure(1, f"Process {self._rank} of {self._size} {how}, so the run is stuck. {STUCK_ADVICE}"))
 
     def _pulse(self, rank: int) -> int:
         return self._store.add(f"pulse/{rank}", 0)

@@ -49,7 +49,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         amp: bool = True,
     ) -> None:
         self.procedure, self.group, self.loader = procedure, group, val_data_loader
-        self.precision = Precision.of(torch.device(device), amp)
+        self.precision = Precision.of(group, amp)
         self._finishing: deque[tuple[Identity, Future]] = deque()
         self._results: dict[Identity, Any] = {}
         self.latest: Sweep | None = None  # in the lead process

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -30,7 +30,7 @@ class ParallelNetwork(nn.Module):
         # In lists, so that they are no submodules.
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
-        self._norms = [] if group.is_alone else synchronize_norms(network)
+        self._norms = [] if group.is_alone else synchronize_norms(network, group.channel)
         if group.is_lead and not group.is_alone and any(_drops_out(module) for module in network.modules()):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
         if group.is_lead and parallel == "model" and group.is_alone:
@@ -89,6 +89,7 @@ class ParallelNetwork(nn.Module):
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older releases of torch lack its new name
             return DistributedDataParallel(
                 network,
+                process_group=self._group.channel,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=not type(network).__module__.startswith("tachyvox."),
@@ -97,7 +98,7 @@ class ParallelNetwork(nn.Module):
     def _shard(self, network: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import fully_shard
 
-        mesh = init_device_mesh(self._group.device.type, (self._group.size,))
+        mesh = DeviceMesh.from_group(self._group.channel, self._group.device.type)
         for parameter in network.parameters():
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last weights
         for module in (*blocks(network), network):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-NATIVE_BF16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16")
+from tachyvox.distributed import Group
+
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -19,8 +20,9 @@ class Precision:
     dtype: torch.dtype
 
     @staticmethod
-    def of(device: torch.device, amp: bool) -> "Precision":
-        return Precision(device, _fastest_dtype(device) if amp else torch.float32)
+    def of(group: Group, amp: bool) -> "Precision":
+        """Returns the same type in every process of the group."""
+        return Precision(group.device, group.hardware.fastest_dtype if amp else torch.float32)
 
     def autocast(self) -> AbstractContextManager:
         if self.dtype == torch.float32:
@@ -65,12 +67,3 @@ def _in_fp32_if_thin(module: Any, forward: Callable, volume: torch.Tensor, *more
 
 def _is_thin(size: int, kernel: int, dilation: int) -> bool:
     return size <= (kernel - 1) * dilation
-
-
-def _fastest_dtype(device: torch.device) -> torch.dtype:
-    """Emulated half precision is slower than fp32, so only native support counts."""
-    if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
-    capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch cannot tell
-    return torch.bfloat16 if any(capabilities.get(flag) for flag in NATIVE_BF16_FLAGS) else torch.float32

@@ -112,7 +112,7 @@ def _exchange_seconds(trainer: SupervisedTrainer, gradient_bytes: int, repeats: 
     trainer.group.barrier()
     started = _now(trainer)
     for message in messages * repeats:
-        dist.all_reduce(message)
+        dist.all_reduce(message, group=trainer.group.channel)
     return (_now(trainer) - started) / repeats
 
 

@@ -68,7 +68,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         )
         self.loader, self.group = train_data_loader, train_data_loader.deal.group
         self.limits, self.progress, self.stopping = replace(limits, epochs=max_epochs), Progress(), False
-        self.precision = Precision.of(self.state.device, amp)
+        self.precision = Precision.of(self.group, amp)
         self.loss_scaler = self.precision.scaler()
         self._seed, self._max_gradient_norm = seed, float(max_gradient_norm)
         self._transfer = Transfer(self.state.device)
@@ -109,7 +109,9 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
 
     def settle(self) -> None:
         """Reads the loss that has gathered on the device. Every process must call this; all fail together."""
-        loss = sum(self.group.gather(self._unread_loss.item()))
+        with self.group.exchanging():
+            own = self._unread_loss.item()
+        loss = sum(self.group.gather(own))
         self._unread_loss.zero_()
         if not math.isfinite(loss):
             raise UserError(
@@ -120,7 +122,9 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
 
     def _iteration(self, engine: Any, batchdata: Any) -> dict[str, Any]:
         self._seed_dropout()
-        self._count_step(self.step(batchdata))
+        with self.group.exchanging():
+            loss = self.step(batchdata)
+        self._count_step(loss)
         return self.state.output
 
     def step(self, passes: list[Pass]) -> torch.Tensor:

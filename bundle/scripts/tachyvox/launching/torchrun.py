@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from tachyvox.distributed.devices import count_gpus, require_gpus
 from tachyvox.distributed.lifeline import INTERRUPTION, OUTCOME_VARIABLE, Failure, describe_death
-from tachyvox.distributed.startup import require_gpus
+from tachyvox.distributed.startup import require_platform_for
 from tachyvox.errors import BAD_INPUT_STATUS, Interrupted, UserError
 from tachyvox.launching.relay import relaying_output
 from tachyvox.launching.restoring import process_restored
@@ -33,8 +33,9 @@ def run_in_processes(
     workflow: str, arguments: Mapping[str, Any], processes: int, gpu_ids: Sequence[int] | None
 ) -> None:
     """This process becomes torchrun's agent, so that killing it ends the others too."""
+    require_platform_for(processes)
     if gpu_ids:
-        require_gpus(gpu_ids, torch.cuda.device_count())
+        require_gpus(gpu_ids, count_gpus())
     with (
         process_restored(),
         log_levels(dict.fromkeys(TORCHRUN_LOGGERS, logging.CRITICAL)),

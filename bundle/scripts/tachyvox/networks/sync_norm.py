@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class SyncNorm(_BatchNorm):
+    channel: dist.ProcessGroup
     counted = True  # False while this process's samples are padding
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
@@ -17,10 +18,12 @@ class SyncNorm(_BatchNorm):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training:
             return super().forward(input)
-        mean, variance, count = _statistics(input.detach(), self.counted)
+        mean, variance, count = _statistics(input.detach(), self.counted, self.channel)
         if self.track_running_stats:
             self._track(mean, variance * count / (count - 1).clamp(min=1))
-        return _Normalize.apply(input, self.weight, self.bias, mean, variance, count, self.eps, self.counted)
+        return _Normalize.apply(
+            input, self.weight, self.bias, mean, variance, count, self.eps, self.counted, self.channel
+        )
 
     def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
         assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
@@ -30,15 +33,18 @@ class SyncNorm(_BatchNorm):
         self.running_var.lerp_(variance, weight)
 
 
-def synchronize_norms(network: nn.Module) -> list[SyncNorm]:
+def synchronize_norms(network: nn.Module, channel: dist.ProcessGroup) -> list[SyncNorm]:
     """Converts the network's batch norms in place; its state_dict stays the same."""
     norms = [module for module in network.modules() if isinstance(module, _BatchNorm)]
     for norm in norms:
         norm.__class__ = SyncNorm
+        norm.channel = channel
     return norms  # type: ignore[return-value]
 
 
-def _statistics(features: torch.Tensor, counted: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _statistics(
+    features: torch.Tensor, counted: bool, channel: dist.ProcessGroup
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Sums travel in double precision, where the mean's square can be taken off without loss."""
     if features.is_cuda:
         variance, mean = torch.var_mean(features.float(), [0, *range(2, features.ndim)], correction=0)
@@ -46,7 +52,7 @@ def _statistics(features: torch.Tensor, counted: bool) -> tuple[torch.Tensor, to
         mean, variance = torch.batch_norm_update_stats(features.float(), None, None, 0.0)
     mean, own_count = mean.double(), counted * features.numel() // features.shape[1]
     sums = torch.stack([mean, variance + mean.square(), torch.ones_like(mean)]) * own_count
-    dist.all_reduce(sums)
+    dist.all_reduce(sums, group=channel)
     mean, count = sums[0] / sums[2], sums[2]
     return mean.float(), (sums[1] / count - mean.square()).clamp(min=0).float(), count.float()
 
@@ -54,7 +60,7 @@ def _statistics(features: torch.Tensor, counted: bool) -> tuple[torch.Tensor, to
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        features, weight, bias, mean, variance, count, ctx.eps, ctx.counted = inputs
+        features, weight, bias, mean, variance, count, ctx.eps, ctx.counted, ctx.channel = inputs
         ctx.save_for_backward(features, weight, mean, variance, count)
         return nn.functional.batch_norm(features, mean, variance, weight, bias, False, 0.0, ctx.eps)
 
@@ -68,11 +74,11 @@ class _Normalize(torch.autograd.Function):
             gradients[0], features, gain, mean, variance, mean, inverse_deviation, False, ctx.eps, [True, True, True]
         )
         sums = torch.stack([to_weight, to_bias])
-        dist.all_reduce(sums)
+        dist.all_reduce(sums, group=ctx.channel)
         if ctx.counted:
             slope = -gain * inverse_deviation.square() * sums[0] / count
             offset = -gain * inverse_deviation * sums[1] / count - slope * mean
             per_channel = (-1, *[1] * (features.ndim - 2))
             to_features = torch.addcmul(to_features, features, slope.view(per_channel)).add_(offset.view(per_channel))
         affine = (None, None) if weight is None else (to_weight, to_bias)
-        return (to_features.to(features.dtype), *affine, *[None] * 5)
+        return (to_features.to(features.dtype), *affine, *[None] * 6)

@@ -55,7 +55,7 @@ class ProfilingJob(TrainingJob):
             yield f"Reading holds the step up. {remedy(trainer.loader)}"
         if profile.parts["augment"] > NOTABLE_SHARE * total and settings.augmentation != 0:
             yield "--augmentation 0.5 changes half as many samples, which may cost accuracy."
-        if trainer.precision != (best := Precision.of(self.group.device, amp=True)):
+        if trainer.precision != (best := Precision.of(self.group, amp=True)):
             yield f"--amp true: this device has {best} natively."
         if settings.recompute:
             yield "--recompute false saves a second forward pass, if the memory allows."

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 from monai.bundle import ConfigParser
 
 from tachyvox.distributed import Group
+from tachyvox.distributed.devices import describe_device
 from tachyvox.distributed.lifeline import INTERRUPTION, Failure, record_outcome
-from tachyvox.distributed.startup import describe_device, own_rank
+from tachyvox.distributed.startup import own_rank
 from tachyvox.errors import (
     BAD_INPUT_STATUS,
     INTERRUPTED_STATUS,
