@@ -88,7 +88,7 @@ def test_processes_and_batch_change_neither_network_nor_patch():
         planned((300, 300, 200), (1, 1, 1), "gpu", **how) for how in ({}, {"processes": 8}, {"batch_size": 7})
     )
     assert (one.plan.network, one.recipe) == (many.plan.network, many.recipe) == (asked.plan.network, asked.recipe)
-    assert [task.plan.training.batch_size for task in (one, many, asked)] == [2, 16, 7]
+    assert [task.plan.training.batch_size for task in (one, many, asked)] == [2, 8, 7]
 
 
 @pytest.mark.parametrize("patch", [(128, 128, 16), (50, 30, 7), (3, 3, 3)])
@@ -105,7 +105,7 @@ def test_many_classes_get_a_smaller_patch_on_a_gpu():
 @pytest.mark.parametrize(("cost", "cases"), [(80, None), (40_000, 2)])
 def test_validation_takes_about_a_twentieth_however_much_there_is(cost, cases):
     brief = Brief(Settings(), Declared(), {}, dict.fromkeys(range(200)), "cpu", 1)
-    training = brief.training(2, 12_000, cost, 1e-3, 0)
+    training = brief.training(2, 6000, (500, 6000), cost, 1e-3, 0)
     assert training.validation_cases == cases
     assert cost * (cases or 200) / 200 / (2 * training.steps_per_epoch) == pytest.approx(0.05, abs=0.015)
 

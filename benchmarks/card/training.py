@@ -16,6 +16,9 @@ from tachyvox.cli import main
 class Probe:
     figures: dict = {}  # noqa: RUF012 - the config builds the handler, so its caller cannot hold it
 
+    def __init__(self, planned_bytes: int | None) -> None:
+        self.figures["planned_gb"] = planned_bytes and planned_bytes / 2**30
+
     def attach(self, trainer: Engine) -> None:
         self._on_gpu = trainer.state.device.type == "cuda"
         trainer.add_event_handler(Events.STARTED, self._note, "ready")
@@ -53,7 +56,7 @@ def train(job: Job, name: str, data: str = "train", **settings: object) -> dict:
     """`seconds` and `busy` cover the whole second epoch, with its validation and checkpoint."""
     run, started = job.folder / name, time.perf_counter()
     probe = {
-        "probe": {"_target_": "card.training.Probe"},
+        "probe": {"_target_": "card.training.Probe", "planned_bytes": "$@job.memory.peak_bytes"},
         "train#trainer#train_handlers": "$@train::handlers + [@probe]",
     }
     flags = {"output_dir": run, "device": job.device, **probe, **settings}

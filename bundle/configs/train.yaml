@@ -30,7 +30,7 @@ cache: auto
 cache_dir: null
 cache_gb: null
 parallel: data
-recompute: false
+recompute: null
 accumulation: 1
 trackers: null
 
@@ -93,7 +93,7 @@ network:
   network: $@job.initialized(@network_def)
   group: "@group"
   parallel: $@job.settings.parallel
-  recompute: $@job.settings.recompute
+  recompute: $@job.memory.recompute
 loss:
   _target_: tachyvox.workflows.training.planned_loss
   job: "@job"

@@ -101,8 +101,9 @@ class Settings:
         None, TRAIN, "The most RAM that caches may hold on a machine. Default: half of what is available.", free=True)
     parallel: Literal["data", "model"] = setting(
         "data", TRAIN, "data copies the network to each process; model shards it with FSDP2.", free=True)
-    recompute: bool = setting(
-        False, TRAIN, "Recompute activations in the backward pass: less memory, the same result.", free=True)
+    recompute: bool | None = setting(
+        None, TRAIN, "Recompute activations in the backward pass: less memory, the same result. Default: where a "
+        "step would not fit the GPU.", free=True)
     accumulation: Count = setting(
         1, TRAIN, "Take each batch in this many passes: less memory, other batch-norm statistics.")
     trackers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None = setting(

@@ -24,7 +24,7 @@ def augment(
     """
     planes = image[:, :0].byte() if label is None else label
     # A GPU wants few, large kernels. A CPU is quickest on what fits its cache, and each sample pays for what it drew.
-    size = len(image) if image.is_cuda else 1
+    size = 1 if image.is_cpu else len(image)
     images = image.new_empty(*image.shape[:2], *patch, dtype=torch.float32)
     labels = planes.new_empty(*planes.shape[:2], *patch, dtype=torch.float32 if planes.is_floating_point() else None)
     for start in range(0, len(image), size):

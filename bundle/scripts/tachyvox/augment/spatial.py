@@ -18,7 +18,7 @@ def cut_patches(image: Tensor, label: Tensor, matrices: Tensor, patch: Sequence[
     matrices = matrices.to(image.device, non_blocking=True)
     rows, *others = (torch.arange(size, device=image.device) - (size - 1) / 2 for size in patch)
     # On a CPU in slabs, whose part of the source stays in the core's cache for all eight neighbours.
-    slabs = [rows] if image.is_cuda else rows.split(max(1, SLAB_VOXELS // math.prod(patch[1:])))
+    slabs = rows.split(max(1, SLAB_VOXELS // math.prod(patch[1:]))) if image.is_cpu else [rows]
     samplers = (_Sampler(matrices, [slab, *others], image.shape[2:]) for slab in slabs)
     if label.is_floating_point():
         fractions, counted = label.clamp_min(0), label >= 0

@@ -10,8 +10,6 @@ from tachyvox.data.prefetch import attempt, prefetched, reader_threads
 from tachyvox.distributed import Group
 from tachyvox.errors import UserError
 
-MOST_READERS = 2  # each may hold two gigabytes of a large CT
-
 
 class Work(NamedTuple):
     item: Item
@@ -26,7 +24,8 @@ class SweepLoader:
         self, dataset: monai.data.Dataset, sampler: monai.data.DistributedSampler, group: Group, num_workers: int | str
     ) -> None:
         self.dataset, self.sampler = dataset, sampler
-        auto = min(reader_threads(group), MOST_READERS) if group.device.type == "cuda" else 1
+        # As many threads again score or write. A CPU needs most of its cores for the network.
+        auto = max(1, reader_threads(group) // (2 if group.device.type == "cuda" else 8))
         self.threads = auto if num_workers == "auto" else int(num_workers)
 
     def __len__(self) -> int:

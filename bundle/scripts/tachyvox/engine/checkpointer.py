@@ -1,73 +1,132 @@
 """Saves a run so that it can continue exactly, on any number of processes."""
 
+import copy
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
 import torch
 from ignite.engine import Events
 
 from tachyvox.engine import optimizer
+from tachyvox.engine.parallel import for_lead
+from tachyvox.engine.progress import Progress
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, save_tensors
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted
 from tachyvox.formats.tables import write_rows
 
+SAVING_SHARE = 0.01  # of the run's time; beyond it, epochs end without a checkpoint
+FREE_SECONDS = 0.25  # so that a run's first epochs are saved too
+WRITER_PATIENCE_SECONDS = 0.1
+
 
 class Checkpointer:
-    """Saves with each epoch, every `minutes`, and when asked to stop. Attach it after the history.
+    """Saves with each epoch that can afford it, every `minutes`, and at any stop. Attach it after the history.
 
-    The checkpoint is written first, and model.pt and history.csv follow from it, so a kill between them loses nothing.
+    Training waits only for a copy of its state, which a thread then writes. The checkpoint is written first, and
+    model.pt and history.csv follow from it, so a kill between them loses nothing.
     """
 
     def __init__(self, folder: RunFolder, resume_from: Checkpoint | None = None, minutes: float = 9) -> None:
         self.folder, self._resume_from, self.minutes = folder, resume_from, float(minutes)
-        self._saved_at = 0.0
+        self.seconds_spent = 0.0  # that saving has taken from training
+        self._saved_at = self._began_at = 0.0  # on the run's clock
+        self._unsaved_best: dict[str, torch.Tensor] = {}
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: list[Future[float]] = []
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         trainer.add_event_handler(Events.STARTED, self._restore)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._save_if_due)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save_if_affordable)
+        trainer.add_event_handler(Events.COMPLETED, self._save_last)
         trainer.add_event_handler(Events.EXCEPTION_RAISED, self._save_if_interrupted)
 
     def _restore(self, trainer: SupervisedTrainer) -> None:
         checkpoint, self._resume_from = self._resume_from, None
         if checkpoint is None:
             return
-        trainer.progress, self._saved_at = checkpoint.progress, checkpoint.progress.seconds
+        trainer.progress = checkpoint.progress
+        self._saved_at = self._began_at = checkpoint.progress.seconds
         trainer.network.load_plain_state(checkpoint.network)
         optimizer.load_plain_state(trainer.optimizer, checkpoint.optimizer)
         if checkpoint.loss_scaler:
             trainer.loss_scaler.load_state_dict(checkpoint.loss_scaler)
-        checkpoint.network.clear()  # the config still refers to it
-        checkpoint.optimizer.clear()
+        for tensors in (checkpoint.network, checkpoint.optimizer, checkpoint.best_network):
+            tensors.clear()  # the config still refers to them
 
     def _save_if_due(self, trainer: SupervisedTrainer) -> None:
         minutes = min(1, self.minutes) if trainer.epoch_is_over() else self.minutes  # validation may be long, or fail
         if trainer.progress.seconds - self._saved_at >= 60 * minutes:
             self._save(trainer)
 
-    def _save_if_interrupted(self, trainer: SupervisedTrainer, error: BaseException) -> None:
-        if isinstance(error, Interrupted) and trainer.progress.seconds > self._saved_at:
+    def _save_if_affordable(self, trainer: SupervisedTrainer) -> None:
+        started, progress = time.perf_counter(), trainer.progress
+        allowed = FREE_SECONDS + SAVING_SHARE * (progress.seconds - self._began_at)
+        patience = WRITER_PATIENCE_SECONDS if self.seconds_spent <= allowed else 0
+        affordable = trainer.group.by_lead(lambda: self._has_written(patience) and self.seconds_spent <= allowed)
+        if progress.best_epoch == progress.epochs:
+            self._unsaved_best.clear()  # first, so that two copies never take memory
+            self._unsaved_best = {} if affordable else trainer.network.copy_of_state()
+        self.seconds_spent += time.perf_counter() - started
+        if affordable:
             self._save(trainer)
+
+    def _save_last(self, trainer: SupervisedTrainer) -> None:
+        if trainer.progress.seconds > self._saved_at:
+            self._save(trainer)
+        started = time.perf_counter()
+        trainer.group.by_lead(self._has_written)
+        self.seconds_spent += time.perf_counter() - started
+
+    def _save_if_interrupted(self, trainer: SupervisedTrainer, error: BaseException) -> None:
+        if isinstance(error, Interrupted):
+            self._save_last(trainer)
+        wait(self._writing)
         raise error
 
     def _save(self, trainer: SupervisedTrainer) -> None:
         trainer.settle()
-        states = trainer.network.plain_state(), optimizer.plain_state(trainer.optimizer, trainer.group)
-        checkpoint = Checkpoint(trainer.progress, *states, trainer.loss_scaler.state_dict())
+        started, group = time.perf_counter(), trainer.group
+        group.by_lead(self._has_written)
+        best = {} if _ends_best_epoch(trainer.progress) else self._unsaved_best
+        checkpoint = Checkpoint(
+            copy.deepcopy(trainer.progress),
+            trainer.network.plain_state(),
+            optimizer.plain_state(trainer.optimizer, group),
+            trainer.loss_scaler.state_dict(),
+            {name: for_lead(tensor, group) for name, tensor in best.items()},
+        )
+        if group.is_lead:
+            self._writing.append(self._writer.submit(self._write, checkpoint, group.device.type == "cpu"))
+        self._saved_at, self._unsaved_best = trainer.progress.seconds, {}
+        self.seconds_spent += time.perf_counter() - started
 
-        def write() -> None:
-            self.folder.write_checkpoint(checkpoint)
-            publish(checkpoint, self.folder)
+    def _write(self, checkpoint: Checkpoint, shares_cores: bool) -> float:
+        """Returns the seconds that it took from training, which on a CPU needs the same cores."""
+        started = time.thread_time()
+        self.folder.write_checkpoint(checkpoint)
+        publish(checkpoint, self.folder)
+        return (time.thread_time() - started) * shares_cores
 
-        trainer.group.by_lead(write)
-        self._saved_at = trainer.progress.seconds
+    def _has_written(self, within_seconds: float | None = None) -> bool:
+        """Waits for the writer, and raises what it raised."""
+        if wait(self._writing, within_seconds).not_done:
+            return False
+        while self._writing:
+            self.seconds_spent += self._writing.pop().result()
+        return True
 
 
 def publish(checkpoint: Checkpoint, folder: RunFolder) -> None:
     """Brings model.pt and history.csv up to a checkpoint."""
     progress = checkpoint.progress
-    if progress.epochs and progress.open_epoch.steps == 0:
-        if progress.best_epoch == progress.epochs:
-            weights = {
-                name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in checkpoint.network.items()
-            }
-            save_tensors(folder.weights, weights)
+    if best := checkpoint.network if _ends_best_epoch(progress) else checkpoint.best_network:
+        weights = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in best.items()}
+        save_tensors(folder.weights, weights)
+    if progress.epochs:
         write_rows(folder.history, progress.history)
+
+
+def _ends_best_epoch(progress: Progress) -> bool:
+    return progress.best_epoch == progress.epochs and progress.open_epoch.steps == 0

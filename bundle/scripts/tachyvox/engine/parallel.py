@@ -39,7 +39,7 @@ class ParallelNetwork(nn.Module):
             guard_thin_convolutions(network)
         if recompute:
             for block in blocks(network):
-                _recompute(block)
+                recompute_block(block)
         self.module = self._shard(network) if self._is_sharded else self._replicate(network)
 
     def forward(self, *inputs: Any) -> Any:
@@ -57,6 +57,10 @@ class ParallelNetwork(nn.Module):
     def plain_state(self) -> dict[str, torch.Tensor]:
         """Every process must call this; only the lead gets the values."""
         return {name: for_lead(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
+
+    def copy_of_state(self) -> dict[str, torch.Tensor]:
+        """Returns a copy that stays on the device, and sharded if the network is."""
+        return {name: tensor.clone() for name, tensor in self._inner[0].state_dict().items()}
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
         current = self._inner[0].state_dict()
@@ -107,9 +111,9 @@ class ParallelNetwork(nn.Module):
 
 
 def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """On the host, gathered from all processes if it is sharded. The others help, and keep nothing."""
+    """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
     tensor = _whole(tensor)
-    return tensor.cpu() if group.is_lead else torch.empty(0)
+    return tensor.to("cpu", copy=True) if group.is_lead else torch.empty(0)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -162,7 +166,8 @@ def _drops_out(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
-def _recompute(block: nn.Module) -> None:
+def recompute_block(block: nn.Module) -> None:
+    """Makes a block keep only its inputs, and compute the rest again in the backward pass."""
     # Replacing `forward` keeps the names in the state_dict, which a wrapper would change.
     block.forward = partial(
         checkpoint, block.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), _buffers_kept(block))

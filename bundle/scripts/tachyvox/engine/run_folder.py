@@ -53,6 +53,7 @@ class Checkpoint:
     network: dict[str, torch.Tensor]
     optimizer: dict[int, dict[str, Any]]
     loss_scaler: dict[str, Any]
+    best_network: dict[str, torch.Tensor]  # of an earlier epoch that was not saved; else empty
 
 
 class RunFolder:
@@ -83,7 +84,8 @@ class RunFolder:
         content = load_tensors(self.checkpoint)
         require_format(content, CHECKPOINT_FORMAT_VERSION, str(self.checkpoint))
         progress = convert(content["progress"], Progress, f"{self.checkpoint}: progress")
-        return Checkpoint(progress, content["network"], content["optimizer"], content["loss_scaler"])
+        states = content["network"], content["optimizer"], content["loss_scaler"], content.get("best_network", {})
+        return Checkpoint(progress, *states)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         content = {**vars(checkpoint), "progress": to_plain(checkpoint.progress)}

@@ -35,11 +35,10 @@ class SyncNorm(_BatchNorm):
 
 def synchronize_norms(network: nn.Module, channel: dist.ProcessGroup) -> list[SyncNorm]:
     """Converts the network's batch norms in place; its state_dict stays the same."""
-    norms = [module for module in network.modules() if isinstance(module, _BatchNorm)]
+    norms: list[Any] = [module for module in network.modules() if isinstance(module, _BatchNorm)]
     for norm in norms:
-        norm.__class__ = SyncNorm
-        norm.channel = channel
-    return norms  # type: ignore[return-value]
+        norm.__class__, norm.channel = SyncNorm, channel
+    return norms
 
 
 def _statistics(

@@ -1,15 +1,17 @@
 """All that a plan may depend on. Timings, free memory and workers are not among it."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
-
 from tachyvox.case import Declared
+from tachyvox.distributed.devices import Hardware
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 DeviceKind = Literal["cpu", "small gpu", "gpu", "large gpu"]
 
@@ -19,10 +21,10 @@ LEAST_EPOCHS = 2
 EPOCH_STEPS = (50, 2500)
 
 
-def device_kind(device: torch.device) -> DeviceKind:
-    if device.type != "cuda":
+def device_kind(hardware: Hardware) -> DeviceKind:
+    if hardware.memory_bytes is None:
         return "cpu"
-    gigabytes = torch.cuda.get_device_properties(device).total_memory / 2**30
+    gigabytes = hardware.memory_bytes / 2**30
     return "small gpu" if gigabytes < 14 else "gpu" if gigabytes < 38 else "large gpu"
 
 
@@ -33,9 +35,10 @@ class Brief:
     train: dict[str, Any]  # findings, by case name
     validation: dict[str, Any]
     device: DeviceKind
-    processes: int  # may size the batch when the user has not, and nothing else
+    processes: int  # an unset batch grows to give each a sample; nothing else depends on them
     base: Plan | None = None  # the plan of the model to fine-tune
     network: Network | None = None  # from an override of `network_def`
+    patch_share: float = 1.0  # of the usual voxels; below 1 where a step would not fit the GPU
 
     def overridden(self, network: Network) -> Network:
         """The planned network, or the user's. An override without a name changes only arguments."""
@@ -48,13 +51,26 @@ class Brief:
         )
 
     def training(
-        self, device_batch: int, samples: float, validation_samples: float, learning_rate: float, weight_decay: float
+        self,
+        device_batch: int,
+        steps: float,
+        step_limits: Sequence[int],
+        validation_samples: float,
+        learning_rate: float,
+        weight_decay: float,
     ) -> Training:
-        """The schedule that sees `samples`, given what suits one device and what a validation costs in samples."""
-        # Processes on a CPU divide its cores, so more of them bring no more room for samples.
-        spread = math.ceil(device_batch / self.processes) if self.device == "cpu" else device_batch
-        batch_size = self.settings.batch_size or spread * self.processes
+        """Returns the schedule for `steps` batches that suit one device. A validation costs `validation_samples`."""
+        samples = clamp(steps, step_limits) * device_batch
+        batch_size = self.settings.batch_size or max(device_batch, self.processes)
         total_steps = samples / batch_size
+        if batch_size > device_batch and not self.settings.batch_size:
+            total_steps = max(total_steps, step_limits[0])
+            logger.warning(
+                "The batch grows from %d to %d, so that each process has a sample. The model will differ from that "
+                "of fewer processes, unless they are given this run's plan.",
+                device_batch,
+                batch_size,
+            )
         affordable = max(LEAST_VALIDATION_SAMPLES, samples * VALIDATION_SHARE / LEAST_EPOCHS)
         validated = min(1.0, affordable / max(1, validation_samples))
         balanced_steps = validated * validation_samples / VALIDATION_SHARE / batch_size

@@ -8,6 +8,7 @@ import numpy as np
 
 ANISOTROPY = 3.0
 VOXELS_ACROSS_THINNEST = 4
+LARGEST_STRIDE = 64
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ def stages(patch: Sequence[float], spacing: Sequence[float], most: int, halve_fi
 
 def total_stride(found: Sequence[Stage]) -> np.ndarray:
     return np.prod([stage.stride for stage in found], axis=0)
+
+
+def shrunk(patch: Sequence[int], share: float) -> tuple[int, ...]:
+    """Returns a patch with about `share` of the voxels, which still divides by the strides that `patch` does."""
+    sides = np.multiply(patch, share ** (1 / len(patch))).tolist()
+    return rounded_to(sides, [math.gcd(size, LARGEST_STRIDE) for size in patch])
 
 
 def rounded_to(patch: Sequence[float], multiples: Sequence[int]) -> tuple[int, ...]:

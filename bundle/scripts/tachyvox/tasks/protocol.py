@@ -112,6 +112,10 @@ class Task(ABC):
         """On the device: (the network's input, the loss's target, the network's further arguments...)."""
 
     @abstractmethod
+    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns what `prepare_batch` would for the largest of these cases, but with zeros."""
+
+    @abstractmethod
     def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
         """Pictures of one sample that `prepare_batch` gave, and their caption."""
 

@@ -16,6 +16,7 @@ from tachyvox.planning.outliers import outliers, trait_table
 from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example
+from tachyvox.tasks.fitting import plan_memory
 from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.announcements import announce_plan
 from tachyvox.workflows.config import Request
@@ -64,6 +65,7 @@ class CheckingJob:
         classes = task.class_frequencies(list(work.collection.cases), work.findings)
         self._show("Classes:", classes)
         self._group.by_lead(lambda: announce_plan(task, work.split))
+        self._group.by_lead(lambda: plan_memory(task, work.brief(), self._group.hardware))
         nbytes = sum(item.nbytes for items in work.items(task) for item in items)
         self._say(f"The cache would hold {nbytes / GB:.3g} GB." if task.worth_caching else "This data needs no cache.")
         if folder:

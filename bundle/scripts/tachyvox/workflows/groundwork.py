@@ -17,6 +17,7 @@ from tachyvox.planning.refusals import require_none
 from tachyvox.planning.survey import survey_what_is_usable, twins
 from tachyvox.planning.traits import trait_ranges
 from tachyvox.tasks import task_named
+from tachyvox.tasks.fitting import fitted_plan
 from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.cases import collect, layout_defaults
 from tachyvox.workflows.config import Request
@@ -67,7 +68,7 @@ class Groundwork:
     def make_plan(self, earlier: Plan | None = None) -> Plan:
         """`earlier` is that of the run being continued. The plan is not checked yet."""
         brief = self.brief()
-        plan = self.given_plan or earlier or self.kind.make_plan(brief)
+        plan = self.given_plan or earlier or fitted_plan(self.kind, brief, self._group.hardware)
         kept = self._request.settings.inheriting(plan.defaults).given(kept=True)
         defaults = {**kept, **layout_defaults(self.collection, self.settings)}
         traits = trait_ranges(found.traits for found in (*brief.train.values(), *brief.validation.values()))
@@ -76,7 +77,7 @@ class Groundwork:
 
     def brief(self) -> Brief:
         train, validation = (self._findings_of(names) for names in (self.split.train, self.split.validation))
-        device, base = device_kind(self._group.device), self.base.plan if self.base else None
+        device, base = device_kind(self._group.hardware), self.base.plan if self.base else None
         declared, network = self.collection.declared, self._request.network
         return Brief(self.settings, declared, train, validation, device, self._group.size, base, network)
 

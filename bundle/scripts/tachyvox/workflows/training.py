@@ -18,6 +18,7 @@ from tachyvox.logs import write_log_to
 from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.plan import Plan
 from tachyvox.records import to_plain
+from tachyvox.tasks.fitting import plan_memory
 from tachyvox.workflows import continuation
 from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.config import Request, built_node
@@ -107,6 +108,7 @@ class TrainingJob:
         )
         self.result, self.checkpoint = group.by_lead(self._read_earlier_state)
         if self.result is None:
+            self.memory = group.by_lead(lambda: plan_memory(task, work.brief(), group.hardware))
             self._gather_samples()
             torch.manual_seed(self.settings.seed)  # for a network of the user's, which the config builds next
 

@@ -11,7 +11,7 @@ LEAST_SIDE = 16
 ROOMY_PERCENTILE = 90  # of the volumes' extents; the few that are larger shrink to fit
 
 
-def choose_frame(scans: Sequence[ClassFindings], most_voxels: int) -> tuple[int, ...]:
+def choose_frame(scans: Sequence[ClassFindings], most_voxels: float) -> tuple[int, ...]:
     """Of the images' usual proportions, and along no axis finer than they are."""
     extents = _extents(scans)
     shape = np.median([np.take(scan.shape, spread_axes(scan.shape)) for scan in scans], axis=0)

@@ -14,7 +14,7 @@ from tachyvox.networks.pretrained import encoder_arguments, read_pretrained
 from tachyvox.networks.resnet import ResNet
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.brief import Brief, clamp
-from tachyvox.planning.geometry import coarse_axes
+from tachyvox.planning.geometry import coarse_axes, shrunk
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.channels import are_colour_pictures, choose_channels, true_colours
 from tachyvox.scans.normalization import Channel
@@ -111,8 +111,8 @@ def _choose_frame(brief: Brief, base: Recipe | None, budget: Budget, dimensions:
             raise UserError(f"patch_size needs one value or {dimensions}, as the images are {dimensions}D.")
         return asked * (dimensions // len(asked))
     if base:
-        return base.frame
-    frame = choose_frame(list(brief.train.values()), budget.frame_voxels)
+        return shrunk(base.frame, brief.patch_share)
+    frame = choose_frame(list(brief.train.values()), budget.frame_voxels * brief.patch_share)
     growth = max(1, math.ceil(LEAST_PRETRAINED_SIDE / max(frame))) if brief.settings.pretrained else 1
     return tuple(size * growth for size in frame)
 
@@ -173,7 +173,7 @@ def _choose_network(brief: Brief, recipe: Recipe, budget: Budget) -> Network:
 
 
 def _choose_training(brief: Brief, budget: Budget) -> Training:
-    steps = clamp(len(brief.train) * budget.passes / budget.batch, budget.steps)
+    steps = len(brief.train) * budget.passes / budget.batch
     # A case is validated alone, which on a GPU takes a good part of the time of a whole batch.
     validation_samples = len(brief.validation) * (1 if brief.device == "cpu" else budget.batch / 4)
-    return brief.training(budget.batch, steps * budget.batch, validation_samples, budget.learning_rate, WEIGHT_DECAY)
+    return brief.training(budget.batch, steps, budget.steps, validation_samples, budget.learning_rate, WEIGHT_DECAY)

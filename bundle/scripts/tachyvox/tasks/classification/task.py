@@ -109,6 +109,10 @@ class Classification(Task):
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         return augment(batch["image"], None, batch["augmentation"], self.recipe.frame)[0], batch["label"]
 
+    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+        recipe = self.recipe
+        return torch.zeros(samples, len(recipe.channels), *recipe.frame), torch.zeros(samples, len(recipe.classes))
+
     def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
         names = [name for name, has in zip(self.recipe.classes, target, strict=True) if has]
         return panels_of_prepared(image, self.recipe), ", ".join(names) or "no label"

@@ -2,12 +2,12 @@
 
 from tachyvox.errors import UserError, suggestion
 from tachyvox.plan import Network, Plan
-from tachyvox.planning.brief import Brief, clamp
+from tachyvox.planning.brief import Brief
 from tachyvox.settings import RECONSTRUCTION
 
 PUBLISHED = "_published"
 PASSES_OVER_DATA = 50
-SAMPLES = {"cpu": (1000, 6000), "small gpu": (5000, 200_000), "gpu": (5000, 500_000), "large gpu": (5000, 2_000_000)}
+STEPS = {"cpu": (1000, 6000), "small gpu": (5000, 200_000), "gpu": (5000, 500_000), "large gpu": (5000, 2_000_000)}
 SMALL_IMAGE_PIXELS = 160
 
 
@@ -17,8 +17,9 @@ def make_plan(brief: Brief) -> Plan:
     train, validation = (
         sum(found.header.slices for found in part.values()) for part in (brief.train, brief.validation)
     )
-    samples = clamp(PASSES_OVER_DATA * train, SAMPLES[brief.device])
-    training = brief.training(1, samples, validation / 2, learning_rate, weight_decay=0.0)
+    training = brief.training(
+        1, PASSES_OVER_DATA * train, STEPS[brief.device], validation / 2, learning_rate, weight_decay=0.0
+    )
     return Plan(RECONSTRUCTION, network, training, defaults={"accelerations": [4], "mask_type": "random"})
 
 

@@ -1,5 +1,6 @@
 """Reconstruction, as the workflows see it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -92,6 +93,12 @@ class Reconstruction(Task):
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         crop = tuple(batch["host"]["crop"][0].tolist())
         return batch["kspace"], batch["target"], batch["mask"], batch["centre_lines"], crop
+
+    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+        header = max((found.header for found in findings), key=lambda one: one.coils * math.prod(one.shape))
+        kspace = torch.zeros(samples, header.coils, *header.shape, dtype=torch.complex64)
+        mask, centre_lines = torch.zeros(samples, header.shape[1]).bool(), torch.zeros(samples).long()
+        return kspace, torch.zeros(samples, *header.crop), mask, centre_lines, header.crop
 
     def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
         planes = (np.log1p(np.abs(image[0]) / (np.abs(image).mean() or 1)), combined_magnitude(image), target)

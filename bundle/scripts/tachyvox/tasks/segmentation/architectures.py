@@ -25,7 +25,7 @@ ARCHITECTURES: dict[str, type[nn.Module]] = {
     "resnet_unet": ResNetUNet,
 }
 DECODER_FEATURES = [16, 32, 48, 64, 96]
-REAL_TRIAL_VOXELS = 2**19  # a larger patch is tried on shapes alone
+REAL_TRIAL_VOXELS = 2**17  # a larger patch is tried on shapes alone
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ GPU_2D = Budget(512 * 512, (12, 64), Size(32, 512, 1), 7)
 PATCHES = {
     ("cpu", 3): CPU_3D,
     ("cpu", 2): replace(CPU_3D, patch_voxels=128 * 128, batches=(4, 8), size=Size(32, 128, 1), patches_per_scan=100),
-    ("small gpu", 3): replace(GPU_3D, patch_voxels=96 * 112 * 112),
-    ("small gpu", 2): replace(GPU_2D, patch_voxels=384 * 384, batches=(8, 32)),
+    ("small gpu", 3): GPU_3D,
+    ("small gpu", 2): replace(GPU_2D, batches=(8, 32)),
     ("gpu", 3): GPU_3D,
     ("gpu", 2): GPU_2D,
     ("large gpu", 3): replace(GPU_3D, patch_voxels=192**3, size=Size(32, 320, 2)),
@@ -39,7 +39,6 @@ PATCHES = {
 WHOLE_ON_CPU = Budget(96 * 128, (8, 8), Size(32, 128, 1), 5, (1000, 6000), 4e-3, halve_first=True)
 WHOLE_ON_GPU = Budget(256 * 256, (16, 32), Size(32, 320, 1), 6, learning_rate=2e-3, halve_first=True)
 PRETRAINED_RATE = 1e-3
-ROOMY_CLASSES = 24
 
 # A CPU's short run learns more from many steps of a narrow network, and loses by being shown more variety than it can
 # learn. A long one would learn its cases by heart without that variety.
@@ -47,13 +46,12 @@ SHORT_MINUTES, LONG_MINUTES, STEPS_IN_A_MINUTE = 3, 15, 1000
 MILD = replace(Augmentation(), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.15))
 
 
-def choose_budget(brief: Brief, framing: Framing, dimensions: int, out_channels: int) -> Budget:
+def choose_budget(brief: Brief, framing: Framing, dimensions: int) -> Budget:
     if brief.device == "cpu":
         budget = _for_length(WHOLE_ON_CPU if framing == "whole" else PATCHES["cpu", dimensions], brief.settings)
     else:
         budget = WHOLE_ON_GPU if framing == "whole" else PATCHES[brief.device, dimensions]
-        # The loss holds several tensors of classes × voxels.
-        budget = replace(budget, patch_voxels=budget.patch_voxels * min(1, ROOMY_CLASSES / out_channels))
+        budget = replace(budget, patch_voxels=budget.patch_voxels * brief.patch_share)
     return replace(budget, learning_rate=PRETRAINED_RATE) if brief.settings.pretrained else budget
 
 

@@ -39,7 +39,7 @@ def make_plan(brief: Brief) -> Plan:
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
     framing = choose_framing(brief, base, small_picture_pixels(brief))
-    budget = choose_budget(brief, framing, len(axes), labels.out_channels)
+    budget = choose_budget(brief, framing, len(axes))
     channels = choose_channels(brief.declared, scans)
     channels = _channels_to_fine_tune(base, channels, labels) if base else channels
     typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
@@ -109,7 +109,8 @@ def _choose_grid(
         spacing, own = np.ones(2), frame(scans, budget.patch_voxels)
     else:
         own = geometry.fitted_patch(shape, spacing, budget.patch_voxels).tolist()
-    return typical, spacing, _per_axis(settings.patch_size or (base.patch if base else own), axes, "patch_size")
+    patch = settings.patch_size or (geometry.shrunk(base.patch, brief.patch_share) if base else own)
+    return typical, spacing, _per_axis(patch, axes, "patch_size")
 
 
 def _choose_spacing(
@@ -186,8 +187,8 @@ def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
     room = budget.batches[0] * budget.patch_voxels / patch_voxels
     least = min(budget.batches[0], 8 if recipe.framing == "whole" else 4)
     batch = int(clamp(min(room, MOST_DATA_IN_BATCH * patches), (least, budget.batches[1])))
-    steps = clamp(patches * PASSES_OVER_DATA[brief.device] / batch, budget.steps)
+    steps = patches * PASSES_OVER_DATA[brief.device] / batch
     window = np.array(recipe.window)
     stride = np.maximum(window * (1 - VALIDATION_OVERLAP), 1)
     windows = sum(np.prod(np.ceil(np.maximum(np.subtract(shape, window), 0) / stride) + 1) for shape in validation)
-    return brief.training(batch, steps * batch, float(windows) / 3, budget.learning_rate, WEIGHT_DECAY)
+    return brief.training(batch, steps, budget.steps, float(windows) / 3, budget.learning_rate, WEIGHT_DECAY)

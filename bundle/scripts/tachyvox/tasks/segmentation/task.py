@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from tachyvox.augment.apply import augment
@@ -127,6 +128,11 @@ class Segmentation(Task):
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         image, label = augment(batch["image"], batch["label"], batch["augmentation"], self.recipe.patch)
         return image, label.float()
+
+    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+        recipe, labels = self.recipe, self.recipe.labels
+        planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
+        return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
 
     def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
         return overview.sample_view(self.recipe, image, target)

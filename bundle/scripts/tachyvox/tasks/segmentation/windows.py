@@ -13,7 +13,8 @@ import torch
 from monai.inferers import Inferer
 from torch.nn import functional
 
-BATCH_VOXELS = {"cpu": 2**18, "cuda": 2**22}
+CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**18, 2**22
+RING_SHARE = 0.45  # of a GPU, for the weights, scans and rings of all an ensemble's members together
 FULL_PRECISION_BYTES = 2**30
 SLAB_VOXELS = 2**20
 
@@ -43,28 +44,23 @@ class SlidingWindowInferer(Inferer):
         weights = [
             self._weights(size, window, volume.device) for size, window in zip(shape, self.roi_size, strict=True)
         ]
+        starts = list(itertools.product(*weights))
+        size = max(1, (CPU_BATCH_VOXELS if volume.is_cpu else GPU_BATCH_VOXELS) // math.prod(self.roi_size))
         ring, done = None, 0
-        for (x, y, z), output in self._outputs(volume, network, list(itertools.product(*weights))):
-            if ring is None:
-                ring = _ring((len(output), depth, *shape[1:]), output.device)
-            yield from _drain(ring, done, x)
-            done = x
-            weighted = output * (weights[0][x][:, None, None] * weights[1][y][:, None] * weights[2][z])
-            region = ring[:, :, y : y + self.roi_size[1], z : z + self.roi_size[2]]
-            turn, weighted = x % depth, weighted.to(ring.device)
-            region[:, turn:] += weighted[:, : depth - turn]
-            region[:, :turn] += weighted[:, depth - turn :]
+        for batch in (starts[first : first + size] for first in range(0, len(starts), size)):
+            if ring is not None:  # before the network runs: an ensemble's other members go on while this one waits
+                yield from _drain(ring, done, batch[0][0])
+                done = batch[0][0]
+            windows = (volume[(slice(None), *map(slice, start, np.add(start, self.roi_size)))] for start in batch)
+            for (x, y, z), output in zip(batch, network(torch.stack(list(windows)).float()), strict=True):
+                if ring is None:
+                    ring = _ring((len(output), depth, *shape[1:]), output.device)
+                yield from _drain(ring, done, x)
+                done = x
+                _add(ring, output * (weights[0][x][:, None, None] * weights[1][y][:, None] * weights[2][z]), x, y, z)
+            del output
         assert ring is not None
         yield from _drain(ring, done, shape[0])
-
-    def _outputs(
-        self, volume: torch.Tensor, network: Callable, starts: list[tuple[int, ...]]
-    ) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
-        size = max(1, BATCH_VOXELS[volume.device.type] // math.prod(self.roi_size))
-        for first in range(0, len(starts), size):
-            batch = starts[first : first + size]
-            windows = [volume[(slice(None), *map(slice, start, np.add(start, self.roi_size)))] for start in batch]
-            yield from zip(batch, network(torch.stack(windows).float()), strict=True)
 
     def _weights(self, size: int, window: int, device: torch.device) -> dict[int, torch.Tensor]:
         """For each start along one axis, a Gaussian divided by the sum of all. A window's weight is their product."""
@@ -74,15 +70,25 @@ class SlidingWindowInferer(Inferer):
         total = torch.zeros(size)
         for start in starts:
             total[start : start + window] += gaussian
-        return {start: (gaussian / total[start : start + window]).to(device) for start in starts}
+        return {start: (gaussian / total[start : start + window]).to(device, non_blocking=True) for start in starts}
 
 
 def _ring(shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Returns zeros on the device; on the host if a GPU would be left too little for the network."""
     dtype = torch.float32 if 4 * math.prod(shape) <= FULL_PRECISION_BYTES else torch.float16
-    crowds_gpu = (
-        device.type == "cuda" and 2 * math.prod(shape) > torch.cuda.get_device_properties(device).total_memory / 3
-    )
-    return torch.zeros(shape, dtype=dtype, device="cpu" if crowds_gpu else device)
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        room = RING_SHARE * total * torch.cuda.get_per_process_memory_fraction(device)
+        if torch.cuda.memory_allocated(device) + dtype.itemsize * math.prod(shape) > room:
+            device = torch.device("cpu")
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _add(ring: torch.Tensor, window: torch.Tensor, x: int, y: int, z: int) -> None:
+    _, depth, rows, columns = window.shape
+    region, turn, window = ring[:, :, y : y + rows, z : z + columns], x % depth, window.to(ring.device)
+    region[:, turn:] += window[:, : depth - turn]
+    region[:, :turn] += window[:, depth - turn :]
 
 
 def _drain(ring: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
