@@ -31,6 +31,7 @@ cache_dir: null
 cache_gb: null
 parallel: data
 recompute: null
+compile: null
 accumulation: 1
 trackers: null
 
@@ -191,6 +192,7 @@ train:
     train_handlers: "@train::handlers"
     amp: $@job.settings.amp  # true unless the setting above is changed
     max_gradient_norm: $@job.task.max_gradient_norm
+    compile: $@job.settings.compile
 
 validate:
   preprocessing: "@train::preprocessing"

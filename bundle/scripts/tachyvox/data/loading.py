@@ -18,7 +18,6 @@ from tachyvox.data.datasets import PersistentDataset
 from tachyvox.data.entries import Entry
 from tachyvox.data.prefetch import attempt, prefetched
 from tachyvox.data.sampling import Deal
-from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError
 from tachyvox.machine import free_disk_bytes
@@ -27,6 +26,8 @@ from tachyvox.signals import STOP_SIGNALS
 Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
 MOST_WORKERS = 12
 BURST_SAMPLES = 16
+# A few cached samples are mostly copying, for which threads need no GIL. A process's batch is copied twice more.
+FEW_SAMPLES, COPYING_THREADS = 8, 4
 SHARED_MEMORY = Path("/dev/shm")  # where workers put their batches; a container's default is 64 MB
 SHARED_BYTES_PER_WORKER = 2**28
 
@@ -44,8 +45,8 @@ class Pass(NamedTuple):
 
 
 class Steps(Dataset):
-    def __init__(self, dataset: monai.data.Dataset, cut: Cut, seed: int) -> None:
-        self.dataset, self.cut, self.seed = dataset, cut, seed
+    def __init__(self, dataset: monai.data.Dataset, cut: Cut, seed: int, pin_for: torch.device | None) -> None:
+        self.dataset, self.cut, self.seed, self.pin_for = dataset, cut, seed, pin_for
 
     def __getitem__(self, order: Order) -> list[Pass] | UserError:
         return attempt(lambda: [self._load(order.step, picks) for picks in order.passes])
@@ -55,7 +56,10 @@ class Steps(Dataset):
             self.cut(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
             for slot, index in picks or [(0, 0)]
         ]
-        return Pass(collate(samples), len(picks))
+        if self.pin_for is None:
+            return Pass(collate(samples), len(picks))
+        with torch.cuda.device(self.pin_for):  # a new thread starts on GPU 0, and would get a context there
+            return Pass({name: _pinned([sample[name] for sample in samples]) for name in samples[0]}, len(picks))
 
 
 def collate(samples: list[Any]) -> Any:
@@ -63,6 +67,17 @@ def collate(samples: list[Any]) -> Any:
     if isinstance(samples[0], dict):
         return {name: collate([sample[name] for sample in samples]) for name in samples[0]}
     return torch.from_numpy(np.stack(samples)) if isinstance(samples[0], np.ndarray) else default_collate(samples)
+
+
+def _pinned(samples: list[Any]) -> Any:
+    """Collates straight into page-locked memory, which a GPU reads while it computes."""
+    if not isinstance(samples[0], np.ndarray):
+        batch = collate(samples)
+        return batch.pin_memory() if isinstance(batch, torch.Tensor) else batch
+    dtype = torch.from_numpy(np.empty(0, np.result_type(*samples))).dtype
+    batch = torch.empty(len(samples), *samples[0].shape, dtype=dtype, pin_memory=True)
+    np.stack(samples, out=batch.numpy())
+    return batch
 
 
 class StepLoader:
@@ -78,9 +93,9 @@ class StepLoader:
         num_workers: int | str,
     ) -> None:
         self.dataset, self.sampler, self.deal = dataset, sampler, deal
-        self.processes, self.threads = _divide_labour(dataset, deal.group, num_workers)
-        self._steps = Steps(dataset, cut, seed)
+        self.processes, self.threads = _divide_labour(dataset, deal, num_workers)
         self._pin = deal.group.device.type == "cuda"
+        self._steps = Steps(dataset, cut, seed, deal.group.device if self._pin and not self.processes else None)
         self._orders: list[Order] = []
         self._workers: DataLoader | None = None
         self._epoch = self._skipped = 0
@@ -125,7 +140,7 @@ class StepLoader:
             size = max(1, BURST_SAMPLES // samples) if is_cached(self.dataset) and not self._pin else 1
             bursts = (self._orders[start : start + size] for start in range(0, len(self._orders), size))
             return chain.from_iterable(
-                prefetched(lambda burst: list(map(self._load_here, burst)), bursts, self.threads)
+                prefetched(lambda burst: list(map(self._steps.__getitem__, burst)), bursts, self.threads)
             )
         if self._workers is None:
             self._workers = DataLoader(
@@ -140,25 +155,14 @@ class StepLoader:
             )
         return self._workers
 
-    def _load_here(self, order: Order) -> list[Pass] | UserError:
-        step = self._steps[order]
-        if isinstance(step, UserError) or not self._pin:
-            return step
-        with torch.cuda.device(self.deal.group.device):  # a new thread starts on GPU 0, and would get a context there
-            return [Pass({name: _pinned(value) for name, value in batch.items()}, samples) for batch, samples in step]
-
-
-def _pinned(value: Any) -> Any:
-    return value.pin_memory() if isinstance(value, torch.Tensor) else value
-
 
 def is_cached(dataset: monai.data.Dataset) -> bool:
     return isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
 
 
-def _divide_labour(dataset: monai.data.Dataset, group: Group, num_workers: int | str) -> tuple[int, int]:
+def _divide_labour(dataset: monai.data.Dataset, deal: Deal, num_workers: int | str) -> tuple[int, int]:
     """How many worker processes, or else threads. Each process would need its own copy of what is held in RAM."""
-    in_ram = isinstance(dataset, monai.data.CacheDataset)
+    in_ram, group = isinstance(dataset, monai.data.CacheDataset), deal.group
     if num_workers != "auto":
         return (0, int(num_workers)) if in_ram else (int(num_workers), 0)
     # A GPU's step needs one core. A CPU's needs them more than a cached patch does.
@@ -166,6 +170,8 @@ def _divide_labour(dataset: monai.data.Dataset, group: Group, num_workers: int |
     workers = min(spare, MOST_WORKERS)
     if workers == 0:
         return 0, 1
+    if group.device.type == "cuda" and is_cached(dataset) and sum(map(len, deal.own_slots)) <= FEW_SAMPLES:
+        return 0, min(workers, COPYING_THREADS)
     needed = workers * group.local_size * SHARED_BYTES_PER_WORKER
     cramped = SHARED_MEMORY.is_dir() and free_disk_bytes(SHARED_MEMORY) < needed
     return (0, workers) if in_ram or cramped else (workers, 0)

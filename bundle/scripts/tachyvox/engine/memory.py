@@ -31,7 +31,7 @@ class Step:
 def peak_bytes(step: Step, half_precision: bool, recompute: bool) -> int | None:
     """Returns the most bytes that tensors hold at once; None for a network whose work depends on its values.
 
-    cuDNN's workspace and the allocator's gaps come on top. Fused norms, where they run, need less.
+    cuDNN's workspace and the allocator's gaps come on top. A compiled step needs less.
     """
     weights = list(step.network.parameters())
     for block in blocks(step.network) if recompute else ():

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -30,7 +31,9 @@ class ParallelNetwork(nn.Module):
         # In lists, so that they are no submodules.
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
-        self._norms = [] if group.is_alone else synchronize_norms(network, group.channel)
+        self._norms = (
+            [] if group.is_alone else synchronize_norms(network, partial(dist.all_reduce, group=group.channel))
+        )
         if group.is_lead and not group.is_alone and any(_drops_out(module) for module in network.modules()):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
         if group.is_lead and parallel == "model" and group.is_alone:

@@ -160,6 +160,9 @@ class SegmentationLoss(nn.Module):
                 f"The network's output of shape {tuple(logits.shape)} does not fit labels of shape "
                 f"{tuple(target.shape)} under {self.activation}. Check the network's output channels and strides."
             )
+        return self.fusable(logits, target)
+
+    def fusable(self, logits: Tensor, target: Tensor) -> Tensor:
         # Autocast narrows none of the operations that follow.
         pair = self._compare(logits.contiguous().float().flatten(2), target.contiguous().float().flatten(2))
         return torch.stack([term(pair) for term in LOSSES[self.name]]).sum(0).mean()

@@ -35,18 +35,35 @@ class Layers:
         return self.transposed(inputs, outputs, tuple(stride), tuple(stride), bias=bias)
 
 
+class Unit(nn.Sequential):
+    """A convolution, its norm and the activation. With `residual` the input is added before the activation."""
+
+    residual = False
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.fusable(self[0](input), input if self.residual else None)
+
+    def fusable(self, features: torch.Tensor, shortcut: torch.Tensor | None) -> torch.Tensor:
+        features = self[1](features)
+        return functional.silu(features if shortcut is None else features + shortcut)
+
+
+class ResidualUnit(Unit):
+    residual = True
+
+
 class Down(nn.Module):
     def __init__(
         self, layers: Layers, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int], depth: int
     ) -> None:
         super().__init__()
-        self.enter = layers.normed(inputs, outputs, kernel, tuple(stride))
-        self.refine = nn.ModuleList(layers.normed(outputs, outputs, kernel) for _ in range(depth))
+        self.enter = Unit(*layers.normed(inputs, outputs, kernel, tuple(stride)))
+        self.refine = nn.ModuleList(ResidualUnit(*layers.normed(outputs, outputs, kernel)) for _ in range(depth))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        features = functional.silu(self.enter(features))
-        for layer in self.refine:
-            features = functional.silu(layer(features) + features)
+        features = self.enter(features)
+        for unit in self.refine:
+            features = unit(features)
         return features
 
 
@@ -54,11 +71,10 @@ class Up(nn.Module):
     def __init__(self, layers: Layers, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int]) -> None:
         super().__init__()
         self.enlarge = layers.enlarging(inputs, outputs, stride, bias=False)
-        self.refine = layers.normed(outputs, outputs, kernel)
+        self.refine = ResidualUnit(*layers.normed(outputs, outputs, kernel))
 
     def forward(self, features: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-        features = self.enlarge(features) + skip
-        return functional.silu(self.refine(features) + features)
+        return self.refine(self.enlarge(features) + skip)
 
 
 class ResidualUNet(nn.Module):
