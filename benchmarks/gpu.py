@@ -28,6 +28,7 @@ MOST_SECONDS = {  # for each part, in their order
     "machine": 60,
     "scans": 60,
     "default": 200,
+    "uncompiled": 60,
     "monai": 80,
     "fp32": 60,
     "predict": 60,
@@ -37,6 +38,7 @@ MOST_SECONDS = {  # for each part, in their order
 }
 RATIOS = [  # the first part's figure over the second's
     ("Training against fp32 with loading in the main process", "default", "fp32", "samples_per_second"),
+    ("Training against the same without torch.compile", "default", "uncompiled", "samples_per_second"),
     ("Training against tuned MONAI", "default", "monai", "samples_per_second"),
     ("Prediction against tuned MONAI", "monai_predict", "predict", "seconds_per_scan"),
 ]
@@ -101,12 +103,14 @@ def run_part(name: str, work: str, device: str) -> None:
 
     task = job.Job(Path(work), device)
     few = {"steps_per_epoch": 15}
+    many = {"steps_per_epoch": 60} if task.on_gpu else few
     parts: dict[str, Callable[[], dict]] = {
         "machine": lambda: _machine(device),
         "scans": lambda: job.write_scans(task),
-        "default": lambda: training.train(task, "default", **({"steps_per_epoch": 60} if task.on_gpu else few)),
+        "default": lambda: training.train(task, "default", **many),
+        "uncompiled": lambda: training.train(task, "uncompiled", compile=False, **many),
         "monai": lambda: monai_guide.train(task),
-        "fp32": lambda: training.train(task, "fp32", amp=False, num_workers=0, fold="all", **few),
+        "fp32": lambda: training.train(task, "fp32", amp=False, num_workers=0, compile=False, fold="all", **few),
         "predict": lambda: prediction.predict(task),
         "monai_predict": lambda: monai_guide.predict(task),
         "ensemble": lambda: prediction.ensemble(task),

@@ -15,7 +15,16 @@ pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "amp": True}
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+def on_one_card(group, processes, data, run, **settings):
+    flags = {"config_file": CONFIG_FILES["training"], "dataset_dir": data, "output_dir": run}
+    flags["group"] = {"_target_": f"groups.{group}", "device": settings["device"]}
+    return Process(
+        *("-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}"),
+        *("-m", "tachyvox.launching.worker", "run", *arguments("training", **flags, **settings)),
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
 def test_a_gpu_learns_and_its_model_scores_alike_on_a_cpu(workers, data, tmp_path):
     run = train(data, tmp_path / "run", epochs=2, steps_per_epoch=150, num_workers=workers, **ON_GPU)
     on_gpu, on_cpu = (evaluate(data, tmp_path / str(index), model=run, **how) for index, how in enumerate((ON_GPU, {})))
@@ -54,14 +63,18 @@ def test_two_gpus_follow_one(parallel, data, tmp_path):
 @pytest.mark.parametrize(("group", "processes"), [("of_one", 1), ("sharing_a_card", 2)])
 def test_a_group_on_one_card_follows_a_single_process(group, processes, parallel, data, tmp_path):
     settings = {**SHORT, "device": "cuda", "batch_size": 3}
-    flags = {"config_file": CONFIG_FILES["training"], "dataset_dir": data, "output_dir": tmp_path / "group"}
-    flags["group"] = {"_target_": f"groups.{group}", "device": settings["device"]}
-    together = Process(
-        *("-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={processes}"),
-        *("-m", "tachyvox.launching.worker", "run", *arguments("training", parallel=parallel, **flags, **settings)),
-    )
+    together = on_one_card(group, processes, data, tmp_path / "group", parallel=parallel, **settings)
     alone = column(train(data, tmp_path / "alone", **settings) / "history.csv", "train_loss")
     assert "Grad strides" not in together.succeed().output
+    assert column(tmp_path / "group" / "history.csv", "train_loss") == pytest.approx(alone, abs=5e-3)
+
+
+@pytest.mark.parametrize("extra", [{}, {"parallel": "model", "recompute": True}])
+def test_compiled_training_in_a_group_follows_plain_training(extra, data, tmp_path):
+    settings = {**SHORT, "device": "cuda", "batch_size": 2, "patch_size": 64}  # large enough to be fused
+    together = on_one_card("of_one", 1, data, tmp_path / "group", compile=True, **settings, **extra)
+    alone = column(train(data, tmp_path / "alone", **settings) / "history.csv", "train_loss")
+    assert "torch.compile failed" not in together.succeed().output
     assert column(tmp_path / "group" / "history.csv", "train_loss") == pytest.approx(alone, abs=5e-3)
 
 

@@ -24,7 +24,7 @@ def test_outputs_gradients_and_statistics_are_torchs(dtype, tolerance, affine, g
     theirs = torch.nn.BatchNorm3d(4, affine=affine)
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter)
-    (ours,) = synchronize_norms(copy.deepcopy(theirs), dist.group.WORLD)
+    (ours,) = synchronize_norms(copy.deepcopy(theirs), dist.all_reduce)
     features, upstream = (channels_last(torch.randn(3, 4, 5, 6, 7) * 2 + shift).to(dtype) for shift in (3, 0.5))
 
     def results(norm):

@@ -6,7 +6,7 @@ Inside this module tensors are contiguous (batch, classes, voxels), on which the
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -46,15 +46,21 @@ def _check_name(kind: str, name: str, valid: tuple[str, ...]) -> None:
 
 @dataclass
 class _Comparison:
-    """Outputs beside their targets. What several terms of a loss need is computed once."""
+    """Outputs beside their targets. The probabilities are computed once, if a term needs them."""
 
     logits: Tensor
     truth: Tensor  # 0 wherever a voxel is ignored
     counted: Tensor | None  # 0 or 1, per voxel or per class and voxel; None when all count
     activation: str
+    _probabilities: Tensor | None = None  # torch.compile cannot trace Python 3.11's cached_property
 
-    @cached_property
+    @property
     def probabilities(self) -> Tensor:
+        if self._probabilities is None:
+            self._probabilities = self._activated()
+        return self._probabilities
+
+    def _activated(self) -> Tensor:
         probabilities = activate(self.logits, self.activation)
         if self.activation != "relu":
             return probabilities
@@ -64,7 +70,7 @@ class _Comparison:
         missed = fixed.clone().le_(0).mul_(self.truth.sign())  # as floats, which the CPU handles quicker than booleans
         return probabilities.addcmul(self.logits - fixed, missed.div_(_peak(fixed)))
 
-    @cached_property
+    @property
     def cross_entropy(self) -> Tensor:
         """Scaled so that its mean over classes and voxels is the usual loss."""
         if self.activation == "softmax":
@@ -74,7 +80,7 @@ class _Comparison:
             logits = torch.logit(self.probabilities * (1 - 2 * RELU_LOG_FLOOR) + RELU_LOG_FLOOR)
         return functional.binary_cross_entropy_with_logits(logits, self.truth, reduction="none")
 
-    @cached_property
+    @property
     def voxels(self) -> Tensor:
         """How many voxels count, per sample and class."""
         count = self.logits.new_full((), self.logits.shape[2]) if self.counted is None else self.counted.sum(2)
