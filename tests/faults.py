@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from ignite.engine import Events
 
+from tachyvox.distributed import lifeline
+
 NODE = {"fault": {"_target_": "faults.Fault"}}
 
 
@@ -58,6 +60,18 @@ def worsening(procedure):
 class NanLoss(torch.nn.Module):
     def forward(self, logits, target):
         return logits.mean() * float("nan")
+
+
+class HangingLoss(torch.nn.Module):
+    """Process 1 never returns from it, but keeps its pulse. The group gives up in seconds, not in twenty minutes."""
+
+    def __init__(self, rank):
+        super().__init__()
+        self.seconds, lifeline.PULSES_IN_EXCHANGE = 1000 * rank, 4
+
+    def forward(self, logits, target):
+        time.sleep(self.seconds)
+        return logits.mean()
 
 
 class TinyNetwork(torch.nn.Sequential):

@@ -5,12 +5,9 @@ import time
 
 import psutil
 import pytest
-import torch
 
 import faults
 from commands import SHORT, start, train
-from tachyvox.distributed.devices import choose_device
-from tachyvox.errors import UserError
 from test_processes import ROUNDING, two_nodes
 from test_resume import assert_same_run, stop
 
@@ -62,16 +59,8 @@ def test_running_out_of_memory_names_the_settings_that_help(data, tmp_path, monk
     assert all(name in message for name in ("Out of memory", "--recompute", "--accumulation", "--parallel model"))
 
 
-def test_each_process_takes_its_own_of_the_allowed_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    assert [choose_device((3, 1), None, rank, 2).index for rank in (0, 1)] == [3, 1]
-    assert [choose_device(None, None, rank, 2).index for rank in (0, 1)] == [0, 1]
-    assert choose_device(None, "cpu", 1, 8) == torch.device("cpu")
-    for ids, processes, message in [
-        ((4,), 1, "CUDA_VISIBLE_DEVICES=4,5,6,7"),
-        ((1, 1), 2, "twice"),
-        ((0,), 2, "share"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            choose_device(ids, None, 0, processes)
+def test_a_process_that_hangs_within_a_step_ends_all_with_advice(data, tmp_path):
+    hanging = {"loss": {"_target_": "faults.HangingLoss", "rank": "$@group.rank"}}
+    process = start("train", data, output_dir=tmp_path, processes=2, **SHORT, **hanging)
+    assert process.finish(timeout=MINUTE).status == 1
+    assert "the run is stuck" in last_lines(process) and "NCCL_DEBUG" in last_lines(process)

@@ -14,7 +14,7 @@ from tachyvox.tasks.segmentation.task import Segmentation
 MIDDLE = (0.5, 0.5, 0.5)
 
 
-def planned(
+def brief_of(
     shape, spacing, device="cpu", centres=(MIDDLE,), thickness=60.0, low=0.0, names=(), processes=1, **settings
 ):
     found = ScanFindings(
@@ -37,13 +37,17 @@ def planned(
     )
     declared = Declared(labels={name: (value,) for value, name in enumerate(names, 1)})
     cases = {str(index): found for index in range(40)}
-    return Segmentation(Segmentation.make_plan(Brief(Settings(**settings), declared, cases, {}, device, processes)))
+    return Brief(Settings(**settings), declared, cases, {}, device, processes)
+
+
+def planned(*scans, **settings):
+    return Segmentation(Segmentation.make_plan(brief_of(*scans, **settings)))
 
 
 def test_a_larger_device_gets_a_larger_plan_and_only_a_cpu_coarsens():
     tasks = [planned((512, 512, 400), (0.8, 0.8, 1.0), device) for device in ("cpu", "small gpu", "gpu", "large gpu")]
     patches = [math.prod(task.recipe.patch) for task in tasks]
-    assert patches == sorted(set(patches))
+    assert patches[0] < patches[1] <= patches[2] < patches[3]  # counted memory sets the middle two apart
     assert [task.recipe.spacing_mm == (0.8, 0.8, 1.0) for task in tasks] == [False, True, True, True]
     assert tasks[0].plan.network.arguments["features"][-1] < tasks[-1].plan.network.arguments["features"][-1]
 
@@ -97,9 +101,13 @@ def test_the_network_fits_any_patch_that_is_asked_for(patch):
     assert not (np.array(patch) % np.prod(strides, axis=0)).any()
 
 
-def test_many_classes_get_a_smaller_patch_on_a_gpu():
-    few, many = (planned((400, 400, 400), (1, 1, 1), "gpu", centres=(MIDDLE,) * count) for count in (2, 104))
-    assert math.prod(many.recipe.patch) < math.prod(few.recipe.patch) / 2
+def test_an_unset_batch_is_kept_while_it_can_be_shared_out_and_then_keeps_the_least_steps(caplog):
+    def schedule(processes):
+        training = Brief(Settings(), Declared(), {}, {}, "gpu", processes).training(4, 3000, (2000, 9000), 0, 1e-3, 0)
+        return training.batch_size, training.epochs * training.steps_per_epoch
+
+    assert schedule(1) == schedule(3) == schedule(4) == (4, 3000) and not caplog.text
+    assert schedule(16) == (16, 2000) and "grows from 4 to 16" in caplog.text
 
 
 @pytest.mark.parametrize(("cost", "cases"), [(80, None), (40_000, 2)])

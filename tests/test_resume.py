@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -8,6 +9,8 @@ import faults
 from commands import SHORT, column, largest_difference, last_weights, refusal, rows, start, train, weights
 from phantoms import save, voxels
 from tachyvox.engine import checkpointer
+from tachyvox.engine.run_folder import RunFolder
+from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.workflows import continuation
 from test_cache import ROOM_FOR_THREE_CASES_GB
 
@@ -159,3 +162,42 @@ def test_a_running_run_keeps_others_out_and_answers_ctrl_c_with_its_workers(data
     assert process.finish().status == 75, process.output
     assert "Traceback" not in process.output
     assert_same_run(train(data, run, **settings), short_run)
+
+
+@pytest.mark.parametrize(("fault", "status"), [("none:0:0", None), ("SIGTERM:0:4", 75)])
+def test_a_best_epoch_too_short_for_a_checkpoint_still_gives_the_model(fault, status, data, tmp_path, monkeypatch):
+    settings = {
+        "validate#procedure": {
+            "_target_": "faults.worsening",
+            "procedure": "$@job.task.validation(@job.validation_items)",
+        }
+    }
+    settings.update(faults.in_training())
+    saved_often = train(data, tmp_path / "often", **settings)
+    written, write = [], RunFolder.write_checkpoint
+    monkeypatch.setattr(RunFolder, "write_checkpoint", lambda *both: written.append(write(*both)))
+    monkeypatch.setattr(checkpointer, "FREE_SECONDS", -1000)
+    stop(fault, monkeypatch, data, tmp_path / "run", status=status, **settings) if status else train(
+        data, tmp_path / "run", **settings
+    )
+    assert len(written) == 1
+    assert largest_difference(weights(tmp_path / "run"), weights(saved_often)) == 0
+    assert largest_difference(weights(tmp_path / "run"), last_weights(tmp_path / "run")) > 0
+
+
+def test_training_goes_on_while_a_slow_disk_writes_and_ends_with_everything_saved(
+    data, short_run, tmp_path, monkeypatch
+):
+    last_step_taken, write = threading.Event(), RunFolder.write_checkpoint
+    count_step = SupervisedTrainer._count_step
+
+    def counted(trainer, loss):
+        count_step(trainer, loss)
+        if trainer.progress.steps == 6:
+            last_step_taken.set()
+
+    monkeypatch.setattr(SupervisedTrainer, "_count_step", counted)
+    monkeypatch.setattr(
+        RunFolder, "write_checkpoint", lambda *both: write(*both) if last_step_taken.wait(30) else 1 / 0
+    )
+    assert_same_run(train(data, tmp_path), short_run)

@@ -45,5 +45,8 @@ class _Compiler:
                 return compiled(features, *others)
             except torch._dynamo.exc.TorchDynamoException as error:  # such as no C compiler; nothing has run yet
                 self._works = False
-                logger.warning("torch.compile failed, so training is slower: %s", str(error).partition("\n")[0][:300])
+                logger.warning(
+                    "torch.compile failed, so training is slower: %s",
+                    str(error).partition("\n\n")[0].replace("\n", " ")[:300],
+                )
         return plain(features, *others)

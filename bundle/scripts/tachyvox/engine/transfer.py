@@ -12,12 +12,14 @@ class Transfer:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self._stream is None:
-            return batch
-        tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+            return {**batch, **self._moved(batch)}
         with torch.cuda.stream(self._stream):
-            moved = {name: tensor.to(self._device, non_blocking=True) for name, tensor in tensors.items()}
+            moved = self._moved(batch)
         computing = torch.cuda.current_stream(self._device)
         computing.wait_stream(self._stream)
         for tensor in moved.values():
             tensor.record_stream(computing)  # or the next copy could reuse its memory while the step reads it
         return {**batch, **moved}
+
+    def _moved(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: one.to(self._device, non_blocking=True) for name, one in batch.items() if torch.is_tensor(one)}

@@ -1,0 +1,50 @@
+"""What torch.compile traces, on the CPU and without generating kernels. test_gpu.py runs the real ones."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from commands import largest_difference, last_weights, train
+from tachyvox.engine import fusing
+from tachyvox.engine.progress import Limits
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    monkeypatch.setattr(fusing, "LEAST_VALUES", 20_000)
+    counters.clear()
+    yield lambda backend: monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+
+
+def test_compiled_training_has_whole_graphs_and_gives_the_same_weights(compile_with, data, short_run, tmp_path):
+    compile_with("aot_eager")
+    run = train(data, tmp_path, compile=True, recompute=True)
+    assert counters["stats"]["unique_graphs"] >= 3 and not counters["graph_break"]
+    assert largest_difference(last_weights(run), last_weights(short_run)) < 1e-4
+
+
+def test_training_goes_on_where_nothing_can_be_compiled(compile_with, data, short_run, tmp_path):
+    def without_compiler(graph, inputs):
+        raise RuntimeError("Failed to find C compiler.")
+
+    compile_with(without_compiler)
+    run = train(data, tmp_path, compile=True)
+    assert (run / "train.log").read_text().count("Failed to find C compiler") == 1
+    assert largest_difference(last_weights(run), last_weights(short_run)) == 0
+
+
+@pytest.mark.parametrize(
+    ("device", "length", "worth"),
+    [
+        ("cuda", {"epochs": 100}, True),
+        ("cuda", {"max_minutes": 30}, True),
+        ("cuda", {"epochs": 2}, False),
+        ("cuda", {"epochs": 100, "max_minutes": 1}, False),
+        ("cpu", {"epochs": 100}, False),
+    ],
+)
+def test_only_a_long_run_on_a_gpu_compiles_by_default(device, length, worth):
+    assert fusing.is_worth_compiling(torch.device(device), Limits(250, "dice", **length)) == worth
