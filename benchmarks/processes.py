@@ -1,16 +1,17 @@
 """Two one-thread processes against one, and each process's peak memory with sharding and recomputation.
 
-python benchmarks/processes.py [speed | memory] [--folder FOLDER]
+python benchmarks/processes.py [speed [DATA] | memory] [--folder FOLDER]
 """
 
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 import fire
+import numpy as np
 
 from harness import history, tachyvox, workspace
 from tachyvox.phantom import write_phantoms
 
-ROUNDS = 3
 COMMON = {"fold": "all", "device": "cpu", "amp": False, "threads": 1, "patch_size": 48}
 LARGE_NETWORK = {  # 41 million weights, and a stage at full resolution
     "network_def#features": [32, 64, 128, 512, 768],
@@ -19,18 +20,32 @@ LARGE_NETWORK = {  # 41 million weights, and a stage at full resolution
 }
 
 
-def speed(folder: str | None = None) -> None:
-    work, rates = workspace(folder), {1: [], 2: []}
-    write_phantoms(work / "data", range(8), (64, 64, 48))
-    for turn in range(ROUNDS):
-        for processes, measured in rates.items():
-            run, schedule = work / f"speed-{turn}-{processes}", {"batch_size": 4, "epochs": 3, "steps_per_epoch": 10}
-            tachyvox("train", work / "data", output_dir=run, processes=processes, **COMMON, **schedule)
-            measured.append(statistics.mean(history(run, "samples_per_second")[1:]))  # the first epoch warms up
-    ratios = [two / one for one, two in zip(*rates.values(), strict=True)]
-    for processes, measured in rates.items():
-        print(f"{processes} process(es): {statistics.median(measured):.1f} samples/s")
-    print(f"Ratio: median {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+def speed(data: str | None = None, folder: str | None = None, rounds: int = 3, **settings: object) -> None:
+    """With `data`, the default plan for it. Without, a large step on generated scans."""
+    work = workspace(folder)
+    if data is None:
+        write_phantoms(data := work / "data", range(8), (64, 64, 48))
+        settings = {**COMMON, "batch_size": 4, "steps_per_epoch": 20, **settings}
+    settings = {"fold": "all", "device": "cpu", "threads": 1, "epochs": 4, "steps_per_epoch": 150, **settings}
+
+    def rate(run: str, processes: int = 1) -> float:
+        tachyvox("train", data, output_dir=work / run, processes=processes, **settings)
+        return statistics.mean(history(work / run, "samples_per_second")[1:3])  # it warms up; a neighbour ends early
+
+    rates = []
+    for turn in range(rounds):
+        one, together = rate(f"one-{turn}"), rate(f"together-{turn}", 2)
+        with ThreadPoolExecutor() as pool:
+            rates.append((one, together, sum(pool.map(rate, [f"first-{turn}", f"second-{turn}"]))))
+    one, together, apart = np.transpose(rates)
+    for title, values in {
+        "One process, samples/s": one,
+        "Two processes, samples/s": together,
+        "Two independent runs, samples/s": apart,
+        "Two processes against one": together / one,
+        "Two processes against two independent runs": together / apart,
+    }.items():
+        print(f"{title}: {np.median(values):.2f} ({values.min():.2f} to {values.max():.2f})")
 
 
 def memory(folder: str | None = None) -> None:

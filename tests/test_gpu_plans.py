@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -98,8 +99,9 @@ def test_the_patch_shrinks_for_less_memory_more_classes_and_more_precision():
 
 
 def test_another_architecture_is_counted_too():
-    task, memory = fit(Segmentation, whole_body(architecture="swin_unetr"), card(7.6))
-    assert voxels(task) < 96**3 and memory.peak_bytes < 0.8 * 7.6 * GB
+    usual, _ = fit(Segmentation, whole_body(), card(39.4))
+    task, memory = fit(Segmentation, whole_body(architecture="swin_unetr"), card(39.4))
+    assert voxels(task) < voxels(usual) and memory.peak_bytes < 0.8 * 39.4 * GB
 
 
 def test_a_larger_cards_model_is_fine_tuned_with_its_patch_by_recomputing():
@@ -110,7 +112,7 @@ def test_a_larger_cards_model_is_fine_tuned_with_its_patch_by_recomputing():
 
 @pytest.mark.parametrize("task", ["segmentation", "classification", "reconstruction"])
 def test_a_gpus_plan_trains_in_fp16_and_the_scaler_skips_steps_that_overflow(task, tmp_path, monkeypatch):
-    data = tmp_path / "data"
+    data, smaller = tmp_path / "data", {"network_def#cascades": 2} if task == "reconstruction" else {}
     if task == "segmentation":
         write_dataset(data, 3, (16, 16, 1))
     elif task == "classification":
@@ -119,9 +121,12 @@ def test_a_gpus_plan_trains_in_fp16_and_the_scaler_skips_steps_that_overflow(tas
         for seed in range(2):
             write_kspace_file(data / f"{seed}.h5", 1, 2, (16, 16), seed=seed)
     monkeypatch.setattr(Hardware, "of", lambda device: card(7.6))
-    run = train(data, tmp_path / "run", amp=True, batch_size=2, epochs=2, steps_per_epoch=8)
+    monkeypatch.setattr(
+        torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=2.0**40, backoff_factor=2**-15)
+    )
+    run = train(data, tmp_path / "run", amp=True, batch_size=2, epochs=2, steps_per_epoch=8, **smaller)
     assert "fp16 with loss scaling" in (log := (run / "train.log").read_text()) and "of the GPU's 8" in log
     first, second = column(run / "history.csv", "train_loss")
     assert second < first and all(weight.isfinite().all() for weight in last_weights(run).values())
     saved = torch.load(run / "checkpoint.pt")
-    print(saved["loss_scaler"], saved["optimizer"][0]["step"])
+    assert saved["loss_scaler"]["scale"] < 2**40 and 8 < saved["optimizer"][0]["step"] < 16

@@ -4,6 +4,7 @@ Reading a value fails there, where on a GPU it would make the host wait. `OneDev
 """
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,8 +66,12 @@ def on_meta():
 
 
 @pytest.fixture(autouse=True)
-def without_autocast(monkeypatch):
-    """torch has none for this device."""
+def stand_ins(monkeypatch):
+    """torch has neither autocast nor a random generator for this device."""
+    monkeypatch.setattr(
+        "tachyvox.augment.intensity.torch",
+        SimpleNamespace(**{**vars(torch), "Generator": lambda device: torch.Generator()}),
+    )
     monkeypatch.setattr(Precision, "autocast", lambda self: nullcontext())
 
 

@@ -135,7 +135,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         """Changes the weights once. Gives this process's part of the loss."""
         loss = torch.stack([self._backward(one, one is passes[-1]) for one in passes]).sum()
         self.loss_scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(self.network.parameters(), self._max_gradient_norm, foreach=True)
+        torch.nn.utils.clip_grad_norm_(self.network.parameters(), self._max_gradient_norm)
         self.loss_scaler.step(self.optimizer)
         self.loss_scaler.update()
         self.optimizer.zero_grad()
