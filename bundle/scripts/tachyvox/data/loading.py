@@ -6,7 +6,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, cycle, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import monai.data
@@ -20,7 +19,7 @@ from tachyvox.data.prefetch import attempt, prefetched
 from tachyvox.data.sampling import Deal
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError
-from tachyvox.machine import free_disk_bytes
+from tachyvox.machine import SHARED_MEMORY, free_disk_bytes
 from tachyvox.signals import STOP_SIGNALS
 
 Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
@@ -28,7 +27,6 @@ MOST_WORKERS = 12
 BURST_SAMPLES = 16
 # A few cached samples are mostly copying, for which threads need no GIL. A process's batch is copied twice more.
 FEW_SAMPLES, COPYING_THREADS = 8, 4
-SHARED_MEMORY = Path("/dev/shm")  # where workers put their batches; a container's default is 64 MB
 SHARED_BYTES_PER_WORKER = 2**28
 
 

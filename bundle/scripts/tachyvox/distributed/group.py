@@ -4,20 +4,23 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from tachyvox.distributed.devices import Hardware
 from tachyvox.distributed.lifeline import Lifeline
+from tachyvox.distributed.shared_memory import SharedMemory
 from tachyvox.errors import UserError, user_error_in
 from tachyvox.machine import usable_cores
 
 T = TypeVar("T")
 # In a step the lifeline gives up first, with advice. This ends other waits, such as for the shards of a checkpoint.
 NCCL_PATIENCE = timedelta(minutes=25)
+MOST_SHARING = 16  # each reads the arrays of all, so more processes do better with a ring
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,15 @@ class Group:
         on_gpus = self.device.type == "cuda"
         return cast(
             dist.ProcessGroup, dist.new_group(backend="nccl", timeout=NCCL_PATIENCE) if on_gpus else dist.group.WORLD
+        )
+
+    @cached_property
+    def shared_memory(self) -> SharedMemory | None:
+        """For several processes that are all on one machine. All must first use it at once."""
+        return (
+            SharedMemory(self.rank, self.size, self.gather)
+            if 1 < self.size <= min(self.local_size, MOST_SHARING)
+            else None
         )
 
     @property
@@ -87,10 +99,19 @@ class Group:
 
     def largest(self, *values: float) -> list[float]:
         """The largest of each value over the processes; cheap enough for every step."""
-        tensor = torch.tensor(values, dtype=torch.float64)
-        if not self.is_alone:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        array = np.array(values, np.float64)
+        if self.shared_memory is not None:
+            self.shared_memory.reduce(array, np.maximum)
+        elif not self.is_alone:
+            dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX)
+        return array.tolist()
+
+    def adder(self) -> Callable[[torch.Tensor], None]:
+        """Returns what replaces a contiguous tensor on the device by its sum over the processes."""
+        memory = self.shared_memory
+        if memory is not None and self.device.type == "cpu":
+            return lambda tensor: memory.reduce(tensor.view(-1).numpy(), np.add)
+        return partial(dist.all_reduce, group=self.channel)
 
     def exchanging(self) -> AbstractContextManager:
         """Marks work that waits for the other devices. If it does not return in time, all processes end."""

@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
@@ -31,9 +31,7 @@ class ParallelNetwork(nn.Module):
         # In lists, so that they are no submodules.
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
-        self._norms = (
-            [] if group.is_alone else synchronize_norms(network, partial(dist.all_reduce, group=group.channel))
-        )
+        self._norms = [] if group.is_alone else synchronize_norms(network, group.adder())
         if group.is_lead and not group.is_alone and any(_drops_out(module) for module in network.modules()):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
         if group.is_lead and parallel == "model" and group.is_alone:
@@ -94,13 +92,16 @@ class ParallelNetwork(nn.Module):
         # The norms keep their buffers equal. Only a network of the user's can leave parameters unused.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older releases of torch lack its new name
-            return DistributedDataParallel(
+            replica = DistributedDataParallel(
                 network,
                 process_group=self._group.channel,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=not type(network).__module__.startswith("tachyvox."),
             )
+        if self._group.device.type == "cpu" and self._group.shared_memory is not None:
+            replica.register_comm_hook((self._group.adder(), self._group.size), _averaged)
+        return replica
 
     def _shard(self, network: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import fully_shard
@@ -122,6 +123,15 @@ def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _averaged(state: tuple[Callable, int], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Averages DDP's bucket of gradients at once: a CPU has no spare core on which that could overlap the step."""
+    add_up, processes = state
+    add_up(gradients := bucket.buffer().div_(processes))
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(gradients)
+    return done
 
 
 def _with_strides(strides: tuple[int, ...], gradient: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from monai.engines import IterationEvents
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -109,10 +108,11 @@ def _exchange_seconds(trainer: SupervisedTrainer, gradient_bytes: int, repeats: 
         return 0.0
     norms = [module.num_features for module in trainer.network.modules() if isinstance(module, _BatchNorm)]
     messages = [torch.zeros(size, device=trainer.state.device) for size in (gradient_bytes // 4, *norms, *norms)]
+    add_up = trainer.group.adder()
     trainer.group.barrier()
     started = _now(trainer)
     for message in messages * repeats:
-        dist.all_reduce(message, group=trainer.group.channel)
+        add_up(message)
     return (_now(trainer) - started) / repeats
 
 
