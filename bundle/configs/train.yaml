@@ -111,6 +111,7 @@ datasets:  # by cache mode; each still needs its data and transform
     _mode_: callable
     cache: $@job.cache
     group: "@group"
+    may_defer: $@job.may_defer_preparation
   smart:
     _target_: tachyvox.data.datasets.SmartCacheDataset
     _mode_: callable

@@ -21,20 +21,43 @@ logger = logging.getLogger(__name__)
 
 KEPT_MAPPED = 96  # entries; each holds a file descriptor, of which some systems allow 256
 VERIFIED_BYTES = GB  # checksums of this much take under a second; larger caches rely on each entry's seal
+DEFERRED_BYTES = GB / 4  # less is prepared in seconds
 
 
 class PersistentDataset(monai.data.PersistentDataset):
-    """Keyed by content, written atomically, healed when damaged, and mapped: a patch costs only its own bytes."""
+    """Keyed by content, written atomically, healed when damaged, and mapped: a patch costs only its own bytes.
 
-    def __init__(self, data: Sequence[Item], transform: Callable[[Item], Entry], cache: Cache, group: Group) -> None:
+    With `may_defer`, a large cache starts cold: each case is prepared when it is first needed.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[Item],
+        transform: Callable[[Item], Entry],
+        cache: Cache,
+        group: Group,
+        may_defer: bool = False,
+    ) -> None:
         if cache.store is None:
             raise UserError("A persistent dataset needs a cache folder: use --cache persistent.")
         super().__init__(data, transform, cache.store.folder)
         self.store, self.preparation = cache.store, transform
         self._keys = {item.identity: entry_key(item, transform) for item in data}
         self._mapped: dict[int, tuple[object, Entry]] = {}
-        verify = sum(item.nbytes for item in data) <= VERIFIED_BYTES
-        work_through(lambda item: self._build(item, verify), self._own_share(group), group, "Preparation")
+        missing = sum(item.nbytes for item in data if not self.store.size("prepared", self._keys[item.identity]))
+        self.is_cold = may_defer and any(group.gather(missing > DEFERRED_BYTES))
+        if not self.is_cold:
+            self.fill(group)
+
+    def fill(self, group: Group) -> None:
+        """Prepares every case that is missing. Every process must call this."""
+        verify = sum(item.nbytes for item in self.data) <= VERIFIED_BYTES
+        work_through(lambda item: self.prepare(item, verify), self._own_share(group), group, "Preparation")
+        self.is_cold = False
+
+    def prepare(self, item: Item, verify: bool = False) -> None:
+        self._cachecheck(item, verify)
+        self.store.discard("decoded", item.findings.fingerprint)
 
     def _own_share(self, group: Group) -> Sequence[Item]:
         """The processes that see the same folder divide the work, whichever machines they are on."""
@@ -44,10 +67,6 @@ class PersistentDataset(monai.data.PersistentDataset):
         marks[group.rank].unlink()
         return self.data[sharing.index(group.rank) :: len(sharing)]
 
-    def _build(self, item: Item, verify: bool) -> None:
-        self._cachecheck(item, verify)
-        self.store.discard("decoded", item.findings.fingerprint)
-
     def _cachecheck(self, item_transformed: Item, verify: bool = False) -> Entry:
         key = self._keys[item_transformed.identity]
         entry = self.store.load("prepared", key, verify)
@@ -56,15 +75,20 @@ class PersistentDataset(monai.data.PersistentDataset):
                 logger.warning("The cache entry of %s is damaged, and is being rebuilt.", item_transformed.case.name)
             entry = self.preparation(item_transformed)
             self.store.save("prepared", key, entry)
+            self.store.discard("decoded", item_transformed.findings.fingerprint)
         return entry
 
     def _transform(self, index: int) -> Entry:
         """Mapping an entry anew costs a fault for each page that a patch touches, which is more than copying it."""
-        state = self.store.state("prepared", self._keys[self.data[index].identity])
+        key = self._keys[self.data[index].identity]
+        state = self.store.state("prepared", key)
         kept_state, entry = self._mapped.get(index, (None, None))
         if entry is None or state != kept_state:
             entry = self._cachecheck(self.data[index])
-            if index in self._mapped or len(self._mapped) < KEPT_MAPPED:
+            # One that was only just prepared is in RAM, and is not kept.
+            if state == self.store.state("prepared", key) and (
+                index in self._mapped or len(self._mapped) < KEPT_MAPPED
+            ):
                 self._mapped[index] = state, entry
         return entry
 

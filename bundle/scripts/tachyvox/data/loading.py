@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tachyvox.data.datasets import PersistentDataset
 from tachyvox.data.entries import Entry
-from tachyvox.data.prefetch import attempt, prefetched
+from tachyvox.data.prefetch import attempt, prefetched, reader_threads
 from tachyvox.data.sampling import Deal
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError
@@ -97,6 +98,9 @@ class StepLoader:
         self._orders: list[Order] = []
         self._workers: DataLoader | None = None
         self._epoch = self._skipped = 0
+        self._cold_steps = len(dataset) // deal.batch_size  # in which no case comes twice
+        self._preparers: ThreadPoolExecutor | None = None
+        self.was_preparing = False  # in this epoch
 
     def __len__(self) -> int:
         return self.deal.steps_per_epoch
@@ -110,13 +114,15 @@ class StepLoader:
         self._epoch, self._skipped = epoch, steps_done
 
     def __iter__(self) -> Iterator[list[Pass]]:
-        self._orders[:] = islice(self._make_orders(), self._skipped, None)
-        for step in self._loaded():
+        orders, self.was_preparing = islice(self._make_orders(), self._skipped, None), False
+        for step in chain(self._loaded_while_cold(orders), self._loaded(orders)):
             if isinstance(step, UserError):
                 raise step
             yield step
 
     def close(self) -> None:
+        if self._preparers is not None:
+            self._preparers.shutdown(cancel_futures=True)
         # Workers ignore SIGTERM, so they must be told to end before Python's exit tries that on them.
         if self._workers is not None and self._workers._iterator is not None:
             self._workers._iterator._shutdown_workers()  # type: ignore[attr-defined]
@@ -131,15 +137,36 @@ class StepLoader:
         for step in self.deal.steps(self._epoch):
             yield Order(step, [[(slot, int(next(indices))) for slot in slots] for slots in self.deal.own_slots])
 
-    def _loaded(self) -> Iterable[list[Pass] | UserError]:
-        if self.processes == 0:
-            # Several steps at once, where they are cheap: each return to the loader's code finds the CPU's caches cold.
-            samples = sum(max(1, len(slots)) for slots in self.deal.own_slots)
-            size = max(1, BURST_SAMPLES // samples) if is_cached(self.dataset) and not self._pin else 1
-            bursts = (self._orders[start : start + size] for start in range(0, len(self._orders), size))
-            return chain.from_iterable(
-                prefetched(lambda burst: list(map(self._steps.__getitem__, burst)), bursts, self.threads)
-            )
+    def _loaded_while_cold(self, orders: Iterator[Order]) -> Iterator[list[Pass] | UserError]:
+        """Takes the steps of the first pass over a cold cache, while threads prepare their cases in that order."""
+        dataset = self.dataset
+        if not (isinstance(dataset, PersistentDataset) and dataset.is_cold):
+            return
+        early, self.was_preparing = list(islice(orders, self._cold_steps)), True
+        self._cold_steps -= len(early)
+        self._preparers = pool = ThreadPoolExecutor(reader_threads(self.deal.group))
+        cases = [[dataset.data[index] for _, index in chain(*order.passes)] for order in early]
+        preparing = [[pool.submit(attempt, dataset.prepare, item) for item in items] for items in cases]
+        for order, futures in zip(early, preparing, strict=True):
+            wait(futures)  # a case that failed fails again, in its step
+            yield self._steps[order]
+        pool.shutdown()
+        if not self._cold_steps:
+            dataset.fill(self.deal.group)
+
+    def _loaded(self, orders: Iterator[Order]) -> Iterator[list[Pass] | UserError]:
+        self._orders[:] = orders
+        if self.processes:
+            yield from self._started_workers()
+            return
+        # Several steps at once, where they are cheap: each return to the loader's code finds the CPU's caches cold.
+        samples = sum(max(1, len(slots)) for slots in self.deal.own_slots)
+        size = max(1, BURST_SAMPLES // samples) if is_cached(self.dataset) and not self._pin else 1
+        bursts = (self._orders[start : start + size] for start in range(0, len(self._orders), size))
+        for steps in prefetched(lambda burst: list(map(self._steps.__getitem__, burst)), bursts, self.threads):
+            yield from steps
+
+    def _started_workers(self) -> DataLoader:
         if self._workers is None:
             self._workers = DataLoader(
                 self._steps,

@@ -34,6 +34,7 @@ class WaitWarning:
         if (
             not self._has_said
             and history
+            and not trainer.loader.was_preparing
             and trainer.progress.seconds >= LEAST_SECONDS
             and history[-1]["data_wait"] >= HIGH_WAIT
         ):

@@ -22,6 +22,8 @@ NOTABLE_SHARE = 0.2
 
 
 class ProfilingJob(TrainingJob):
+    may_defer_preparation = False
+
     def run(self, trainer: SupervisedTrainer) -> None:
         profile = profile_steps(trainer)
         validation = _validation_seconds() if self.validation_items else 0.0

@@ -49,6 +49,11 @@ class TrainingJob:
     def epochs_done(self) -> int:
         return self.checkpoint.progress.epochs if self.checkpoint else 0
 
+    @property
+    def may_defer_preparation(self) -> bool:
+        """Not when the clock sets the schedule: preparing would then use up the time for training."""
+        return self.limits.max_minutes is None
+
     def initialized(self, network: nn.Module) -> nn.Module:
         """With the weights of the model to fine-tune or of a pretrained encoder, unless a checkpoint brings its own."""
         if (name := self.plan.training.pretrained) and not (self._base or self.checkpoint):
