@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 
@@ -8,10 +9,13 @@ import faults
 from commands import largest_difference, last_weights, refusal, run, train
 from phantoms import save, voxels, write_dataset
 from tachyvox import machine
-from tachyvox.data import caching, store
+from tachyvox.data import caching, datasets, store
 from tachyvox.data.entries import Entry, read_entry, write_entry
+from tachyvox.engine.trainer import SupervisedTrainer
+from tachyvox.errors import UserError
 from tachyvox.scans import reading as scans
 from tachyvox.tasks.segmentation.patches import PatchCutter
+from tachyvox.tasks.segmentation.preparation import Preparation
 
 ROOM_FOR_THREE_CASES_GB = 3.5 * (20 * 18 * 16 * 3 + 48_000) / 1e9
 
@@ -185,3 +189,42 @@ def test_slurms_limits_and_scratch_folder_bind(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     assert (machine.available_memory_bytes(), machine.usable_cores()) == (64 * 2**20, 1)
     assert machine.default_cache_dir().parent == tmp_path
+
+
+@pytest.mark.parametrize(("workers", "steps_per_epoch"), [("auto", 3), (2, 3), (0, 1)])
+def test_training_starts_on_a_cold_cache_and_gives_the_same_weights(
+    workers, steps_per_epoch, data, tmp_path, monkeypatch
+):
+    schedule = {"epochs": 6 // steps_per_epoch, "steps_per_epoch": steps_per_epoch}
+    prepared_first = train(data, tmp_path / "first", **schedule)
+    found, run_trainer = [], SupervisedTrainer.run
+    monkeypatch.setattr(datasets, "DEFERRED_BYTES", 0)
+    monkeypatch.setattr(
+        SupervisedTrainer, "run", lambda self: found.append(entries(tmp_path / "cache")) or run_trainer(self)
+    )
+    cold = train(data, tmp_path / "cold", cache_dir=tmp_path / "cache", num_workers=workers, **schedule)
+    assert largest_difference(last_weights(cold), last_weights(prepared_first)) == 0
+    assert (found, len(entries(tmp_path / "cache")), entries(tmp_path / "cache", "decoded")) == ([[]], 6, [])
+
+
+def test_a_run_by_the_clock_prepares_everything_first(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "DEFERRED_BYTES", 0)
+    train(data, tmp_path / "run", cache_dir=tmp_path / "cache", epochs=1, steps_per_epoch=1, max_minutes=5)
+    assert len(entries(tmp_path / "cache")) == 6
+
+
+def test_a_case_that_cannot_be_prepared_in_a_cold_cache_is_named(data, tmp_path, monkeypatch):
+    def full_disk(self, item):
+        raise UserError(f"Cannot write {item.case.name}: No space left on device.")
+
+    monkeypatch.setattr(datasets, "DEFERRED_BYTES", 0)
+    monkeypatch.setattr(Preparation, "__call__", full_disk)
+    assert "Cannot write case_" in refusal(train, data, tmp_path / "run", cache_dir=tmp_path / "cache")
+
+
+def test_beyond_a_buffers_worth_only_cases_that_are_slow_to_read_are_left_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "BUFFERED_BYTES", -math.inf)
+    cache, entry = store.Store(tmp_path, "", machine.free_disk_bytes(tmp_path)), Entry({"image": np.zeros(10**5)})
+    for key, seconds in {"quick": 0.001, "slow": 1}.items():
+        cache.leave_decoded(key, entry, seconds)
+    assert [path.stem for path in entries(tmp_path, "decoded")] == ["slow"]

@@ -1,7 +1,6 @@
 """Chooses where prepared cases are kept, from their size and the RAM and disk that are really available."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -57,8 +56,7 @@ def open_store(settings: Settings) -> Store | None:
         problem = error.strerror
     if problem is None:
         may_persist = settings.cache != "smart" and not is_in_memory(folder)
-        reserved = free_disk_bytes(folder) / 2 if may_persist else math.inf
-        return Store(folder, ", ".join(map(str, settings.roots)), reserved)
+        return Store(folder, ", ".join(map(str, settings.roots)), free_disk_bytes(folder) if may_persist else 0)
     if settings.cache_dir or settings.cache == "persistent":
         raise UserError(f"Cannot write to the cache folder {folder}: {problem}. Choose another cache_dir.")
     logger.warning("Cannot write to the cache folder %s (%s), so nothing is kept on disk.", folder, problem)

@@ -16,13 +16,15 @@ from tachyvox.machine import free_disk_bytes
 # A survey leaves a case decoded, so that preparation need not read its source again.
 Kind = Literal["survey", "decoded", "prepared"]
 SUFFIX = ".tachyvox"
+BUFFERED_BYTES = 2**29  # so much is written to RAM alone; more has to wait for the disk
+DISK_BYTES_PER_SECOND = 1e8
 
 
 @dataclass(frozen=True)
 class Store:
     folder: Path
     dataset: str = ""  # for `tachyvox cache` to show
-    reserved_bytes: float = math.inf  # what decoded cases must leave free
+    free_at_start: int = 0  # bytes; 0 where no decoded case is to be left
 
     def load(self, kind: Kind, key: str, verify: bool = False) -> Entry | None:
         return read_entry(self._path(kind, key), verify)
@@ -30,9 +32,12 @@ class Store:
     def save(self, kind: Kind, key: str, entry: Entry) -> None:
         write_entry(self._path(kind, key), entry, self.dataset)
 
-    def leave_decoded(self, key: str, entry: Entry) -> None:
-        """Only while there is room to spare: the prepared entries come first."""
-        if self.free_bytes() > self.reserved_bytes + sum(array.nbytes for array in entry.arrays.values()):
+    def leave_decoded(self, key: str, entry: Entry, reading_seconds: float) -> None:
+        """Saves a decoded case where that is quicker than reading its source again, and the disk has room to spare."""
+        nbytes = sum(array.nbytes for array in entry.arrays.values())
+        is_slow = nbytes < DISK_BYTES_PER_SECOND * reading_seconds
+        room = min(self.free_at_start / 2, math.inf if is_slow else BUFFERED_BYTES)
+        if self.free_at_start and self.free_at_start - self.free_bytes() + nbytes < room:
             self.save("decoded", key, entry)
 
     def size(self, kind: Kind, key: str) -> int:

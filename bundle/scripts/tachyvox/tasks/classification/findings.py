@@ -1,5 +1,6 @@
 """What the survey learns from one scan."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -36,10 +37,12 @@ class ClassSurveyor(Surveyor):
     revision: int = 1
 
     def __call__(self, case: Case) -> ClassFindings:
+        started = time.perf_counter()
         scan = read_scan(case, PREVIEW_SIDE)
+        seconds = time.perf_counter() - started
         found = _findings(case, scan)
         if self.store:
-            self.store.leave_decoded(found.fingerprint, scan.to_entry())
+            self.store.leave_decoded(found.fingerprint, scan.to_entry(), seconds)
         return found
 
 

@@ -1,5 +1,6 @@
 """What the survey learns from one scan."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -59,13 +60,15 @@ class ScanSurveyor(Surveyor):
 
     def __call__(self, case: Case) -> ScanFindings:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
+        started = time.perf_counter()
         scan = read_scan(case, PREVIEW_SIDE)
+        seconds = time.perf_counter() - started
         found = _findings(case, scan, self.ignore)
         if scan.is_shrunk and self._is_too_fine(found):
             scan = read_scan(case)
             found = replace(_findings(case, scan, self.ignore), image_fingerprint=found.image_fingerprint)
         if self.store:
-            self.store.leave_decoded(found.fingerprint, scan.with_labels_shrunk().to_entry())
+            self.store.leave_decoded(found.fingerprint, scan.with_labels_shrunk().to_entry(), seconds)
         return found
 
     def _is_too_fine(self, found: ScanFindings) -> bool:
