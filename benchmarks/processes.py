@@ -49,16 +49,26 @@ def speed(data: str | None = None, folder: str | None = None, rounds: int = 3, *
 
 
 def memory(folder: str | None = None) -> None:
-    work, lines = workspace(folder), []
+    """Each process's peak above that of the same run with a tiny network, which is the libraries'."""
+    work = workspace(folder)
     write_phantoms(work / "data", range(8), (64, 64, 48))
-    schedule = {"processes": 2, "batch_size": 6, "epochs": 1, "steps_per_epoch": 2, "watch": True}
-    for parallel in ("data", "model"):
-        for recompute in (False, True):
-            how = {"parallel": parallel, "recompute": recompute, "output_dir": work / f"{parallel}-{recompute}"}
-            first, second, *_ = tachyvox(
-                "train", work / "data", **COMMON, **LARGE_NETWORK, **schedule, **how
-            ).private_mb
-            lines.append(f"parallel {parallel}, recompute {recompute}: {first:.0f} and {second:.0f} MB")
+    schedule = {**COMMON, "fold": 0, "processes": 2, "epochs": 2, "steps_per_epoch": 2, "watch": True}
+
+    def peaks(run: str, **settings: object) -> np.ndarray:
+        return np.array(
+            tachyvox("train", work / "data", output_dir=work / run, **{**schedule, **settings}).private_mb[:2]
+        )
+
+    libraries = peaks("tiny", batch_size=2, patch_size=16)
+    lines = [f"The libraries: {libraries.round()} MB"]
+    for name, size in {"weights": {"batch_size": 2, "patch_size": 32}, "activations": {"batch_size": 12}}.items():
+        for parallel, recompute in (("data", False), ("model", False), ("data", True)):
+            own = peaks(
+                f"{name}-{parallel}-{recompute}", parallel=parallel, recompute=recompute, **LARGE_NETWORK, **size
+            )
+            lines.append(
+                f"Mostly {name}, parallel {parallel}, recompute {recompute}: {(own - libraries).round()} MB more"
+            )
     print(*lines, sep="\n")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from ignite.engine import Events
 
+from tachyvox.data import datasets
 from tachyvox.distributed import lifeline
 
 NODE = {"fault": {"_target_": "faults.Fault"}}
@@ -104,6 +105,11 @@ def noting_cases(path):
 
 def noted_cases(path):
     return [tuple(line.split()) for line in path.read_text().splitlines()]
+
+
+def starting_cold(**arguments):
+    datasets.DEFERRED_BYTES = 0
+    return datasets.PersistentDataset(**arguments)
 
 
 def slowed(cut):

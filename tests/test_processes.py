@@ -89,8 +89,9 @@ def test_a_sharded_run_matches_and_continues_unsharded_in_one_process(data, alon
     assert_same_run(train(data, tmp_path, **settings), alone, ROUNDING)
 
 
-def test_two_nodes_with_a_cache_each_match_one_process(data, alone, tmp_path):
-    for node in two_nodes(data, tmp_path / "run", lambda node: {"cache_dir": tmp_path / f"cache{node}"}, **UNEVEN):
+def test_two_nodes_with_a_cold_cache_each_match_one_process(data, alone, tmp_path):
+    settings = {**UNEVEN, "datasets#persistent#_target_": "faults.starting_cold"}
+    for node in two_nodes(data, tmp_path / "run", lambda node: {"cache_dir": tmp_path / f"cache{node}"}, **settings):
         node.succeed()
     assert_same_run(tmp_path / "run", alone, ROUNDING)
     assert [len(entries(tmp_path / f"cache{node}")) for node in (0, 1)] == [6, 6]

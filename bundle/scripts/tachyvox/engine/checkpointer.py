@@ -122,7 +122,7 @@ def publish(checkpoint: Checkpoint, folder: RunFolder) -> None:
     """Brings model.pt and history.csv up to a checkpoint."""
     progress = checkpoint.progress
     if best := checkpoint.network if _ends_best_epoch(progress) else checkpoint.best_network:
-        weights = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in best.items()}
+        weights = {name: tensor.contiguous() for name, tensor in best.items()}
         save_tensors(folder.weights, weights)
     if progress.epochs:
         write_rows(folder.history, progress.history)
