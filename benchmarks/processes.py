@@ -61,7 +61,7 @@ def memory(folder: str | None = None) -> None:
 
     libraries = peaks("tiny", batch_size=2, patch_size=16)
     lines = [f"The libraries: {libraries.round()} MB"]
-    for name, size in {"weights": {"batch_size": 2, "patch_size": 32}, "activations": {"batch_size": 12}}.items():
+    for name, size in {"weights": {"batch_size": 2, "patch_size": 32}, "activations": {"batch_size": 6}}.items():
         for parallel, recompute in (("data", False), ("model", False), ("data", True)):
             own = peaks(
                 f"{name}-{parallel}-{recompute}", parallel=parallel, recompute=recompute, **LARGE_NETWORK, **size

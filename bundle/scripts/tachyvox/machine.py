@@ -42,12 +42,15 @@ def available_memory_bytes() -> int:
     return max(0, min(limits))
 
 
-def keep_freed_memory() -> None:
-    """glibc hands a step's tensors back to the system, and the next step then pays a fault for each of their pages."""
+def keep_freed_memory(keep: bool) -> None:
+    """Tells glibc whether to keep freed tensors for the next step, or to hand them back to the system.
+
+    Kept memory costs no page faults, but its gaps can double the process's size.
+    """
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
-        library.mallopt(M_TRIM_THRESHOLD, 2**28)
-        library.mallopt(M_MMAP_THRESHOLD, 2**25)
+        library.mallopt(M_TRIM_THRESHOLD, 2**28 if keep else 2**22)
+        library.mallopt(M_MMAP_THRESHOLD, 2**25 if keep else 2**20)
 
 
 def free_disk_bytes(folder: Path) -> int:

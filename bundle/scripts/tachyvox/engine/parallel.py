@@ -22,12 +22,15 @@ from tachyvox.networks.sync_norm import synchronize_norms
 
 logger = logging.getLogger(__name__)
 
+SHARDED_UNIT_SHARE = 1 / 8
+
 
 class ParallelNetwork(nn.Module):
     def __init__(self, network: nn.Module, group: Group, parallel: str = "data", recompute: bool = False) -> None:
         super().__init__()
         self._group = group
         self._is_sharded = parallel == "model" and not group.is_alone
+        self.saves_memory = self._is_sharded or recompute
         # In lists, so that they are no submodules.
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
@@ -109,15 +112,15 @@ class ParallelNetwork(nn.Module):
         mesh = DeviceMesh.from_group(self._group.channel, self._group.device.type)
         for parameter in network.parameters():
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last weights
-        for module in (*blocks(network), network):
+        for module in (*blocks(network, SHARDED_UNIT_SHARE), network):
             fully_shard(module, mesh=mesh)
         return network
 
 
 def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
-    tensor = _whole(tensor)
-    return tensor.to("cpu", copy=True) if group.is_lead else torch.empty(0)
+    whole = _whole(tensor)
+    return whole.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_lead else torch.empty(0)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -155,15 +158,20 @@ def laid_out_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(model).copy_(tensor)
 
 
-def blocks(network: nn.Module) -> list[nn.Module]:
-    """The units of sharding and recomputation: members of lists, and other parts with under half of the weights."""
-    limit = _weights(network) / 2
+def blocks(network: nn.Module, most_share: float | None = None) -> list[nn.Module]:
+    """Returns the units of recomputation: members of lists, and other parts with under half of the weights.
+
+    With `most_share`, those of sharding, which are split down to that share: a process holds a unit whole,
+    several times over, while it computes with it.
+    """
+    limit = _weights(network) * (most_share or 1 / 2)
 
     def below(module: nn.Module) -> Iterator[nn.Module]:
         for child in filter(_weights, module.children()):
+            is_member = isinstance(module, nn.ModuleList) and most_share is None
             if isinstance(child, nn.ModuleList | nn.ModuleDict):
                 yield from below(child)
-            elif isinstance(module, nn.ModuleList) or _weights(child) <= limit or not list(child.children()):
+            elif is_member or _weights(child) <= limit or not list(child.children()) or hasattr(child, "fusable"):
                 yield child
             else:
                 yield from below(child)

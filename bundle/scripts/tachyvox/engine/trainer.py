@@ -101,7 +101,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         """For a step that comes again and again, with the same few shapes."""
         torch.backends.cudnn.benchmark = True
         if self.state.device.type == "cpu":
-            keep_freed_memory()
+            keep_freed_memory(not self.network.saves_memory)
 
     def tick(self) -> float:
         """Agrees with the other processes on the clock and on stopping. Gives the seconds since the last tick."""
