@@ -1,5 +1,6 @@
 """Handlers that are added to a real `tachyvox train`, to time its parts."""
 
+import copy
 import time
 
 import torch
@@ -39,31 +40,38 @@ class Patches:
 
 
 class BareStep:
-    """When training has ended: forward, loss, backward and optimizer on one fixed batch, and nothing else."""
+    """Forward, loss, backward and optimizer on one fixed batch, and nothing else.
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    A copy of the network takes such steps in turns with the real ones, so that both meet the same noise.
+    """
+
+    def __init__(self, every: int = 40, steps: int = 12) -> None:
+        self.every, self.steps, self._seconds, self._taken = every, steps, 0.0, 0
 
     def attach(self, trainer: Engine) -> None:
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep)
-        trainer.add_event_handler(Events.COMPLETED, self._measure)
+        self._network = copy.deepcopy(trainer.network.module)
+        self._optimizer = type(trainer.optimizer)(self._network.parameters(), 1e-4)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(lambda _, step: step % self.every == 2), self._take_turn)
+        trainer.add_event_handler(Events.COMPLETED, self._report)
 
-    def _keep(self, trainer: Engine) -> None:
-        self.last_step = trainer.state.batch
-
-    def _measure(self, trainer: Engine) -> None:
-        images, labels = _prepared(trainer, self.last_step)
+    def _take_turn(self, trainer: Engine) -> None:
+        began = time.perf_counter()
+        images, labels = _prepared(trainer, trainer.state.batch)
         images = images.to(memory_format=torch.channels_last_3d)
-        trainer.network.train()
-        started, steps = time.perf_counter(), 0
-        while (passed := time.perf_counter() - started) < self.seconds:
+        for step in range(1 + self.steps):
+            if step == 1:  # the first warms the caches
+                started = time.perf_counter()
             with trainer.precision.autocast():
-                loss = trainer.loss_function(trainer.network(images), labels).mean()
+                loss = trainer.loss_function(self._network(images), labels).mean()
             loss.backward()
-            trainer.optimizer.step()
-            trainer.optimizer.zero_grad()
-            steps += 1
-        report({"bare_steps_per_second": steps / passed, "batch": len(images), "precision": str(trainer.precision)})
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        self._seconds, self._taken = self._seconds + time.perf_counter() - started, self._taken + self.steps
+        trainer._last_tick += time.perf_counter() - began  # the run's clock stands still meanwhile
+
+    def _report(self, trainer: Engine) -> None:
+        figures = {"batch": trainer.loader.deal.batch_size, "precision": str(trainer.precision)}
+        report({"bare_steps_per_second": self._taken / self._seconds, **figures})
 
 
 def _prepared(trainer: Engine, step: list) -> tuple[torch.Tensor, torch.Tensor]:

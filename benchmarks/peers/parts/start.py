@@ -39,6 +39,6 @@ def rows(bench: Bench, options: Options) -> Iterator[Row]:
     title = f"Start to first step on {options.start_scans} scans"
     theirs = column(bench.trials(PART, _named(PEER, options)), "seconds")
     yield Row(title, PEER, spread(theirs, unit=" s"))
-    for state, target in {"cold": "2×", "warm": "10×"}.items():
+    for state, target in {"cold": "3×", "warm": "10×"}.items():
         own = column(bench.trials(PART, _named(OWN, options)), state)
         yield Row(title, f"{OWN}, {state}", spread(own, unit=" s"), ratio(theirs, own), target)

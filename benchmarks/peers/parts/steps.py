@@ -18,7 +18,7 @@ def measure(bench: Bench, options: Options, repeat: int) -> None:
 
 
 def _trial(bench: Bench, options: Options, amp: bool, seed: int) -> dict:
-    run, probe = bench.fresh("run"), {"_target_": "BareStep", "seconds": 2 * options.seconds}
+    run, probe = bench.fresh("run"), {"_target_": "BareStep"}
     settings = {"split": split_file(bench), "seed": seed, "amp": amp, "epochs": options.epochs}
     if options.steps_per_epoch:
         settings["steps_per_epoch"] = options.steps_per_epoch
