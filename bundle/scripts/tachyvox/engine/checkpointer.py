@@ -32,7 +32,6 @@ class Checkpointer:
         self.seconds_spent = 0.0  # that saving has taken from training
         self._saved_at = self._began_at = 0.0  # on the run's clock
         self._unsaved_best: dict[str, torch.Tensor] = {}
-        self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: list[Future[float]] = []
 
     def attach(self, trainer: SupervisedTrainer) -> None:
@@ -98,7 +97,9 @@ class Checkpointer:
             {name: for_lead(tensor, group) for name, tensor in best.items()},
         )
         if group.is_lead:
-            self._writing.append(self._writer.submit(self._write, checkpoint, group.device.type == "cpu"))
+            writer = ThreadPoolExecutor(1, "checkpoint")
+            self._writing.append(writer.submit(self._write, checkpoint, group.device.type == "cpu"))
+            writer.shutdown(wait=False)  # an idle thread would keep its OpenMP team, which slows a CPU's steps
         self._saved_at, self._unsaved_best = trainer.progress.seconds, {}
         self.seconds_spent += time.perf_counter() - started
 
