@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,9 +40,10 @@ def _change_values(images: Tensor, drawn: Mapping[str, Tensor]) -> None:
     if "colour" in drawn:
         images.copy_(intensity.change_colour(images, drawn["colour"]))
     planes = images.flatten(0, 1)
-    noise, brightness, contrast, inverted_gamma, gamma = drawn["intensity"].flatten(0, 1).T
-    sigmas, zoom = drawn["resolution"].flatten(0, 1).unbind(1)
-    seeds = (drawn["noise_seed"][:, None] ^ torch.arange(images.shape[1])).flatten()
+    # Most samples draw few of these. NumPy finds that out several times sooner than torch.
+    noise, brightness, contrast, inverted_gamma, gamma = drawn["intensity"].numpy().reshape(len(planes), -1).T
+    sigmas, zoom = drawn["resolution"].numpy().reshape(len(planes), 2, -1).swapaxes(0, 1)
+    seeds = (drawn["noise_seed"].numpy()[:, None] ^ np.arange(images.shape[1])).ravel()
     _change(planes, noise != 0, intensity.add_noise, noise, seeds)
     _change(planes, sigmas.any(1), intensity.blur, sigmas)
     _change(planes, brightness != 1, intensity.change_brightness, brightness)
@@ -51,10 +53,13 @@ def _change_values(images: Tensor, drawn: Mapping[str, Tensor]) -> None:
     _change(planes, gamma != 1, intensity.change_gamma, gamma)
 
 
-def _change(planes: Tensor, drew_it: Tensor, change: Callable[..., Tensor], *amounts: Tensor) -> None:
-    chosen = drew_it.nonzero()[:, 0]
+def _change(planes: Tensor, drew_it: np.ndarray, change: Callable[..., Tensor], *amounts: np.ndarray) -> None:
+    (chosen,) = drew_it.nonzero()
+    if not len(chosen):
+        return
+    own = [torch.from_numpy(one[chosen]) for one in amounts]
     if len(chosen) == len(planes):
-        planes.copy_(change(planes, *amounts))
-    elif len(chosen):
-        rows = chosen.to(planes.device, non_blocking=True)
-        planes.index_copy_(0, rows, change(planes.index_select(0, rows), *(one[chosen] for one in amounts)))
+        planes.copy_(change(planes, *own))
+    else:
+        rows = torch.from_numpy(chosen).to(planes.device, non_blocking=True)
+        planes.index_copy_(0, rows, change(planes.index_select(0, rows), *own))

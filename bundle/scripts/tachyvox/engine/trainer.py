@@ -135,7 +135,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         """Changes the weights once. Gives this process's part of the loss."""
         loss = torch.stack([self._backward(one, one is passes[-1]) for one in passes]).sum()
         self.loss_scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(self.network.parameters(), self._max_gradient_norm)
+        self._clip_gradients()
         self.loss_scaler.step(self.optimizer)
         self.loss_scaler.update()
         self.optimizer.zero_grad()
@@ -158,6 +158,12 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.state.output[CommonKeys.PRED] = prediction.detach() if torch.is_tensor(prediction) else prediction
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         return share.detach().float()
+
+    def _clip_gradients(self) -> None:
+        weights = [weight for weight in self.network.parameters() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])  # type: ignore[misc]
+        if not (type(norm) is torch.Tensor and norm.is_cpu and norm < self._max_gradient_norm):  # a CPU may look
+            torch.nn.utils.clip_grads_with_norm_(weights, self._max_gradient_norm, norm)
 
     def _seed_dropout(self) -> None:
         seed = int(generator(self._seed, Purpose.NETWORK, self.progress.steps, self.group.rank).integers(2**63))
