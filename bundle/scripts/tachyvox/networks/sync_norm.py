@@ -49,9 +49,8 @@ def _statistics(features: Tensor, counted: bool, add_up: AddUp) -> tuple[Tensor,
     if torch.compiler.is_compiling() or features.is_meta:
         variance, mean = torch.var_mean(features.float(), [0, *range(2, features.ndim)], correction=0)
     else:  # batch norm's own kernel reads half precision once, and answers in the type of these running statistics
-        mean, variance = torch.batch_norm_update_stats(
-            features, *torch.zeros(2, features.shape[1], device=features.device), 0.0
-        )
+        unused = torch.zeros(2, features.shape[1], device=features.device)
+        mean, variance = torch.batch_norm_update_stats(features, unused[0], unused[1], 0.0)
     mean, own_count = mean.double(), counted * features.numel() // features.shape[1]
     sums = torch.stack([mean, torch.addcmul(variance, mean, mean), torch.ones_like(mean)]) * own_count
     add_up(sums)
