@@ -71,11 +71,11 @@ def test_a_long_epoch_is_saved_by_the_clock(data, short_run, tmp_path, monkeypat
 
 
 def test_a_kill_between_the_last_checkpoint_and_model_pt_loses_nothing(data, short_run, tmp_path, monkeypatch):
-    publish = checkpointer.publish
+    publish = checkpointer.publish_weights
     with monkeypatch.context() as patch:
         patch.setattr(
             checkpointer,
-            "publish",
+            "publish_weights",
             lambda saved, folder: publish(saved, folder) if saved.progress.epochs < 2 else 1 / 0,
         )
         stop("none:0:0", monkeypatch, data, tmp_path, status=1)
@@ -201,3 +201,11 @@ def test_training_goes_on_while_a_slow_disk_writes_and_ends_with_everything_save
         RunFolder, "write_checkpoint", lambda *both: write(*both) if last_step_taken.wait(30) else 1 / 0
     )
     assert_same_run(train(data, tmp_path), short_run)
+
+
+def test_an_epoch_without_a_checkpoint_has_its_row_at_once_and_only_once(data, short_run, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpointer, "FREE_SECONDS", -1000)
+        stop("raise:0:5", monkeypatch, data, tmp_path, status=1, **faults.in_training())
+    assert len(rows(tmp_path / "history.csv")) == 1 and not (tmp_path / "checkpoint.pt").exists()
+    assert_same_run(train(data, tmp_path, **faults.in_training()), short_run)

@@ -1,6 +1,7 @@
 """Saves a run so that it can continue exactly, on any number of processes."""
 
 import copy
+import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -33,6 +34,7 @@ class Checkpointer:
         self._saved_at = self._began_at = 0.0  # on the run's clock
         self._unsaved_best: dict[str, torch.Tensor] = {}
         self._writing: list[Future[float]] = []
+        self._history_lock, self._rows_written = threading.Lock(), 0
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         trainer.add_event_handler(Events.STARTED, self._restore)
@@ -70,6 +72,8 @@ class Checkpointer:
         self.seconds_spent += time.perf_counter() - started
         if affordable:
             self._save(trainer)
+        else:
+            trainer.group.by_lead(lambda: self._write_history(progress.history))
 
     def _save_last(self, trainer: SupervisedTrainer) -> None:
         if trainer.progress.seconds > self._saved_at:
@@ -107,8 +111,16 @@ class Checkpointer:
         """Returns the seconds that it took from training, which on a CPU needs the same cores."""
         started = time.thread_time()
         self.folder.write_checkpoint(checkpoint)
-        publish(checkpoint, self.folder)
+        publish_weights(checkpoint, self.folder)
+        self._write_history(checkpoint.progress.history)
         return (time.thread_time() - started) * shares_cores
+
+    def _write_history(self, rows: list[dict]) -> None:
+        """An epoch without a checkpoint writes its row itself, perhaps before the writer comes with earlier ones."""
+        with self._history_lock:
+            if len(rows) > self._rows_written:
+                write_rows(self.folder.history, rows)
+                self._rows_written = len(rows)
 
     def _has_written(self, within_seconds: float | None = None) -> bool:
         """Waits for the writer, and raises what it raised."""
@@ -120,13 +132,15 @@ class Checkpointer:
 
 
 def publish(checkpoint: Checkpoint, folder: RunFolder) -> None:
-    """Brings model.pt and history.csv up to a checkpoint."""
-    progress = checkpoint.progress
-    if best := checkpoint.network if _ends_best_epoch(progress) else checkpoint.best_network:
-        weights = {name: tensor.contiguous() for name, tensor in best.items()}
-        save_tensors(folder.weights, weights)
-    if progress.epochs:
-        write_rows(folder.history, progress.history)
+    """Makes model.pt and history.csv those of the checkpoint that a run continues from."""
+    publish_weights(checkpoint, folder)
+    if checkpoint.progress.epochs:
+        write_rows(folder.history, checkpoint.progress.history)
+
+
+def publish_weights(checkpoint: Checkpoint, folder: RunFolder) -> None:
+    if best := checkpoint.network if _ends_best_epoch(checkpoint.progress) else checkpoint.best_network:
+        save_tensors(folder.weights, {name: tensor.contiguous() for name, tensor in best.items()})
 
 
 def _ends_best_epoch(progress: Progress) -> bool:
