@@ -1,9 +1,14 @@
+import copy
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
+from commands import Process
 from tachyvox.distributed import Group
 from tachyvox.engine.parallel import ParallelNetwork
+from tachyvox.engine.precision import channels_last
 
 
 @pytest.mark.parametrize(
@@ -17,3 +22,30 @@ def test_bf16_gradients_are_right_on_volumes_thinner_than_the_kernel(kernel, str
         output = ParallelNetwork(convolution, Group(torch.device("cpu")))(volume)
     (mixed,) = torch.autograd.grad(output.float().square().sum(), convolution.weight)
     assert (mixed - exact).norm() < 0.02 * exact.norm()
+
+
+def compare_every_kind_with_float64():
+    torch.manual_seed(0)
+    kinds = itertools.product(
+        (1, 2, 3), ("", "Transpose"), (1, 2, 3), ((1, 1, 1), (2, 2, 2), (3, 3, 3), (1, 2, 1)), (0, 1)
+    )
+    for (dimensions, transpose, kernel, stride, padding), (inputs, outputs, groups) in itertools.product(
+        kinds, [(1, 8, 1), (2, 16, 1), (3, 5, 1), (4, 8, 1), (7, 16, 1), (16, 2, 1), (6, 4, 2), (3, 3, 3)]
+    ):
+        kind = getattr(nn, f"Conv{transpose}{dimensions}d")
+        convolution = kind(inputs, outputs, kernel, stride[:dimensions], padding, groups=groups)
+        volume = torch.randn(2, inputs, *[(24,), (24, 18), (6, 6, 6)][dimensions - 1])
+        exact = gradients(copy.deepcopy(convolution).double(), volume.double())
+        found = gradients(ParallelNetwork(convolution, Group(torch.device("cpu"))), channels_last(volume))
+        assert all((a - b).norm() < 1e-4 * a.norm() for a, b in zip(exact, found, strict=True)), convolution
+
+
+def gradients(network, volume):
+    output = network(volume.requires_grad_())
+    return output, *torch.autograd.grad(output.square().sum(), [volume, *network.parameters()])
+
+
+@pytest.mark.parametrize("instructions", ["AVX2", "ALL"])
+def test_every_kind_of_convolution_has_the_gradients_of_float64(instructions):
+    code = "import test_precision; test_precision.compare_every_kind_with_float64()"
+    Process("-c", code, ONEDNN_MAX_CPU_ISA=instructions).succeed()

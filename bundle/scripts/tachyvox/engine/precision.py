@@ -51,11 +51,25 @@ def to_channels_last(network: nn.Module) -> nn.Module:
     return network
 
 
-def guard_thin_convolutions(network: nn.Module) -> None:
-    """On inputs thinner than the kernel, a CPU's bf16 (oneDNN's) gives wrong gradients and corrupts memory."""
+def guard_convolutions(network: nn.Module) -> None:
+    """Keeps a CPU's training off two kinds of oneDNN's kernels, which give wrong gradients and corrupt memory.
+
+    They are bf16 on inputs thinner than the kernel, and, with AVX2, strided 1×1 kernels on few channels.
+    """
     for module in network.modules():
         if isinstance(module, nn.modules.conv._ConvNd):
+            is_padded = module.padding != "valid" and any(module.padding)
+            if max(module.kernel_size) == 1 < max(module.stride) and not (module.transposed or is_padded):
+                module.forward = partial(_subsampled_first, module, module.forward)
             module.forward = partial(_in_fp32_if_thin, module, module.forward)
+
+
+def _subsampled_first(module: Any, forward: Callable, volume: torch.Tensor, *more: Any, **named: Any) -> torch.Tensor:
+    stride, module.stride = module.stride, (1,) * len(module.stride)
+    try:
+        return forward(channels_last(volume[(..., *(slice(None, None, step) for step in stride))]), *more, **named)
+    finally:
+        module.stride = stride
 
 
 def _in_fp32_if_thin(module: Any, forward: Callable, volume: torch.Tensor, *more: Any, **named: Any) -> torch.Tensor:
