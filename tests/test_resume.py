@@ -164,7 +164,7 @@ def test_a_running_run_keeps_others_out_and_answers_ctrl_c_with_its_workers(data
     assert_same_run(train(data, run, **settings), short_run)
 
 
-@pytest.mark.parametrize(("fault", "status"), [("none:0:0", None), ("SIGTERM:0:4", 75)])
+@pytest.mark.parametrize(("fault", "status"), [("none:0:0", None), ("SIGTERM:0:4", 75), ("raise:0:5", 1)])
 def test_a_best_epoch_too_short_for_a_checkpoint_still_gives_the_model(fault, status, data, tmp_path, monkeypatch):
     settings = {
         "validate#procedure": {
@@ -180,9 +180,9 @@ def test_a_best_epoch_too_short_for_a_checkpoint_still_gives_the_model(fault, st
     stop(fault, monkeypatch, data, tmp_path / "run", status=status, **settings) if status else train(
         data, tmp_path / "run", **settings
     )
-    assert len(written) == 1
+    assert len(written) == (status != 1)
     assert largest_difference(weights(tmp_path / "run"), weights(saved_often)) == 0
-    assert largest_difference(weights(tmp_path / "run"), last_weights(tmp_path / "run")) > 0
+    assert largest_difference(weights(tmp_path / "run"), last_weights(saved_often)) > 0
 
 
 def test_training_goes_on_while_a_slow_disk_writes_and_ends_with_everything_saved(

@@ -34,3 +34,20 @@ def test_outputs_gradients_and_statistics_are_torchs(dtype, tolerance, affine, g
         return output, *torch.autograd.grad(output, [inputs, *norm.parameters()], upstream), *norm.buffers()
 
     torch.testing.assert_close(results(ours), results(theirs), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("upstream_layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_single_sample_has_the_right_gradients_in_any_layout(layout, upstream_layout):
+    """FSDP2 hands a module a view of its input, which changes the stride of a batch of one."""
+    torch.manual_seed(0)
+    theirs = torch.nn.BatchNorm2d(24)
+    (ours,) = synchronize_norms(copy.deepcopy(theirs), lambda sums: None)
+    features, upstream = torch.randn(2, 1, 24, 16, 16)
+
+    def gradients(norm, inputs, upstream):
+        inputs = inputs.view_as(inputs.requires_grad_())
+        return torch.autograd.grad(norm(inputs), [inputs, *norm.parameters()], upstream)
+
+    found = gradients(ours, features.clone(memory_format=layout), upstream.clone(memory_format=upstream_layout))
+    torch.testing.assert_close(found, gradients(theirs, features.clone(), upstream), atol=1e-4, rtol=1e-4)

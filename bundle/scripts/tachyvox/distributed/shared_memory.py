@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.machine import SHARED_MEMORY
+from tachyvox.machine import SHARED_MEMORY, free_disk_bytes
 
 SLOT_BYTES = 2**19  # a larger array goes in pieces, which stay in the cores' caches
 POLLING_SECONDS = 0.005  # a core that has gone to sleep is slow to wake
@@ -65,8 +65,10 @@ class SharedMemory:
 
 
 def _make_files(size: int) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="tachyvox-", dir=SHARED_MEMORY if SHARED_MEMORY.is_dir() else None))
-    (folder / "slots").write_bytes(bytes(2 * size * SLOT_BYTES))
+    nbytes = 2 * size * SLOT_BYTES
+    has_room = os.access(SHARED_MEMORY, os.W_OK) and free_disk_bytes(SHARED_MEMORY) > 2 * nbytes
+    folder = Path(tempfile.mkdtemp(prefix="tachyvox-", dir=SHARED_MEMORY if has_room else None))
+    (folder / "slots").write_bytes(bytes(nbytes))
     for sender, receiver in itertools.permutations(range(size), 2):
         os.mkfifo(folder / f"{sender}-{receiver}")
     return folder

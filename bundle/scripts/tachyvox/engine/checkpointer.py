@@ -4,6 +4,7 @@ import copy
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import torch
 from ignite.engine import Events
@@ -13,12 +14,11 @@ from tachyvox.engine.parallel import for_lead
 from tachyvox.engine.progress import Progress
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, save_tensors
 from tachyvox.engine.trainer import SupervisedTrainer
-from tachyvox.errors import Interrupted
+from tachyvox.errors import Interrupted, UserError
 from tachyvox.formats.tables import write_rows
 
 SAVING_SHARE = 0.01  # of the run's time; beyond it, epochs end without a checkpoint
 FREE_SECONDS = 0.25  # so that a run's first epochs are saved too
-WRITER_PATIENCE_SECONDS = 0.1
 
 
 class Checkpointer:
@@ -41,7 +41,7 @@ class Checkpointer:
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._save_if_due)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save_if_affordable)
         trainer.add_event_handler(Events.COMPLETED, self._save_last)
-        trainer.add_event_handler(Events.EXCEPTION_RAISED, self._save_if_interrupted)
+        trainer.add_event_handler(Events.EXCEPTION_RAISED, self._save_what_is_sound)
 
     def _restore(self, trainer: SupervisedTrainer) -> None:
         checkpoint, self._resume_from = self._resume_from, None
@@ -64,7 +64,7 @@ class Checkpointer:
     def _save_if_affordable(self, trainer: SupervisedTrainer) -> None:
         started, progress = time.perf_counter(), trainer.progress
         allowed = FREE_SECONDS + SAVING_SHARE * (progress.seconds - self._began_at)
-        patience = WRITER_PATIENCE_SECONDS if self.seconds_spent <= allowed else 0
+        patience = max(0, allowed - self.seconds_spent)
         affordable = trainer.group.by_lead(lambda: self._has_written(patience) and self.seconds_spent <= allowed)
         if progress.best_epoch == progress.epochs:
             self._unsaved_best.clear()  # first, so that two copies never take memory
@@ -82,10 +82,13 @@ class Checkpointer:
         trainer.group.by_lead(self._has_written)
         self.seconds_spent += time.perf_counter() - started
 
-    def _save_if_interrupted(self, trainer: SupervisedTrainer, error: BaseException) -> None:
+    def _save_what_is_sound(self, trainer: SupervisedTrainer, error: BaseException) -> None:
         if isinstance(error, Interrupted):
             self._save_last(trainer)
         wait(self._writing)
+        if self._unsaved_best and trainer.group.is_lead:  # the present weights may be spoilt, but these are not
+            with suppress(RuntimeError, UserError):  # the device or the disk may be what failed
+                _write_weights({name: tensor.cpu() for name, tensor in self._unsaved_best.items()}, self.folder)
         raise error
 
     def _save(self, trainer: SupervisedTrainer) -> None:
@@ -140,7 +143,11 @@ def publish(checkpoint: Checkpoint, folder: RunFolder) -> None:
 
 def publish_weights(checkpoint: Checkpoint, folder: RunFolder) -> None:
     if best := checkpoint.network if _ends_best_epoch(checkpoint.progress) else checkpoint.best_network:
-        save_tensors(folder.weights, {name: tensor.contiguous() for name, tensor in best.items()})
+        _write_weights(best, folder)
+
+
+def _write_weights(weights: dict[str, torch.Tensor], folder: RunFolder) -> None:
+    save_tensors(folder.weights, {name: tensor.contiguous() for name, tensor in weights.items()})
 
 
 def _ends_best_epoch(progress: Progress) -> bool:

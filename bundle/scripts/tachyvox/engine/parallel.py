@@ -63,8 +63,10 @@ class ParallelNetwork(nn.Module):
         return {name: for_lead(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
 
     def copy_of_state(self) -> dict[str, torch.Tensor]:
-        """Returns a copy that stays on the device, and sharded if the network is."""
-        return {name: tensor.clone() for name, tensor in self._inner[0].state_dict().items()}
+        """Returns a whole copy in the lead process, on the device if it can stay there. All must call this."""
+        if self._is_sharded:
+            return self.plain_state()
+        return {name: tensor.clone() for name, tensor in self._inner[0].state_dict().items() if self._group.is_lead}
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
         current = self._inner[0].state_dict()
@@ -100,7 +102,7 @@ class ParallelNetwork(nn.Module):
                 process_group=self._group.channel,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=not type(network).__module__.startswith("tachyvox."),
+                find_unused_parameters=not _is_ours(network),
             )
         if self._group.device.type == "cpu" and self._group.shared_memory is not None:
             replica.register_comm_hook((self._group.adder(), self._group.size), _averaged)
@@ -112,7 +114,8 @@ class ParallelNetwork(nn.Module):
         mesh = DeviceMesh.from_group(self._group.channel, self._group.device.type)
         for parameter in network.parameters():
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels-last weights
-        for module in (*blocks(network, SHARDED_UNIT_SHARE), network):
+        # Another's module may read a child's weights without calling it, and FSDP2 gathers them only for a call.
+        for module in (*blocks(network, SHARDED_UNIT_SHARE if _is_ours(network) else None), network):
             fully_shard(module, mesh=mesh)
         return network
 
@@ -177,6 +180,10 @@ def blocks(network: nn.Module, most_share: float | None = None) -> list[nn.Modul
                 yield from below(child)
 
     return list(dict.fromkeys(below(network)))
+
+
+def _is_ours(network: nn.Module) -> bool:
+    return type(network).__module__.startswith("tachyvox.")
 
 
 def _weights(module: nn.Module) -> int:

@@ -70,9 +70,13 @@ class _Normalize(torch.autograd.Function):
         features, weight, mean, variance, count = ctx.saved_tensors
         inverse_deviation = torch.rsqrt(variance + ctx.eps)
         gain = torch.ones_like(mean) if weight is None else weight
+        (gradient,) = gradients
+        # With one sample the layout is ambiguous, and the CPU's kernel then reads the two tensors in different orders.
+        if features.is_cpu and not torch.compiler.is_compiling() and gradient.stride() != features.stride():
+            gradient = torch.empty_like(features).copy_(gradient)
         # First as if the statistics were constants.
         to_features, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
-            gradients[0], features, gain, mean, variance, mean, inverse_deviation, False, ctx.eps, [True, True, True]
+            gradient, features, gain, mean, variance, mean, inverse_deviation, False, ctx.eps, [True, True, True]
         )
         sums = torch.stack([to_weight, to_bias])
         ctx.add_up(sums)

@@ -59,7 +59,7 @@ class ProfilingJob(TrainingJob):
             yield "--augmentation 0.5 changes half as many samples, which may cost accuracy."
         if trainer.precision != (best := Precision.of(self.group, amp=True)):
             yield f"--amp true: this device has {best} natively."
-        if settings.recompute:
+        if self.memory.recompute:
             yield "--recompute false saves a second forward pass, if the memory allows."
         if profile.exchange > NOTABLE_SHARE * profile.whole:
             yield "A larger --batch_size: the processes then meet less often for each sample."
