@@ -203,9 +203,11 @@ def test_training_goes_on_while_a_slow_disk_writes_and_ends_with_everything_save
     assert_same_run(train(data, tmp_path), short_run)
 
 
-def test_an_epoch_without_a_checkpoint_has_its_row_at_once_and_only_once(data, short_run, tmp_path, monkeypatch):
+def test_an_epoch_without_a_checkpoint_has_its_row_at_once_and_only_once(data, tmp_path, monkeypatch):
+    run, settings = tmp_path / "run", {"epochs": 3, **faults.in_training()}
     with monkeypatch.context() as patch:
-        patch.setattr(checkpointer, "FREE_SECONDS", -1000)
-        stop("raise:0:5", monkeypatch, data, tmp_path, status=1, **faults.in_training())
-    assert len(rows(tmp_path / "history.csv")) == 1 and not (tmp_path / "checkpoint.pt").exists()
-    assert_same_run(train(data, tmp_path, **faults.in_training()), short_run)
+        patch.setattr(checkpointer, "FREE_SECONDS", 0)
+        patch.setattr(checkpointer, "SAVING_SHARE", 0)
+        stop("raise:0:8", monkeypatch, data, run, status=1, **settings)
+    assert (len(rows(run / "history.csv")), RunFolder(run).read_checkpoint().progress.epochs) == (2, 1)
+    assert_same_run(train(data, run, **settings), train(data, tmp_path / "whole", **settings))
