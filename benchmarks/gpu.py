@@ -27,8 +27,8 @@ TOTAL_SECONDS = 530
 MOST_SECONDS = {  # for each part, in their order
     "machine": 60,
     "scans": 60,
-    "default": 200,
-    "uncompiled": 60,
+    "default": 120,
+    "compiled": 150,
     "monai": 80,
     "fp32": 60,
     "predict": 60,
@@ -38,7 +38,7 @@ MOST_SECONDS = {  # for each part, in their order
 }
 RATIOS = [  # the first part's figure over the second's
     ("Training against fp32 with loading in the main process", "default", "fp32", "samples_per_second"),
-    ("Training against the same without torch.compile", "default", "uncompiled", "samples_per_second"),
+    ("Training with torch.compile against without", "compiled", "default", "samples_per_second"),
     ("Training against tuned MONAI", "default", "monai", "samples_per_second"),
     ("Prediction against tuned MONAI", "monai_predict", "predict", "seconds_per_scan"),
 ]
@@ -108,9 +108,9 @@ def run_part(name: str, work: str, device: str) -> None:
         "machine": lambda: _machine(device),
         "scans": lambda: job.write_scans(task),
         "default": lambda: training.train(task, "default", **many),
-        "uncompiled": lambda: training.train(task, "uncompiled", compile=False, **many),
+        "compiled": lambda: training.train(task, "compiled", compile=True, **many),
         "monai": lambda: monai_guide.train(task),
-        "fp32": lambda: training.train(task, "fp32", amp=False, num_workers=0, compile=False, fold="all", **few),
+        "fp32": lambda: training.train(task, "fp32", amp=False, num_workers=0, fold="all", **few),
         "predict": lambda: prediction.predict(task),
         "monai_predict": lambda: monai_guide.predict(task),
         "ensemble": lambda: prediction.ensemble(task),

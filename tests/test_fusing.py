@@ -8,7 +8,6 @@ from torch._dynamo.utils import counters
 
 from commands import largest_difference, last_weights, train
 from tachyvox.engine import fusing
-from tachyvox.engine.progress import Limits
 
 
 @pytest.fixture
@@ -34,17 +33,3 @@ def test_training_goes_on_where_nothing_can_be_compiled(compile_with, data, shor
     run = train(data, tmp_path, compile=True)
     assert (run / "train.log").read_text().count("Failed to find C compiler") == 1
     assert largest_difference(last_weights(run), last_weights(short_run)) == 0
-
-
-@pytest.mark.parametrize(
-    ("device", "length", "worth"),
-    [
-        ("cuda", {"epochs": 100}, True),
-        ("cuda", {"max_minutes": 30}, True),
-        ("cuda", {"epochs": 2}, False),
-        ("cuda", {"epochs": 100, "max_minutes": 1}, False),
-        ("cpu", {"epochs": 100}, False),
-    ],
-)
-def test_only_a_long_run_on_a_gpu_compiles_by_default(device, length, worth):
-    assert fusing.is_worth_compiling(torch.device(device), Limits(250, "dice", **length)) == worth

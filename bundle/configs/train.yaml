@@ -31,7 +31,7 @@ cache_dir: null
 cache_gb: null
 parallel: data
 recompute: null
-compile: null
+compile: false
 accumulation: 1
 trackers: null
 

@@ -104,9 +104,8 @@ class Settings:
     recompute: bool | None = setting(
         None, TRAIN, "Recompute activations in the backward pass: less memory, the same result. Default: where a "
         "step would not fit the GPU.", free=True)
-    compile: bool | None = setting(
-        None, TRAIN, "Fuse norms, activations and the loss with torch.compile. Default: on a GPU, unless the run is "
-        "short.", free=True)
+    compile: bool = setting(
+        False, TRAIN, "Fuse the U-Net's norms and activations, and the loss, with torch.compile.", free=True)
     accumulation: Count = setting(
         1, TRAIN, "Take each batch in this many passes: less memory, other batch-norm statistics.")
     trackers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] | None = setting(

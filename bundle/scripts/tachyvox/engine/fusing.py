@@ -12,19 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tachyvox.engine.progress import Limits
-
 logger = logging.getLogger(__name__)
 
 LEAST_VALUES = 2**23  # a smaller feature map is done sooner than a compiled function is called
-LEAST_STEPS, LEAST_MINUTES = 2000, 3  # to earn back the time that compiling takes
 MOST_SHAPES = 64
-
-
-def is_worth_compiling(device: torch.device, limits: Limits) -> bool:
-    few_steps = limits.epochs is not None and limits.epochs * limits.steps_per_epoch < LEAST_STEPS
-    few_minutes = limits.max_minutes is not None and limits.max_minutes < LEAST_MINUTES
-    return device.type == "cuda" and not (few_steps or few_minutes)
 
 
 def fuse(*networks: nn.Module) -> None:

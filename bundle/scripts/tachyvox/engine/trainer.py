@@ -16,7 +16,7 @@ from monai.utils import CommonKeys
 
 from tachyvox.data.loading import Pass, StepLoader
 from tachyvox.draws import Purpose, generator
-from tachyvox.engine.fusing import fuse, is_worth_compiling
+from tachyvox.engine.fusing import fuse
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision, channels_last
 from tachyvox.engine.progress import Limits, Progress
@@ -54,7 +54,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         train_handlers: Sequence[Any] = (),
         amp: bool = True,
         max_gradient_norm: float = 12.0,
-        compile: bool | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(
             device,
@@ -72,7 +72,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.limits, self.progress, self.stopping = replace(limits, epochs=max_epochs), Progress(), False
         self.precision = Precision.of(self.group, amp)
         self.loss_scaler = self.precision.scaler()
-        if is_worth_compiling(self.state.device, self.limits) if compile is None else compile:
+        if compile:
             fuse(*(part for part in (network, loss_function) if isinstance(part, torch.nn.Module)))
         self._seed, self._max_gradient_norm = seed, float(max_gradient_norm)
         self._transfer = Transfer(self.state.device)
