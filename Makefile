@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0
 # Without bytecode, each process that a test starts takes three times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench gpu-kit
+.PHONY: install demo test lint bench bench-scans gpu-kit
 
 install: .venv/installed-$(TORCH_KIND)
 
@@ -39,6 +39,11 @@ lint: install .venv/test-tools
 bench: install .venv-peers/installed
 	@test -n "$(HIPPOCAMPUS)" || { echo "Name the data: make bench HIPPOCAMPUS=FOLDER"; exit 2; }
 	PYTHONPATH=benchmarks $(BIN)/python -m peers "$(HIPPOCAMPUS)" --folder build/bench $(BENCH)
+
+# make bench-scans DATA=FOLDER, which holds datasets of whole scans. BENCH takes the options in benchmarks/scans/__main__.py.
+bench-scans: install
+	@test -n "$(DATA)" || { echo "Name the data: make bench-scans DATA=FOLDER"; exit 2; }
+	PYTHONPATH=benchmarks $(BIN)/python -m scans "$(DATA)" --folder build/bench-scans $(BENCH)
 
 # The wheels that benchmarks/gpu.sh needs on a Linux machine without internet.
 KIT_PYTHON ?= 3.12

@@ -147,3 +147,17 @@ def test_mistakes_are_named():
         SegmentationLoss("dice", "sigmod")
     with pytest.raises(UserError, match="output channels"):
         SegmentationLoss("dice", "sigmoid")(*batch("softmax"))
+
+
+@pytest.mark.parametrize("ignore", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cpus_shortcut_gives_the_loss_and_gradient_of_the_plain_formula(seed, ignore):
+    torch.manual_seed(seed)
+    classes = 2 + 3 * seed
+    logits = (5 * torch.randn(3, classes, 4, 6, 5)).to(memory_format=torch.channels_last_3d)
+    target = torch.randint(classes + ignore, (3, 1, 4, 6, 5)).float()
+    target[0], target[1] = classes * ignore, target[1] % 2  # nothing counts; most classes are absent
+    loss = SegmentationLoss("dice_ce", "softmax", ignore)
+    torch.testing.assert_close(
+        value_and_gradient(loss, logits, target), value_and_gradient(loss.fusable, logits, target)
+    )

@@ -117,7 +117,7 @@ def test_weights_that_do_not_fit_the_plan_are_refused(data, short_run, tmp_path)
     (edited / "plan.yaml").write_text((edited / "plan.yaml").read_text().replace("depth: 1", "depth: 2"))
     assert "does not fit the plan's network" in refusal(predict, data, tmp_path / "out", model=edited)
     (edited / "plan.yaml").write_text(
-        (edited / "plan.yaml").read_text().replace("format_version: 1", "format_version: 9")
+        (edited / "plan.yaml").read_text().replace("format_version: 2", "format_version: 9")
     )
     assert "Upgrade" in refusal(predict, data, tmp_path / "out", model=edited)
 

@@ -123,3 +123,16 @@ def test_a_cpus_network_and_augmentation_grow_with_the_time_allowed():
     weights = [sum(parameter.numel() for parameter in task.network().parameters()) for task in tasks]
     rotations = [task.recipe.augmentation.rotation_probability for task in tasks]
     assert weights == sorted(set(weights)) and rotations == sorted(set(rotations))
+
+
+def test_a_cpus_patch_sees_much_of_a_whole_scan_and_a_longer_run_sees_finer():
+    short, long = (planned((320, 320, 200), (1, 1, 1.5), max_minutes=minutes).recipe for minutes in (2, 120))
+    assert min(np.multiply(short.patch, short.spacing_mm)) > 140 and max(long.spacing_mm) < min(short.spacing_mm)
+
+
+def test_only_the_default_network_of_a_cpus_volumes_learns_with_muon_from_the_classes_shares():
+    others = [{"device": "gpu"}, {"architecture": "segresnet"}, {"spatial_dims": 2}]
+    tasks = [planned((64, 64, 64), (1, 1, 1), **how) for how in ({}, *others)]
+    assert [task.plan.training.optimizer for task in tasks] == ["muon", "adamw", "adamw", "adamw"]
+    background, structure = tasks[0].network().head.bias
+    assert background > structure + 2

@@ -234,3 +234,10 @@ def test_bf16_autocast_trains_where_the_processor_reports_it(data, short_run, tm
         column(short_run / "history.csv", "train_loss"), abs=0.05
     )
     assert largest_difference(last_weights(run), last_weights(short_run)) > 0
+
+
+def test_the_log_and_the_report_name_the_classes_that_were_not_learned(data, model, tmp_path):
+    run = train(data, tmp_path, epochs=1, steps_per_epoch=1)
+    for file in ("train.log", "report.html"):
+        assert "2 of 2 class(es) were not learned" in (run / file).read_text()
+        assert "not learned" not in (model / file).read_text()

@@ -98,9 +98,12 @@ network:
 loss:
   _target_: tachyvox.workflows.training.planned_loss
   job: "@job"
-optimizer:
-  _target_: tachyvox.engine.optimizer.AdamW
-  params: $@network.parameters()
+optimizer:  # AdamW, but for the weights that the plan gives to Muon
+  _target_: tachyvox.engine.optimizer.Muon
+  params:
+    _target_: tachyvox.workflows.training.planned_groups
+    job: "@job"
+    network: "@network"
   lr: $@job.plan.training.learning_rate
   weight_decay: $@job.plan.training.weight_decay
 val_interval: 1

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tachyvox.errors import UserError
 from tachyvox.records import Count, NonNegative, Positive, convert, to_plain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks entries that have defaults
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Training:
     max_minutes: Positive | None = None
     validation_cases: Count | None = None  # how many are scored after each epoch; None for all
     pretrained: str | None = None  # the ImageNet ResNet that the encoder starts from
+    optimizer: Literal["adamw", "muon"] = "adamw"
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.max_minutes is None:

@@ -81,7 +81,7 @@ class ParallelNetwork(nn.Module):
         spare, sharded = self._spare[0], self._inner[0]
         tensors = dict(chain(sharded.named_parameters(), sharded.named_buffers()))
         for name, tensor in chain(spare.named_parameters(), spare.named_buffers()):
-            tensor.data = _whole(tensors[name])
+            tensor.data = whole(tensors[name])
         try:
             yield to_channels_last(spare)
         finally:
@@ -122,11 +122,10 @@ class ParallelNetwork(nn.Module):
 
 def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
-    whole = _whole(tensor)
-    return whole.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_lead else torch.empty(0)
+    return whole(tensor).to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_lead else torch.empty(0)
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -10,9 +10,11 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 
 from tachyvox.errors import UserError, suggestion
+from tachyvox.networks.class_sums import class_sums
 
 ACTIVATIONS = ("softmax", "sigmoid", "relu")
 SMOOTHING_VOXELS = 1e-5
@@ -101,11 +103,15 @@ def _tversky(pair: _Comparison, miss_weight: float) -> Tensor:
     # The minimum is the product for hard labels; for fractions it keeps the optimum at the fraction itself.
     shared = (pair.probabilities * pair.truth if exclusive else torch.minimum(pair.probabilities, pair.truth)).sum(2)
     claimed, true = pair.total(pair.probabilities), pair.truth.sum(2)
+    return _tversky_of_sums(*(one[:, int(exclusive) :] for one in (shared, claimed, true, pair.voxels)), miss_weight)
+
+
+def _tversky_of_sums(shared: Tensor, claimed: Tensor, true: Tensor, voxels: Tensor, miss_weight: float) -> Tensor:
     # An absent class would score 0 whatever is predicted. Scoring it as if a small object had been found as well
     # makes a false positive cost about as much as it does beside a real object.
-    smoothing = (true < 0.5) * (pair.voxels * ABSENT_CLASS_SHARE) + SMOOTHING_VOXELS
+    smoothing = (true < 0.5) * (voxels * ABSENT_CLASS_SHARE) + SMOOTHING_VOXELS
     index = (shared + smoothing) / ((1 - miss_weight) * claimed + miss_weight * true + smoothing)
-    return 1 - (index[:, 1:] if exclusive else index).mean(1)
+    return 1 - index.mean(1)
 
 
 def _cross_entropy(pair: _Comparison) -> Tensor:
@@ -166,7 +172,18 @@ class SegmentationLoss(nn.Module):
                 f"The network's output of shape {tuple(logits.shape)} does not fit labels of shape "
                 f"{tuple(target.shape)} under {self.activation}. Check the network's output channels and strides."
             )
+        # Fake tensors stand for a GPU's while its memory is counted.
+        if logits.is_cpu and (self.name, self.activation) == ("dice_ce", "softmax") and not is_fake(logits):
+            widened = logits.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+            return self._from_sums(widened.flatten(2), target.flatten(2))
         return self.fusable(logits, target)
+
+    def _from_sums(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The same as `fusable` gives, sooner."""
+        shared, claimed, true, surprise = class_sums(logits, target, self.ignore)
+        voxels = true.sum(1, keepdim=True)
+        dice = _tversky_of_sums(shared[:, 1:], claimed[:, 1:], true[:, 1:], voxels, 0.5)
+        return (dice + surprise / voxels[:, 0].clamp_min(1)).mean()
 
     def fusable(self, logits: Tensor, target: Tensor) -> Tensor:
         # Autocast narrows none of the operations that follow.

@@ -103,6 +103,12 @@ class ResidualUNet(nn.Module):
         )
         self.head = layers.enlarging(features[0], out_channels, strides[0], bias=True)
 
+    def start_from(self, shares: Sequence[float]) -> None:
+        """Starts the head halfway to the classes' shares of the voxels, which saves steps on the background."""
+        bias: Any = self.head.bias
+        if len(shares) == len(bias):
+            bias.data = torch.tensor(shares).clamp_min(1e-6).log() / 2
+
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         skips = []
         for stage in self.encoder:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 ANISOTROPY = 3.0
-VOXELS_ACROSS_THINNEST = 4
 LARGEST_STRIDE = 64
 
 
@@ -32,9 +31,9 @@ def typical_spacing(spacings: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     return spacing
 
 
-def coarsened(spacing: np.ndarray, extent_mm: np.ndarray, most_voxels: float, thinnest_mm: np.ndarray) -> np.ndarray:
-    """Coarsens the finest axes until a typical scan has `most_voxels`, but keeps the thinnest structure visible."""
-    ceiling = np.maximum(spacing, thinnest_mm / VOXELS_ACROSS_THINNEST)
+def coarsened(spacing: np.ndarray, extent_mm: np.ndarray, most_voxels: float, coarsest_mm: np.ndarray) -> np.ndarray:
+    """Coarsens the finest axes until a typical scan has `most_voxels`, but none beyond `coarsest_mm`."""
+    ceiling = np.maximum(spacing, coarsest_mm)
     result, floor = spacing, spacing.min()
     while np.prod(extent_mm / result) > most_voxels and floor < ceiling.max():
         floor *= 1.02

@@ -87,6 +87,10 @@ class Task(ABC):
     def network(self) -> nn.Module:
         return build_network(self.plan.network, self.architectures)
 
+    def shortcomings(self, scores: Mapping[str, float | None]) -> list[str]:
+        """Says in words what the best validation's scores show to be wrong with the model, and what may help."""
+        return []
+
     # Training
 
     @abstractmethod

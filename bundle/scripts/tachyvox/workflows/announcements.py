@@ -29,9 +29,10 @@ def plan_in_words(task: Task) -> list[str]:
     plan, training = task.plan, task.plan.training
     limits = [f"{training.epochs} epoch(s)"] if training.epochs else []
     limits += [f"{training.max_minutes:g} minute(s)"] if training.max_minutes else []
+    optimizer = {"adamw": "AdamW", "muon": "Muon"}[training.optimizer]
     schedule = (
         f"{plan.network.name}; batches of {training.batch_size}; {training.steps_per_epoch} steps an epoch, "
-        f"for {' or '.join(limits)}; learning rate {training.learning_rate:g}"
+        f"for {' or '.join(limits)}; {optimizer} at a learning rate of {training.learning_rate:g}"
     )
     return [*task.describe(), schedule]
 

@@ -143,4 +143,6 @@ def _fixed_part(plan: Plan) -> dict[str, Any]:
     plain = plan.to_plain()
     training = {name: value for name, value in plain["training"].items() if name not in LIMITS}
     del training["pretrained"]  # the network says as much, and earlier plans have no such entry
+    if training["optimizer"] == "adamw":  # likewise
+        del training["optimizer"]
     return {"network": plain["network"], "recipe": plain["recipe"], **training}

@@ -59,13 +59,14 @@ class RunReport:
             learning, speed = curve_sections(progress.history, task.key_score, best_epoch)
             ranges = "\n".join(f"{name}: {range_in_words(ends)}" for name, ends in task.plan.traits.items())
             plan = {"Recipe": "\n".join(plan_in_words(task))}
+            problems = task.shortcomings(record.result["scores"])
             sections = [
                 *(top, learning, *rest, speed),
                 Section("Plan", [facts({**plan, **({"Training scans": ranges} if ranges else {})})]),
                 Section("Provenance", [facts(_provenance(record))]),
             ]
             subtitle = f"Training for {task.plan.task}: {split_in_words(task, split)}"
-            write_page(self._folder.report, self._folder.path.absolute().name, subtitle, sections)
+            write_page(self._folder.report, self._folder.path.absolute().name, subtitle, sections, problems)
             logger.info("The report is %s", self._folder.report)
 
     def _keep_if_best(self) -> None:

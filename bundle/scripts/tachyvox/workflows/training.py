@@ -11,6 +11,7 @@ from tachyvox.data.caching import choose_cache, discard_unused
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.checkpointer import publish
+from tachyvox.engine.optimizer import parameter_groups
 from tachyvox.engine.progress import Limits
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.engine.trainer import SupervisedTrainer
@@ -191,6 +192,8 @@ class TrainingJob:
         record = self._record()
         report.write(self.task, self.split, record)  # first: a run whose record has a result is never touched again
         self.folder.write_record(record)
+        for shortcoming in self.task.shortcomings(record.result["scores"]):
+            logger.warning("%s", shortcoming)
         if stopped_early:
             logger.info("Stopped early: %d epoch(s) brought no better score.", self.limits.patience)
         announce_result(self.result or {}, self.task.key_score, self.folder.weights)
@@ -200,6 +203,10 @@ def seeded_network(job: TrainingJob, **_changes: Any) -> nn.Module:
     """Further arguments change the plan's; `job` has already taken them into its plan."""
     torch.manual_seed(job.settings.seed)
     return job.task.network()
+
+
+def planned_groups(job: TrainingJob, network: nn.Module) -> list[dict[str, Any]]:
+    return parameter_groups(network, job.plan.training.optimizer == "muon")
 
 
 def planned_loss(job: TrainingJob) -> nn.Module:

@@ -19,16 +19,30 @@ class Budget:
     learning_rate: float = 1e-3
     halve_first: bool = False
     patches_per_scan: float = math.inf  # a larger scan is made coarser, so that a patch sees enough around it
+    voxels_across: float = 4  # that the thinnest structure keeps when a scan is made coarser
+    foreground_share: float = 0.33
+    muon_rate: float | None = (
+        None  # the default U-Net then learns with Muon, and its head starts at the classes' shares
+    )
     augmentation: Augmentation = field(default_factory=Augmentation)
 
 
 # Widths are multiples of 16, which a CPU's kernels are made for: 24 costs as much as 32.
-CPU_3D = Budget(48**3, (2, 2), Size(32, 96, 1), 4, (500, 6000), 6e-3, halve_first=True, patches_per_scan=24)
+CPU_2D = Budget(128 * 128, (4, 8), Size(32, 128, 1), 4, (500, 6000), 6e-3, halve_first=True, patches_per_scan=100)
+CPU_3D = replace(
+    CPU_2D,
+    patch_voxels=48**3,
+    batches=(2, 2),
+    size=Size(32, 96, 1),
+    voxels_across=2,
+    foreground_share=0.66,
+    muon_rate=6e-3,
+)
 GPU_3D = Budget(128 * 160 * 160, (2, 16), Size(32, 320, 1), 6)
 GPU_2D = Budget(512 * 512, (12, 64), Size(32, 512, 1), 7)
 PATCHES = {
     ("cpu", 3): CPU_3D,
-    ("cpu", 2): replace(CPU_3D, patch_voxels=128 * 128, batches=(4, 8), size=Size(32, 128, 1), patches_per_scan=100),
+    ("cpu", 2): CPU_2D,
     ("small gpu", 3): GPU_3D,
     ("small gpu", 2): replace(GPU_2D, batches=(8, 32)),
     ("gpu", 3): GPU_3D,
@@ -45,10 +59,17 @@ PRETRAINED_RATE = 1e-3
 SHORT_MINUTES, LONG_MINUTES, STEPS_IN_A_MINUTE = 3, 15, 1000
 MILD = replace(Augmentation(), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.15))
 
+# In minutes, a patch learns only if it sees which part of the body it is in. Detail comes with longer runs.
+SCAN_VOXELS, COARSE_MINUTES = 500_000, 10
+SHORT_PATCH_VOXELS, SHORT_MUON_RATE = 60_000, 1e-2
+FEW_CLASSES = 8  # beyond them the loss and the head are much of a step
 
-def choose_budget(brief: Brief, framing: Framing, dimensions: int) -> Budget:
+
+def choose_budget(brief: Brief, framing: Framing, dimensions: int, out_channels: int) -> Budget:
     if brief.device == "cpu":
-        budget = _for_length(WHOLE_ON_CPU if framing == "whole" else PATCHES["cpu", dimensions], brief.settings)
+        minutes = _minutes(brief.settings)
+        budget = _for_length(WHOLE_ON_CPU if framing == "whole" else PATCHES["cpu", dimensions], minutes)
+        budget = _for_volumes(budget, minutes, out_channels) if dimensions == 3 else budget
     else:
         budget = WHOLE_ON_GPU if framing == "whole" else PATCHES[brief.device, dimensions]
         budget = replace(budget, patch_voxels=budget.patch_voxels * brief.patch_share)
@@ -60,11 +81,22 @@ def small_picture_pixels(brief: Brief) -> float:
     return (PATCHES["cpu", 2] if brief.device == "cpu" else WHOLE_ON_GPU).patch_voxels
 
 
-def _for_length(budget: Budget, settings: Settings) -> Budget:
-    """By the settings alone, since a plan must not depend on timings."""
+def _minutes(settings: Settings) -> float:
+    """Returns the time allowed. By the settings alone, since a plan must not depend on timings."""
     steps = settings.epochs * settings.steps_per_epoch if settings.epochs and settings.steps_per_epoch else None
     limits = [limit for limit in (settings.max_minutes, steps and steps / STEPS_IN_A_MINUTE) if limit]
-    minutes = min(limits, default=SHORT_MINUTES)
+    return min(limits, default=SHORT_MINUTES)
+
+
+def _for_volumes(budget: Budget, minutes: float, out_channels: int) -> Budget:
+    if minutes < SHORT_MINUTES:
+        budget = replace(budget, patch_voxels=SHORT_PATCH_VOXELS, muon_rate=SHORT_MUON_RATE)
+    patches_per_scan = SCAN_VOXELS * max(1, minutes / COARSE_MINUTES) ** 0.5 / budget.patch_voxels
+    patch_voxels = budget.patch_voxels * min(1, FEW_CLASSES / out_channels) ** 0.25
+    return replace(budget, patch_voxels=patch_voxels, patches_per_scan=patches_per_scan)
+
+
+def _for_length(budget: Budget, minutes: float) -> Budget:
     if minutes >= LONG_MINUTES:
         return replace(budget, size=replace(budget.size, widest=128))
     is_short = minutes < SHORT_MINUTES

@@ -22,6 +22,7 @@ from tachyvox.tasks.segmentation.framing import choose_framing, frame
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
+from tachyvox.tasks.segmentation.overview import class_frequencies
 from tachyvox.tasks.segmentation.preparation import Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
@@ -39,11 +40,13 @@ def make_plan(brief: Brief) -> Plan:
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
     framing = choose_framing(brief, base, small_picture_pixels(brief))
-    budget = choose_budget(brief, framing, len(axes))
+    budget = choose_budget(brief, framing, len(axes), labels.out_channels)
     channels = choose_channels(brief.declared, scans)
     channels = _channels_to_fine_tune(base, channels, labels) if base else channels
     typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
     network, patch = _choose_network(brief, wanted, spacing, budget, len(channels), labels)
+    if network.name != "unet" or base:
+        budget = replace(budget, muon_rate=None)
     mirror_axes = tuple(axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes)
     if framing == "whole":
         usual = for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans))
@@ -58,10 +61,11 @@ def make_plan(brief: Brief) -> Plan:
         channels=channels,
         labels=labels,
         loss=settings.loss_name or ("adaptive_wing" if labels.soft else "dice_ce"),
-        foreground_share=0.0 if framing == "whole" else 0.33,
+        foreground_share=0.0 if framing == "whole" else budget.foreground_share,
         slice_filter=settings.slice_filter,
         augmentation=augmentation.scaled(1.0 if settings.augmentation is None else settings.augmentation),
         framing=framing,
+        class_shares=_class_shares(labels, scans) if budget.muon_rate and labels.exclusive else (),
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
 
@@ -80,6 +84,10 @@ def _channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Label
         return base.channels  # pictures are converted, and other data is refused with its cases named
     kinds = [[channel.normalization == "ct" for channel in channels] for channels in (base.channels, own)]
     return base.channels if kinds[0] == kinds[1] and base.labels.classes == labels.classes else own
+
+
+def _class_shares(labels: Labels, scans: Sequence[ScanFindings]) -> tuple[float, ...]:
+    return tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in class_frequencies(labels, scans))
 
 
 def _choose_slice_axis(settings: Settings, scans: Sequence[ScanFindings]) -> int | None:
@@ -124,7 +132,7 @@ def _choose_spacing(
         spacing = np.array(_per_axis(asked, axes, "spacing"))
     else:
         most_voxels = budget.patches_per_scan * budget.patch_voxels
-        spacing = geometry.coarsened(typical, extent_mm, most_voxels, _thinnest_mm(scans)[axes])
+        spacing = geometry.coarsened(typical, extent_mm, most_voxels, _thinnest_mm(scans)[axes] / budget.voxels_across)
     typical, spacing = (np.array([float(f"{step:.5g}") for step in steps]) for steps in (typical, spacing))
     return typical, spacing, np.maximum(extent_mm / spacing, 1)
 
@@ -191,4 +199,6 @@ def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
     window = np.array(recipe.window)
     stride = np.maximum(window * (1 - VALIDATION_OVERLAP), 1)
     windows = sum(np.prod(np.ceil(np.maximum(np.subtract(shape, window), 0) / stride) + 1) for shape in validation)
-    return brief.training(batch, steps, budget.steps, float(windows) / 3, budget.learning_rate, WEIGHT_DECAY)
+    rate = budget.muon_rate or budget.learning_rate
+    training = brief.training(batch, steps, budget.steps, float(windows) / 3, rate, WEIGHT_DECAY)
+    return replace(training, optimizer="muon") if budget.muon_rate else training

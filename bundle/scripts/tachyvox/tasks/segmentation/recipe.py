@@ -27,6 +27,7 @@ class Recipe:
     slice_filter: SliceFilter
     augmentation: Augmentation
     framing: Framing = "patches"  # a whole picture is fitted into one patch, whatever its size
+    class_shares: tuple[Fraction, ...] = ()  # of the voxels, without the background; the U-Net's head starts from them
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:

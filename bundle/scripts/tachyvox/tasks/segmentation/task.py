@@ -19,6 +19,7 @@ from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, require_all
 from tachyvox.networks.losses import SegmentationLoss
+from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
 from tachyvox.planning.survey import Surveyor
@@ -43,6 +44,8 @@ from tachyvox.tasks.segmentation.validation import Validation
 from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
 
 logger = logging.getLogger(__name__)
+
+UNLEARNED_DICE = 0.05
 
 
 class Segmentation(Task):
@@ -137,12 +140,30 @@ class Segmentation(Task):
     def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
         return overview.sample_view(self.recipe, image, target)
 
+    def network(self) -> nn.Module:
+        network, shares = super().network(), self.recipe.class_shares
+        if shares and isinstance(network, ResidualUNet):
+            network.start_from([1 - sum(shares), *shares])
+        return network
+
     def loss(self) -> nn.Module:
         labels = self.recipe.labels
         return SegmentationLoss(self.recipe.loss, labels.activation, labels.ignore is not None)
 
     def validation(self, items: Sequence[Item]) -> Procedure:
         return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
+
+    def shortcomings(self, scores: Mapping[str, float | None]) -> list[str]:
+        names = [one.name for one in self.recipe.labels.classes]
+        each = {name: scores.get(f"dice_{name}" if len(names) > 1 else "dice") for name in names}
+        missed = [name for name, dice in each.items() if dice is not None and dice < UNLEARNED_DICE]
+        if not missed:
+            return []
+        return [
+            f"{len(missed)} of {len(names)} class(es) were not learned, with a validation Dice under {UNLEARNED_DICE}: "
+            f"{', '.join(missed)}. A longer run usually helps, or a finer --spacing for thin ones. If not, look at "
+            "their labels with: tachyvox check DATA --output_dir LOOK"
+        ]
 
     def query(self, query: Query) -> Query:
         return replace(super().query(query), channels=len(self.recipe.channels))

@@ -1,0 +1,163 @@
+"""PYTHONPATH=benchmarks python -m scans DATA --folder FOLDER [--minutes 2,10] [--script FILE] [--SETTING VALUE]
+
+Each trial has one core, and as many run at once as there are cores. Trials are kept in FOLDER/trials.jsonl, and only
+the missing ones are run. Further settings go to `tachyvox train`; `--name` tells such a variant from the default.
+`--script` is run as `FILE TRAIN UNSEEN SECONDS`, and must print "Dice MEAN", and then perhaps "[EACH CLASS'S]".
+"""
+
+import itertools
+import json
+import os
+import queue
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import fire
+import numpy as np
+
+from harness import command, history, workspace
+from scans import sets
+
+MONAI, SCRIPT = "MONAI, tuned", "script"
+MISSED_DICE = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    set: str
+    contender: str
+    minutes: float
+    seed: int
+    amp: bool
+
+
+@dataclass(frozen=True)
+class Runner:
+    work: Path
+    script: str | None
+    settings: dict
+    cores: queue.Queue
+
+    def run(self, trial: Trial) -> None:
+        core, log = self.cores.get(), self._folder(trial).with_suffix(".log")
+        shutil.rmtree(self._folder(trial), ignore_errors=True)
+        log.parent.mkdir(exist_ok=True)
+        log.write_text("")
+
+        def call(*words: object) -> str:
+            with log.open("a") as file:
+                subprocess.run(["taskset", "-c", str(core), *map(str, words)], stdout=file, stderr=file, check=True)
+            return log.read_text()
+
+        try:
+            figures = {MONAI: self._monai, SCRIPT: self._script}.get(trial.contender, self._tachyvox)(trial, call)
+            with (self.work / "trials.jsonl").open("a") as file:
+                print(json.dumps({**asdict(trial), **figures}), file=file)
+            print(f"{trial.set}, {trial.contender}, {trial.minutes:g} min: {figures['dice']:.3f}", flush=True)
+        except subprocess.CalledProcessError:
+            print(f"{trial.set}, {trial.contender} failed: see {log}", flush=True)
+        finally:
+            self.cores.put(core)
+
+    def _folder(self, trial: Trial) -> Path:
+        return self.work / "trials" / re.sub(r"\W+", "-", " ".join(map(str, asdict(trial).values())))
+
+    def _sides(self, trial: Trial) -> tuple[Path, Path]:
+        return self.work / "sets" / trial.set / "train", self.work / "sets" / trial.set / "unseen"
+
+    def _train(self, trial: Trial, run: Path, **more: object) -> list[str]:
+        settings = {"fold": "all", "max_minutes": trial.minutes, "seed": trial.seed, "amp": trial.amp, "device": "cpu"}
+        return command("train", self._sides(trial)[0], output_dir=run, **settings, **more)
+
+    def _tachyvox(self, trial: Trial, call: Callable) -> dict:
+        folder, (_, unseen), started = self._folder(trial), self._sides(trial), time.perf_counter()
+        call(*self._train(trial, folder / "run", **self.settings))
+        figures = {"seconds": time.perf_counter() - started, "steps": history(folder / "run", "step")[-1]}
+        how = {"model": folder / "run", "output_dir": folder / "found", "amp": trial.amp, "device": "cpu"}
+        call(*command("predict", unseen / "imagesTr", **how))
+        return {**sets.score(folder / "found", unseen), **figures}
+
+    def _monai(self, trial: Trial, call: Callable) -> dict:
+        folder, (train, unseen) = self._folder(trial), self._sides(trial)
+        call(*self._train(trial, folder / "run", epochs=1, steps_per_epoch=1))  # for its plan
+        arguments = folder / "run" / "plan.yaml", 60 * trial.minutes, folder / "found", trial.amp, trial.seed
+        call(sys.executable, "-m", "scans.monai_tuned", train, unseen, *arguments)
+        return sets.score(folder / "found", unseen)
+
+    def _script(self, trial: Trial, call: Callable) -> dict:
+        printed = call(sys.executable, self.script, *self._sides(trial), 60 * trial.minutes, f"--seed={trial.seed}")
+        mean, rest = re.findall(r"Dice ([\d.]+)(.*)", printed)[-1]
+        each = re.search(r"\[(.*)\]", rest)
+        return {"dice": float(mean), "classes": [float(word) for word in each[1].split()] if each else []}
+
+
+def main(
+    data: str,
+    folder: str | None = None,
+    minutes: float | tuple = 2,
+    seeds: int | tuple = 0,
+    amp: bool = False,
+    only: str | tuple = (),
+    script: str | None = None,
+    peers: bool = True,
+    name: str = "tachyvox",
+    **settings: object,
+) -> None:
+    work, cores = workspace(folder), queue.Queue()
+    found = {title: source for title, source in sets.find(Path(data)).items() if not only or title in _several(only)}
+    if not found:
+        raise SystemExit(f"{data} holds no dataset in nnU-Net's or the Decathlon's layout.")
+    if script and amp:
+        raise SystemExit("A script is taken to run in fp32, so leave amp out: all must have the same precision.")
+    for title, source in found.items():
+        if not (work / "sets" / title).exists():
+            sets.split(source, work / "sets" / title)
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+    contenders = [name, *[SCRIPT] * bool(script), *[MONAI] * peers]
+    wanted = itertools.product(_several(seeds), _several(minutes), found, contenders)
+    trials = [Trial(title, contender, length, seed, amp) for seed, length, title, contender in wanted]
+    missing = [trial for trial in trials if not any(asdict(trial).items() <= row.items() for row in _rows(work))]
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        list(pool.map(Runner(work, script, settings, cores).run, missing))
+    _print_tables(
+        [row for row in _rows(work) if row["amp"] == amp],
+        {title: sets.classes(work / "sets" / title / "train") for title in found},
+    )
+
+
+def _several(value: object) -> tuple:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _rows(work: Path) -> list[dict]:
+    file = work / "trials.jsonl"
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def _print_tables(rows: list[dict], classes: dict[str, dict]) -> None:
+    """Each class's Dice, and then each set's. Seeds are averaged."""
+    entries = sorted({(row["minutes"], row["contender"]) for row in rows})
+    summary = {entry: [] for entry in entries}
+    for title, names in classes.items():
+        print(f"\n{title}: {', '.join(names)}")
+        for minutes, contender in entries:
+            own = [row for row in rows if (row["set"], row["minutes"], row["contender"]) == (title, minutes, contender)]
+            summary[minutes, contender].append(np.mean([row["dice"] for row in own]) if own else np.nan)
+            if own:
+                each = np.mean([row["classes"] for row in own], axis=0)
+                missed = f" ({count} missed)" if (count := (each < MISSED_DICE).sum()) else ""
+                print(f"  {minutes:g} min, {contender}: {' '.join(f'{dice:.2f}' for dice in each)}{missed}")
+    print(f"\n| Minutes | | {' | '.join(classes)} | Mean |\n{'|---' * (len(classes) + 3)}|")
+    for (minutes, contender), means in summary.items():
+        print(f"| {minutes:g} | {contender} | {' | '.join(f'{dice:.3f}' for dice in (*means, np.mean(means)))} |")
+
+
+fire.Fire(main)
