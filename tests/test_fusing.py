@@ -18,7 +18,10 @@ def compile_with(monkeypatch):
     torch.compiler.reset()
 
 
-def test_compiled_training_has_whole_graphs_and_gives_the_same_weights(compile_with, data, short_run, tmp_path):
+def test_compiled_training_has_whole_graphs_and_gives_the_same_weights(
+    compile_with, data, short_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tachyvox.networks.losses.is_fake", lambda logits: True)  # takes a GPU's way through the loss
     compile_with("aot_eager")
     run = train(data, tmp_path, compile=True, recompute=True)
     assert counters["stats"]["unique_graphs"] >= 3 and not counters["graph_break"]

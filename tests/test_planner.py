@@ -5,10 +5,12 @@ import math
 import numpy as np
 import pytest
 
-from tachyvox.case import Declared
+from phantoms import save
+from tachyvox.case import Case, Declared, Source
+from tachyvox.phantom import make_phantom
 from tachyvox.planning.brief import Brief
 from tachyvox.settings import Settings
-from tachyvox.tasks.segmentation.findings import ScanFindings, Structure
+from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor, Structure
 from tachyvox.tasks.segmentation.task import Segmentation
 
 MIDDLE = (0.5, 0.5, 0.5)
@@ -53,12 +55,13 @@ def test_a_larger_device_gets_a_larger_plan_and_only_a_cpu_coarsens():
 
 
 def test_a_thin_structure_is_not_coarsened_away():
-    assert planned((512, 512, 400), (0.8, 0.8, 1.0), thickness=3.0).recipe.spacing_mm == (0.8, 0.8, 1.0)
+    spacings = [planned((512, 512, 400), (0.8, 0.8, 1.0), thickness=mm).recipe.spacing_mm for mm in (1.6, 3.0)]
+    assert spacings == [(0.8, 0.8, 1.0), (1.5, 1.5, 1.5)]  # two voxels still span it
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_thick_slices_are_treated_as_such(device):
-    task = planned((20, 320, 320), (4.0, 0.5, 0.5), device, thickness=4.0)
+    task = planned((20, 320, 320), (4.0, 0.5, 0.5), device, thickness=1.0)
     network, augmentation = task.plan.network.arguments, task.recipe.augmentation
     assert network["kernels"][0] == [1, 3, 3]
     assert [stride[0] for stride in network["strides"][:3]] == [1, 1, 1]
@@ -128,6 +131,20 @@ def test_a_cpus_network_and_augmentation_grow_with_the_time_allowed():
 def test_a_cpus_patch_sees_much_of_a_whole_scan_and_a_longer_run_sees_finer():
     short, long = (planned((320, 320, 200), (1, 1, 1.5), max_minutes=minutes).recipe for minutes in (2, 120))
     assert min(np.multiply(short.patch, short.spacing_mm)) > 140 and max(long.spacing_mm) < min(short.spacing_mm)
+
+
+def test_air_around_a_body_does_not_make_the_plan_coarser(tmp_path):
+    image, labels = make_phantom(0, (60, 60, 60))
+    spacings = []
+    for margin in (0, 30):
+        scan, label = (
+            save(tmp_path / f"{margin}{name}.nii", np.pad(array, margin, constant_values=fill))
+            for name, array, fill in (("image", image.astype(np.float32) + 1, -1024), ("label", labels, 0))
+        )
+        found = ScanSurveyor(None, None)(Case("a", "a", (Source(scan),), ((Source(label),),)))
+        plan = Segmentation.make_plan(Brief(Settings(), Declared(), {"a": found}, {}, "cpu", 1))
+        spacings.append(plan.recipe["spacing_mm"])
+    assert spacings == [[1, 1, 1]] * 2
 
 
 def test_only_the_default_network_of_a_cpus_volumes_learns_with_muon_from_the_classes_shares():

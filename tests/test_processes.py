@@ -94,7 +94,7 @@ def test_two_nodes_with_a_cold_cache_each_match_one_process(data, alone, tmp_pat
     for node in two_nodes(data, tmp_path / "run", lambda node: {"cache_dir": tmp_path / f"cache{node}"}, **settings):
         node.succeed()
     assert_same_run(tmp_path / "run", alone, ROUNDING)
-    assert [len(entries(tmp_path / f"cache{node}")) for node in (0, 1)] == [6, 6]
+    assert [len(entries(tmp_path / f"cache{node}")) for node in (0, 1)] == [5, 5]  # less what the other validates
 
 
 def test_smart_windows_hold_different_cases_and_an_unset_batch_serves_every_process(data, tmp_path):

@@ -78,13 +78,13 @@ def test_slice_filters_leave_out_what_they_name(data, tmp_path):
     assert (complete == 2).any(1).all()
 
 
-def test_a_third_of_the_patches_find_a_tiny_structure(tmp_path):
+def test_two_thirds_of_the_patches_find_a_tiny_structure(tmp_path):
     labels = np.zeros((90, 90, 90), np.uint8)
     labels[80:82, 5:7, 40:42] = 1
     save(tmp_path / "data" / "images" / "a.nii", make_phantom(0, labels.shape)[0])
     save(tmp_path / "data" / "labels" / "a.nii", labels)
     assert drawn_labels(tmp_path / "data", tmp_path / "run", patch_size=16).any(1).float().mean() == pytest.approx(
-        0.34, abs=0.06
+        0.66, abs=0.06
     )
 
 

@@ -237,7 +237,7 @@ def test_bf16_autocast_trains_where_the_processor_reports_it(data, short_run, tm
 
 
 def test_the_log_and_the_report_name_the_classes_that_were_not_learned(data, model, tmp_path):
-    run = train(data, tmp_path, epochs=1, steps_per_epoch=1)
+    run = train(data, tmp_path, epochs=1, steps_per_epoch=1, learning_rate=1e-9)
     for file in ("train.log", "report.html"):
         assert "2 of 2 class(es) were not learned" in (run / file).read_text()
         assert "not learned" not in (model / file).read_text()

@@ -122,10 +122,12 @@ class ParallelNetwork(nn.Module):
 
 def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
-    return whole(tensor).to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_lead else torch.empty(0)
+    gathered = whole(tensor)
+    return gathered.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_lead else torch.empty(0)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Gathers a sharded tensor in every process, all of which must call this."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -21,9 +21,7 @@ class Budget:
     patches_per_scan: float = math.inf  # a larger scan is made coarser, so that a patch sees enough around it
     voxels_across: float = 4  # that the thinnest structure keeps when a scan is made coarser
     foreground_share: float = 0.33
-    muon_rate: float | None = (
-        None  # the default U-Net then learns with Muon, and its head starts at the classes' shares
-    )
+    muon: bool = False  # the default U-Net then learns with Muon, and its head starts at the classes' shares
     augmentation: Augmentation = field(default_factory=Augmentation)
 
 
@@ -36,7 +34,7 @@ CPU_3D = replace(
     size=Size(32, 96, 1),
     voxels_across=2,
     foreground_share=0.66,
-    muon_rate=6e-3,
+    muon=True,
 )
 GPU_3D = Budget(128 * 160 * 160, (2, 16), Size(32, 320, 1), 6)
 GPU_2D = Budget(512 * 512, (12, 64), Size(32, 512, 1), 7)
@@ -61,7 +59,6 @@ MILD = replace(Augmentation(), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.
 
 # In minutes, a patch learns only if it sees which part of the body it is in. Detail comes with longer runs.
 SCAN_VOXELS, COARSE_MINUTES = 500_000, 10
-SHORT_PATCH_VOXELS, SHORT_MUON_RATE = 60_000, 1e-2
 FEW_CLASSES = 8  # beyond them the loss and the head are much of a step
 
 
@@ -89,10 +86,8 @@ def _minutes(settings: Settings) -> float:
 
 
 def _for_volumes(budget: Budget, minutes: float, out_channels: int) -> Budget:
-    if minutes < SHORT_MINUTES:
-        budget = replace(budget, patch_voxels=SHORT_PATCH_VOXELS, muon_rate=SHORT_MUON_RATE)
     patches_per_scan = SCAN_VOXELS * max(1, minutes / COARSE_MINUTES) ** 0.5 / budget.patch_voxels
-    patch_voxels = budget.patch_voxels * min(1, FEW_CLASSES / out_channels) ** 0.25
+    patch_voxels = budget.patch_voxels * min(1, FEW_CLASSES / out_channels) ** 0.5
     return replace(budget, patch_voxels=patch_voxels, patches_per_scan=patches_per_scan)
 
 

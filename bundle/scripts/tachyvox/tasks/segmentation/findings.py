@@ -19,6 +19,7 @@ from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, 
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
+SAMPLED_SIDE = 64
 MOST_VALUES = 1000
 THINNEST_IN_PREVIEW = 3 / PREVIEW_SIDE
 
@@ -43,6 +44,9 @@ class ScanFindings(ImageFindings):
     overlap_share: float  # of the smallest class that lies in another class's file too
     raters: int
     structures: tuple[Structure, ...]
+    body_shape: tuple[
+        int, ...
+    ] = ()  # of a volume, also without a border of its lowest value, such as a masked CT's air
 
     @property
     def thinnest_share(self) -> float:
@@ -56,7 +60,7 @@ class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
-    revision: int = 3
+    revision: int = 4
 
     def __call__(self, case: Case) -> ScanFindings:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
@@ -138,6 +142,7 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
         spacing_mm=tuple(scan.spacing_mm),
         picture=scan.picture,
         sized=scan.sized,
+        body_shape=() if scan.picture else tuple(map(min, shape, _body_shape(scan.image[0]))),
         ranges=tuple((float(channel.min()), float(channel.max())) for channel in scan.image),
         intensities=tuple(_intensities(channel, labelled) for channel in scan.image),
         values=values,
@@ -153,6 +158,13 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
             for value, (flat, count) in by_value.items()
         ),
     )
+
+
+def _body_shape(channel: np.ndarray) -> list[int]:
+    steps = [max(1, size // SAMPLED_SIDE) for size in channel.shape]
+    sample = channel[:: steps[0], :: steps[1], :: steps[2]]
+    box = nonzero_box((sample > sample.min())[None])
+    return [(axis.stop - axis.start) * step for axis, step in zip(box, steps, strict=True)]
 
 
 def _are_grey_levels(values: Sequence[int]) -> bool:

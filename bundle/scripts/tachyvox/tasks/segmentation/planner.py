@@ -46,7 +46,7 @@ def make_plan(brief: Brief) -> Plan:
     typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
     network, patch = _choose_network(brief, wanted, spacing, budget, len(channels), labels)
     if network.name != "unet" or base:
-        budget = replace(budget, muon_rate=None)
+        budget = replace(budget, muon=False)
     mirror_axes = tuple(axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes)
     if framing == "whole":
         usual = for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans))
@@ -65,7 +65,7 @@ def make_plan(brief: Brief) -> Plan:
         slice_filter=settings.slice_filter,
         augmentation=augmentation.scaled(1.0 if settings.augmentation is None else settings.augmentation),
         framing=framing,
-        class_shares=_class_shares(labels, scans) if budget.muon_rate and labels.exclusive else (),
+        class_shares=_class_shares(labels, scans) if budget.muon and labels.exclusive else (),
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
 
@@ -132,7 +132,8 @@ def _choose_spacing(
         spacing = np.array(_per_axis(asked, axes, "spacing"))
     else:
         most_voxels = budget.patches_per_scan * budget.patch_voxels
-        spacing = geometry.coarsened(typical, extent_mm, most_voxels, _thinnest_mm(scans)[axes] / budget.voxels_across)
+        body_mm = np.median(spacings * np.array([scan.body_shape or scan.shape for scan in scans])[:, axes], axis=0)
+        spacing = geometry.coarsened(typical, body_mm, most_voxels, _thinnest_mm(scans)[axes] / budget.voxels_across)
     typical, spacing = (np.array([float(f"{step:.5g}") for step in steps]) for steps in (typical, spacing))
     return typical, spacing, np.maximum(extent_mm / spacing, 1)
 
@@ -199,6 +200,5 @@ def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
     window = np.array(recipe.window)
     stride = np.maximum(window * (1 - VALIDATION_OVERLAP), 1)
     windows = sum(np.prod(np.ceil(np.maximum(np.subtract(shape, window), 0) / stride) + 1) for shape in validation)
-    rate = budget.muon_rate or budget.learning_rate
-    training = brief.training(batch, steps, budget.steps, float(windows) / 3, rate, WEIGHT_DECAY)
-    return replace(training, optimizer="muon") if budget.muon_rate else training
+    training = brief.training(batch, steps, budget.steps, float(windows) / 3, budget.learning_rate, WEIGHT_DECAY)
+    return replace(training, optimizer="muon") if budget.muon else training
