@@ -33,8 +33,17 @@ def split(source: Path, target: Path) -> None:
         for link, file in {**links, f"labelsTr/{name}{ENDING}": label_file(source, name)}.items():
             (side / link).parent.mkdir(parents=True, exist_ok=True)
             (side / link).symlink_to(file.absolute())
+        _store_as_integers(label_file(side, name))
     for side in target.iterdir():
         (side / "dataset.json").write_text(json.dumps({**about, "numTraining": len(case_names(side))}))
+
+
+def _store_as_integers(link: Path) -> None:
+    """Some sets store a few labels as floats, which not every contender reads."""
+    if (label := nibabel.load(link)).get_data_dtype().kind == "f":
+        whole = nibabel.Nifti1Image(np.rint(label.get_fdata()).astype(np.int16), label.affine)
+        link.unlink()
+        nibabel.save(whole, link)
 
 
 def case_names(folder: Path) -> list[str]:
