@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 
 from peers.contenders.channel import command_seconds, report
 from peers.contenders.rates import patches_per_second, rate
+from tachyvox.engine.optimizer import parameter_groups
 
 
 class FirstStep:
@@ -50,7 +51,8 @@ class BareStep:
 
     def attach(self, trainer: Engine) -> None:
         self._network = copy.deepcopy(trainer.network.module)
-        self._optimizer = type(trainer.optimizer)(self._network.parameters(), 1e-4)
+        orthogonal = any(group.get("orthogonal") for group in trainer.optimizer.param_groups)
+        self._optimizer = type(trainer.optimizer)(parameter_groups(self._network, orthogonal), 1e-4)
         trainer.add_event_handler(Events.ITERATION_COMPLETED(lambda _, step: step % self.every == 2), self._take_turn)
         trainer.add_event_handler(Events.COMPLETED, self._report)
 
