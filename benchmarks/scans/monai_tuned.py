@@ -59,7 +59,7 @@ def main(train: str, unseen: str, plan: str, seconds: float, predictions: str, a
         optimizer.param_groups[0]["lr"] = RATE * min(1, 2 * (1 - done))
         optimizer.zero_grad()
         loss(forward(batch["image"]), batch["label"]).backward()
-        # At the guide's rate, batches of two diverge without it. That would be the settings' fault, and no result.
+        # A peer that diverges shows a fault of its settings, and is no result.
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, error_if_nonfinite=True)
         optimizer.step()
 

@@ -47,7 +47,7 @@ class Muon(AdamW):
             weight.grad = None
         super().step()
 
-    def _move(self, weight: torch.Tensor, rate: float, decay: float) -> None:
+    def _move(self, weight: Any, rate: float, decay: float) -> None:
         if not (state := self.state[weight]):
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))  # AdamW loads no state without a step
         direction = whole(weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)).movedim(
@@ -73,11 +73,11 @@ def _orthogonal(matrix: torch.Tensor) -> torch.Tensor:
         return _orthogonal(matrix.T).T.contiguous()
     gram = matrix @ matrix.T
     energy = gram.trace() + LEAST_NORM**2
-    gram, result = gram / energy, None
+    gram, result = gram / energy, energy.rsqrt()
     for step in range(NEWTON_SCHULZ_STEPS, 0, -1):
         factor = torch.addmm(gram, gram, gram, beta=POLYNOMIAL[1], alpha=POLYNOMIAL[2])
         factor.diagonal().add_(POLYNOMIAL[0])
-        result = factor * energy.rsqrt() if result is None else factor @ result
+        result = factor @ result if result.ndim else factor * result
         gram = factor @ gram @ factor if step > 1 else gram
     return result @ matrix
 

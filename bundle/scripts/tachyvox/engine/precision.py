@@ -67,7 +67,8 @@ def guard_convolutions(network: nn.Module) -> None:
 def _subsampled_first(module: Any, forward: Callable, volume: torch.Tensor, *more: Any, **named: Any) -> torch.Tensor:
     stride, module.stride = module.stride, (1,) * len(module.stride)
     try:
-        return forward(channels_last(volume[(..., *(slice(None, None, step) for step in stride))]), *more, **named)
+        every: Any = (..., *(slice(None, None, step) for step in stride))
+        return forward(channels_last(volume[every]), *more, **named)
     finally:
         module.stride = stride
 

@@ -103,7 +103,8 @@ def _tversky(pair: _Comparison, miss_weight: float) -> Tensor:
     # The minimum is the product for hard labels; for fractions it keeps the optimum at the fraction itself.
     shared = (pair.probabilities * pair.truth if exclusive else torch.minimum(pair.probabilities, pair.truth)).sum(2)
     claimed, true = pair.total(pair.probabilities), pair.truth.sum(2)
-    return _tversky_of_sums(*(one[:, int(exclusive) :] for one in (shared, claimed, true, pair.voxels)), miss_weight)
+    shared, claimed, true, voxels = (one[:, int(exclusive) :] for one in (shared, claimed, true, pair.voxels))
+    return _tversky_of_sums(shared, claimed, true, voxels, miss_weight)
 
 
 def _tversky_of_sums(shared: Tensor, claimed: Tensor, true: Tensor, voxels: Tensor, miss_weight: float) -> Tensor:
