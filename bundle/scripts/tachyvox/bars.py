@@ -7,7 +7,8 @@ from tqdm import tqdm
 
 from tachyvox.logs import in_notebook
 
-IN_CELL = {"ncols": 90, "ascii": False, "mininterval": 0.5, "delay": 0.5}
+IN_CELL = {"ncols": 90, "ascii": False, "mininterval": 0.5}
+CELL_DELAY_SECONDS = 0.5
 
 
 def progress_bar(*arguments: Any, **options: Any) -> tqdm:
@@ -15,7 +16,8 @@ def progress_bar(*arguments: Any, **options: Any) -> tqdm:
     if not in_notebook() or options.get("disable"):
         return tqdm(*arguments, **options)
     # In a cell's text, tqdm's cursor movements would show, and every line of the log would leave a bar behind.
-    return _CellBar(*arguments, **{**options, **IN_CELL, "disable": False, "file": _Discarded()})
+    delay = min(options.get("delay", CELL_DELAY_SECONDS), CELL_DELAY_SECONDS)
+    return _CellBar(*arguments, **{**options, **IN_CELL, "delay": delay, "disable": False, "file": _Discarded()})
 
 
 class _Discarded(io.TextIOBase):

@@ -120,7 +120,7 @@ class ProgressBar:
 
     def _open_training(self) -> None:
         self._bar = progress_bar(
-            total=1, leave=False, disable=None, bar_format="Training {percentage:3.0f}%|{bar}| {desc}"
+            total=1, leave=False, disable=None, delay=0, bar_format="Training {percentage:3.0f}%|{bar}| {desc}"
         )
 
     def _advance_training(self, trainer: SupervisedTrainer) -> None:
