@@ -44,8 +44,8 @@ class PersistentDataset(monai.data.PersistentDataset):
         self.store, self.preparation = cache.store, transform
         self._keys = {item.identity: entry_key(item, transform) for item in data}
         self._mapped: dict[int, tuple[object, Entry]] = {}
-        missing = sum(item.nbytes for item in data if not self.store.size("prepared", self._keys[item.identity]))
-        self.is_cold = may_defer and any(group.gather(missing > DEFERRED_BYTES))
+        missing = (item.nbytes for item in data if not self.store.size("prepared", self._keys[item.identity]))
+        self.is_cold = may_defer and any(group.gather(sum(missing) > DEFERRED_BYTES))
         if not self.is_cold:
             self.fill(group)
 

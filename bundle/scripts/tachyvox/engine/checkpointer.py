@@ -78,9 +78,7 @@ class Checkpointer:
     def _save_last(self, trainer: SupervisedTrainer) -> None:
         if trainer.progress.seconds > self._saved_at:
             self._save(trainer)
-        started = time.perf_counter()
         trainer.group.by_lead(self._has_written)
-        self.seconds_spent += time.perf_counter() - started
 
     def _save_what_is_sound(self, trainer: SupervisedTrainer, error: BaseException) -> None:
         if isinstance(error, Interrupted):

@@ -44,9 +44,7 @@ class ScanFindings(ImageFindings):
     overlap_share: float  # of the smallest class that lies in another class's file too
     raters: int
     structures: tuple[Structure, ...]
-    body_shape: tuple[
-        int, ...
-    ] = ()  # of a volume, also without a border of its lowest value, such as a masked CT's air
+    body_shape: tuple[int, ...] = ()  # a volume's, without a border of its lowest value, such as air
 
     @property
     def thinnest_share(self) -> float:
