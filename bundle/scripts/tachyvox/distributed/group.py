@@ -1,5 +1,7 @@
 """What processes do together. They agree on things through gloo, which never waits for a GPU."""
 
+import atexit
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -122,4 +124,14 @@ class Group:
             self.barrier()
             self.lifeline.release()
             self.barrier()  # the store may go with the first machine that ends, so nobody may still use it
+            atexit.register(_let_go, [dist.group.WORLD])
             dist.destroy_process_group()
+
+
+def _let_go(held: list) -> None:
+    """Drops the last reference to gloo's group from Python, which releases the GIL meanwhile.
+
+    DDP would drop it with the GIL held, and then wait for ever on a thread of gloo's that needs the GIL.
+    """
+    gc.collect()
+    held.clear()

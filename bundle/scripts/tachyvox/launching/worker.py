@@ -11,5 +11,5 @@ if __name__ == "__main__":
         runpy.run_module("monai.bundle", run_name="__main__")
     finally:
         gc.unfreeze()
-        gc.collect()  # ends gloo's threads now: one that outlives the interpreter aborts the process
+        gc.collect()  # frees all that holds gloo's group, whose threads abort the process if they outlive Python
         gc.freeze()  # or the exit would search everything again
