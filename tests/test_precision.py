@@ -34,10 +34,14 @@ def compare_every_kind_with_float64():
     ):
         kind = getattr(nn, f"Conv{transpose}{dimensions}d")
         convolution = kind(inputs, outputs, kernel, stride[:dimensions], padding, groups=groups)
-        volume = torch.randn(2, inputs, *[(24,), (24, 18), (6, 6, 6)][dimensions - 1])
-        exact = gradients(copy.deepcopy(convolution).double(), volume.double())
-        found = gradients(ParallelNetwork(convolution, Group(torch.device("cpu"))), channels_last(volume))
-        assert all((a - b).norm() < 1e-4 * a.norm() for a, b in zip(exact, found, strict=True)), convolution
+        in_float64 = copy.deepcopy(convolution).double()
+        as_trained = ParallelNetwork(convolution, Group(torch.device("cpu")))
+        shapes = [[(2, 24)], [(2, 24, 18)], [(2, 6, 6, 6), (1, 6, 6, 6), (1, 7, 5, 6), (1, 3, 4, 4)]][dimensions - 1]
+        for samples, *shape in shapes:
+            volume = torch.randn(samples, inputs, *shape)
+            exact, found = gradients(in_float64, volume.double()), gradients(as_trained, channels_last(volume))
+            assert exact[0].shape == found[0].shape, convolution
+            assert all((a - b).norm() < 1e-4 * a.norm() for a, b in zip(exact, found, strict=True)), convolution
 
 
 def gradients(network, volume):

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from tachyvox.distributed import Group
+from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import guard_convolutions, to_channels_last
 from tachyvox.networks.sync_norm import synchronize_norms
 
@@ -40,6 +41,7 @@ class ParallelNetwork(nn.Module):
         if group.is_lead and parallel == "model" and group.is_alone:
             logger.warning("parallel: model has nothing to shard over in one process.")
         if group.device.type == "cpu":
+            speed_up_convolutions(network)
             guard_convolutions(network)
         if recompute:
             for block in blocks(network):

@@ -1,0 +1,97 @@
+"""Steers convolutions on a CPU away from torch's slowest kernels. Results change only by rounding."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+ONEDNN_ABOVE = 20480  # channels × x × y; up to it, torch gives a lone fp32 volume to a kernel that is 5 times slower
+
+
+def speed_up_convolutions(network: nn.Module) -> None:
+    """Changes the modules in place, and leaves their weights and names as they are."""
+    modules: list[Any] = list(network.modules())
+    for module in modules:
+        if quicker := _quicker_way(module, module is modules[-1]):
+            module.forward = partial(quicker, module, module.forward)
+
+
+def _quicker_way(module: nn.Module, is_last: bool) -> Callable | None:
+    if _is_enlarging(module):
+        return _head if is_last and module.bias is not None else _enlarged_in_halves
+    is_plain = type(module) is nn.Conv3d and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+    return _convolved_in_halves if is_plain else None
+
+
+def _is_enlarging(module: Any) -> bool:
+    """Whether it is a transposed convolution that turns each voxel into a block of its own."""
+    if type(module) not in (nn.ConvTranspose2d, nn.ConvTranspose3d) or module.kernel_size != module.stride:
+        return False
+    return not any((*module.padding, *module.output_padding)) and module.groups == max(module.dilation) == 1
+
+
+def _is_slow(volume: Tensor) -> bool:
+    is_fp32 = volume.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return volume.ndim == 5 and len(volume) == 1 and is_fp32 and math.prod(volume.shape[1:4]) <= ONEDNN_ABOVE
+
+
+def _convolved_in_halves(module: Any, forward: Callable, volume: Tensor) -> Tensor:
+    if not _is_slow(volume) or module.groups > 1 or max(module.kernel_size) == 1:
+        return forward(volume)
+    (padding, *others), step = module.padding, module.stride[0]
+    reach = module.dilation[0] * (module.kernel_size[0] - 1) + 1
+    rows = (volume.shape[2] + 2 * padding - reach) // step + 1
+    if rows < 2:
+        return forward(volume)
+    offset = math.ceil(rows / 2) * step
+    halves = _halves(volume, padding, offset, offset - step + reach)
+    arguments = module.weight, module.bias, module.stride, (0, *others), module.dilation, module.groups
+    return _joined(functional.conv3d(halves, *arguments), rows)
+
+
+def _enlarged_in_halves(module: Any, forward: Callable, volume: Tensor, *more: Any, **named: Any) -> Tensor:
+    if more or named or not _is_slow(volume):
+        return forward(volume, *more, **named)
+    half = math.ceil(volume.shape[2] / 2)
+    return _joined(forward(_halves(volume, 0, half, half)), volume.shape[2] * module.stride[0])
+
+
+def _halves(volume: Tensor, padding: int, offset: int, rows: int) -> Tensor:
+    """Returns a batch of two pieces of so many `rows` from the padded volume, the second starting at `offset`."""
+    padded = functional.pad(volume, (0, 0, 0, 0, padding, offset + rows - volume.shape[2] - padding))
+    return torch.cat([padded[:, :, :rows], padded[:, :, offset:]])
+
+
+def _joined(halves: Tensor, rows: int) -> Tensor:
+    return halves.movedim(1, -1).flatten(0, 1)[None, :rows].movedim(-1, 1)
+
+
+def _head(module: Any, forward: Callable, features: Tensor, *more: Any, **named: Any) -> Tensor:
+    """Gives the classes one after the other in memory, as softmax wants them. oneDNN is slow with so few channels."""
+    if more or named or features.ndim != module.weight.ndim:
+        return forward(features, *more, **named)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
+    (samples, _, *shape), block = features.shape, module.stride
+    rows, bias = features.movedim(1, -1).flatten(1, -2), module.bias.repeat_interleave(math.prod(block))
+    blocks = _Product.apply(*(one.to(dtype) for one in (rows, module.weight.flatten(1), bias)))
+    order = [place for axis in range(len(shape)) for place in (2 + len(shape) + axis, 2 + axis)]
+    interleaved = blocks.view(samples, -1, *block, *shape).permute(0, 1, *order)
+    return interleaved.reshape(samples, -1, *(size * factor for size, factor in zip(shape, block, strict=True)))
+
+
+class _Product(torch.autograd.Function):
+    """`(rows @ weight + bias).mT`, contiguous. Autograd would give the rows' gradient transposed, which is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.baddbmm(bias[:, None], weight.T.expand(len(rows), -1, -1), rows.mT)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        (rows, weight), (gradient,) = ctx.saved_tensors, gradients
+        return gradient.mT @ weight.T, (gradient @ rows).sum(0).T, gradient.sum((0, 2))
