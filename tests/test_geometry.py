@@ -44,6 +44,23 @@ def test_windows_return_every_voxel_once_with_weights_that_sum_to_one(shape, win
     assert torch.allclose(torch.cat(list(slabs), dim=1), volume[0] * 3, atol=1e-5)
 
 
+@seeded
+@given(shapes, shapes, st.sampled_from([0, 0.5, 0.9]), st.integers(1, 3000), st.sampled_from([1, 2, 4]))
+def test_grown_windows_stay_within_their_limit_and_return_every_voxel_once(shape, patch, overlap, most, multiple):
+    patch, seen = tuple(side * multiple for side in patch), []
+    inferer, volume = windows.SlidingWindowInferer(patch, overlap, most, [multiple] * 3), noise(1, 2, *shape)
+    slabs = inferer(volume, lambda batch: seen.extend([batch.shape[2:]] * len(batch)) or batch * 3)
+    assert torch.allclose(torch.cat(list(slabs), dim=1), volume[0] * 3, atol=1e-5)
+    assert np.prod(seen[0]) <= max(most, np.prod(patch)) and not np.mod(seen, multiple).any()
+    assert np.prod(seen, axis=1).sum() == inferer.voxels_passed(shape)
+
+
+@pytest.mark.parametrize(("shape", "most_waste"), [((35, 51, 35), 1.5), ((120, 120, 70), 1.1), ((400, 400, 300), 1.6)])
+def test_a_scan_passes_through_the_network_little_more_than_once(shape, most_waste):
+    inferer = windows.SlidingWindowInferer((32, 48, 32), 0.5, 3_000_000, (8, 8, 8))
+    assert inferer.voxels_passed(shape) <= most_waste * np.prod(shape)
+
+
 def test_windows_blend_as_monais_do_also_in_half_precision(monkeypatch):
     def network(batch):  # depends on the window, so that the weights matter
         return batch * 0 + batch.mean((2, 3, 4), keepdim=True) + torch.linspace(0, 1, 8)

@@ -123,7 +123,12 @@ def test_a_file_of_the_users_is_never_overwritten(data, model, tmp_path):
     assert (tmp_path / "case_0_seg.nii.gz").read_text() == "drawn by hand"
 
 
-def test_monais_own_inferer_can_take_the_place_of_ours(data, model, predicted, tmp_path):
+def test_monais_own_inferer_can_take_the_place_of_ours(data, model, tmp_path):
+    ours = {
+        "_target_": "tachyvox.tasks.segmentation.windows.SlidingWindowInferer",
+        "roi_size": "$@trained.task.recipe.patch",
+    }
+    predicted = predict(data / "images" / "case_0.nii.gz", tmp_path / "ours", model=model, inferer=ours)
     inferer = {
         "_target_": "SlidingWindowInferer",
         "roi_size": "$@trained.task.recipe.patch",
@@ -168,7 +173,7 @@ def test_scoring_a_model_equals_scoring_its_files(data, model, predicted, tmp_pa
 
 
 def test_a_runs_own_validation_cases_score_as_they_did_in_training(data, model, tmp_path):
-    summary = evaluate(data, tmp_path, model=model, subset="validation", overlap=0.25)
+    summary = evaluate(data, tmp_path, model=model, subset="validation")
     assert summary["cases"] == len(json.loads((model / "split.json").read_text())["validation"])
     assert summary["metrics"]["dice"]["mean"] == pytest.approx(
         json.loads((model / "run.json").read_text())["result"]["best_score"]

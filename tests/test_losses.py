@@ -35,6 +35,7 @@ BY_HAND = {
     "dice": DICE,
     "ce": CE,
     "dice_ce": DICE + CE,
+    "present_dice_ce": DICE + CE,
     "focal": FOCAL,
     "dice_focal": DICE + FOCAL,
     "tversky": 1 - 1.4 / (1.4 + 0.3 * 0.4 + 0.7 * 0.6),
@@ -47,6 +48,12 @@ def test_values_by_hand(name):
     both = torch.cat([1 - foreground, foreground], 1).log()
     assert SegmentationLoss(name, "softmax")(both, target) == pytest.approx(BY_HAND[name], abs=1e-5)
     assert SegmentationLoss(name, "sigmoid")(foreground.logit(), target) == pytest.approx(BY_HAND[name], abs=1e-5)
+
+
+def test_a_class_that_a_sample_lacks_does_not_thin_out_the_dice_of_the_present_ones():
+    foreground, target = planes([0.8, 0.6, 0.3, 0.1]), planes([1, 1, 0, 0])
+    logits = torch.cat([1 - foreground, foreground, foreground * 1e-9], 1).log()
+    assert SegmentationLoss("present_dice_ce", "softmax")(logits, target) == pytest.approx(DICE + CE, abs=1e-5)
 
 
 def test_adaptive_wing_by_hand():
@@ -151,13 +158,14 @@ def test_mistakes_are_named():
 
 @pytest.mark.parametrize("ignore", [False, True])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_cpus_shortcut_gives_the_loss_and_gradient_of_the_plain_formula(seed, ignore):
+@pytest.mark.parametrize("name", ["dice_ce", "present_dice_ce"])
+def test_a_cpus_shortcut_gives_the_loss_and_gradient_of_the_plain_formula(name, seed, ignore):
     torch.manual_seed(seed)
     classes = 2 + 3 * seed
     logits = (5 * torch.randn(3, classes, 4, 6, 5)).to(memory_format=torch.channels_last_3d)
     target = torch.randint(classes + ignore, (3, 1, 4, 6, 5)).float()
     target[0], target[1] = classes * ignore, target[1] % 2  # nothing counts; most classes are absent
-    loss = SegmentationLoss("dice_ce", "softmax", ignore)
+    loss = SegmentationLoss(name, "softmax", ignore)
     torch.testing.assert_close(
         value_and_gradient(loss, logits, target), value_and_gradient(loss.fusable, logits, target)
     )

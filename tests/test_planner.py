@@ -1,6 +1,7 @@
 """Plans for scans that would be too large to generate, from their findings alone."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from phantoms import save
 from tachyvox.case import Case, Declared, Source
 from tachyvox.phantom import make_phantom
 from tachyvox.planning.brief import Brief
+from tachyvox.scans.normalization import normalized
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor, Structure
 from tachyvox.tasks.segmentation.task import Segmentation
@@ -153,3 +155,34 @@ def test_only_the_default_network_of_a_cpus_volumes_learns_with_muon_from_the_cl
     assert [task.plan.training.optimizer for task in tasks] == ["muon", "adamw", "adamw", "adamw"]
     background, structure = tasks[0].network().head.bias
     assert background > structure + 2
+
+
+def test_a_gpus_plan_grows_with_the_time_allowed_up_to_that_without_a_limit():
+    recipes = [
+        planned((512, 512, 300), (0.8, 0.8, 1.5), "small gpu", max_minutes=minutes).recipe
+        for minutes in (2, 30, 600, None)
+    ]
+    patches, voxels = ([math.prod(getattr(one, name)) for one in recipes] for name in ("patch", "spacing_mm"))
+    assert patches[0] < patches[1] < patches[2] == patches[3] and voxels[0] > voxels[1] > voxels[2] == voxels[3]
+    assert recipes[3].spacing_mm == (0.8, 0.8, 1.5) and np.greater_equal(recipes[3].patch, (160, 160, 48)).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_two_minute_run_validates_several_times_on_fewer_cases(device):
+    brief = brief_of((320, 320, 200), (1, 1, 1.5), device, max_minutes=2)
+    training = Segmentation.make_plan(replace(brief, validation=brief.train)).training
+    assert training.steps_per_epoch <= (200 if device == "cpu" else 800) and training.validation_cases < 40
+
+
+def test_a_wide_ct_window_keeps_the_contrast_of_soft_tissue():
+    brief = brief_of((40, 40, 40), (1, 1, 1), low=-1024.0)
+    found = replace(brief.train["0"], intensities=((*np.linspace(-50, 100, 80), *np.linspace(300, 1600, 20)),))
+    (channel,) = Segmentation(Segmentation.make_plan(replace(brief, train={"0": found}))).recipe.channels
+    fat, gland, bone, enamel = normalized(np.array([-40, 40, 1000, 1500]), channel)
+    assert gland - fat > enamel - bone > 0
+
+
+def test_a_long_thin_structure_does_not_make_the_voxels_into_needles():
+    brief = brief_of((512, 512, 300), (0.8, 0.8, 1.0))
+    vessel = replace(brief.train["0"], structures=(Structure(0, 1, MIDDLE, (0.01,) * 3, (3.0, 3.0, 300.0)),))
+    assert Segmentation(Segmentation.make_plan(replace(brief, train={"0": vessel}))).recipe.spacing_mm == (1.5, 1.5, 3)

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 class Purpose(IntEnum):
@@ -42,3 +45,9 @@ def file_digest(path: Path) -> str:
         while block := file.read(2**20):
             hashed.update(block)
     return hashed.hexdigest()
+
+
+def spread(things: Sequence[T], count: int | None) -> list[T]:
+    """Returns so many of the things, evenly spaced; all for None."""
+    count = min(count or len(things), len(things))
+    return [things[index * len(things) // count] for index in range(count)]

@@ -41,6 +41,7 @@ class Plan:
     recipe: dict[str, Any] = field(default_factory=dict)  # the task's own part, which the task checks
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that inference and evaluation inherit
     traits: dict[str, tuple[float, ...]] = field(default_factory=dict)  # each one's lowest and highest in training
+    tuned: dict[str, Any] = field(default_factory=dict)  # the task's own; chosen on validation cases, after training
 
     def __post_init__(self) -> None:
         if odd := [name for name, ends in self.traits.items() if len(ends) != 2]:

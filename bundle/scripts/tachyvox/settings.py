@@ -147,7 +147,7 @@ class Settings:
     spacing: tuple[Positive, ...] | None = setting(
         None, TRAIN, "Millimetres per voxel to train at, in RAS order; in-plane only for 2D.", SEGMENTATION)
     loss_name: str | None = setting(
-        None, TRAIN, "dice_ce, dice, ce, focal, dice_focal, tversky or adaptive_wing.", SEGMENTATION)
+        None, TRAIN, "dice_ce, present_dice_ce, dice, ce, focal, dice_focal, tversky or adaptive_wing.", SEGMENTATION)
     keep_largest: bool | None = setting(
         None, ALL, "Keep only the largest object of each predicted class.", SEGMENTATION, kept=True)
     fill_holes: bool | None = setting(None, ALL, "Fill the holes in each predicted class.", SEGMENTATION, kept=True)

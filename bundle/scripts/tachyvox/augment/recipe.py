@@ -18,6 +18,7 @@ class Augmentation:
     scale_range: Range = (0.7, 1.4)  # of the field of view: above 1, things look smaller
     mirror_probability: float = 0.5  # per axis
     mirror_axes: tuple[int, ...] = ()
+    truncation_probability: float = 0.0  # that the scan seems to end within the patch; for segmentation
     flat_axes: tuple[int, ...] = ()  # coarse axes, which are never scaled, blurred or downsampled
     noise_probability: float = 0.1
     noise_range: Range = (0.0, 0.1)  # standard deviation

@@ -4,8 +4,11 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
@@ -31,9 +34,22 @@ FEW_SAMPLES, COPYING_THREADS = 8, 4
 SHARED_BYTES_PER_WORKER = 2**28
 
 
+@dataclass(frozen=True)
+class Curriculum:
+    """Cuts cheaper samples until a share of the run is done."""
+
+    early: Cut
+    until: float
+    late: Cut
+
+    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+        return self.late(entry, rng)
+
+
 class Order(NamedTuple):
     step: int
     passes: list[list[tuple[int, int]]]  # (slot, index in the dataset)
+    is_early: bool = False
 
 
 class Pass(NamedTuple):
@@ -48,11 +64,12 @@ class Steps(Dataset):
         self.dataset, self.cut, self.seed, self.pin_for = dataset, cut, seed, pin_for
 
     def __getitem__(self, order: Order) -> list[Pass] | UserError:
-        return attempt(lambda: [self._load(order.step, picks) for picks in order.passes])
+        cut = self.cut.early if order.is_early and isinstance(self.cut, Curriculum) else self.cut
+        return attempt(lambda: [self._load(cut, order.step, picks) for picks in order.passes])
 
-    def _load(self, step: int, picks: list[tuple[int, int]]) -> Pass:
+    def _load(self, cut: Cut, step: int, picks: list[tuple[int, int]]) -> Pass:
         samples = [
-            self.cut(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
+            cut(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
             for slot, index in picks or [(0, 0)]
         ]
         if self.pin_for is None:
@@ -101,6 +118,7 @@ class StepLoader:
         self._cold_steps = len(dataset) // deal.batch_size  # in which no case comes twice
         self._preparers: ThreadPoolExecutor | None = None
         self.was_preparing = False  # in this epoch
+        self.share_done = 1.0  # of the run; the trainer sets it before it takes a step
 
     def __len__(self) -> int:
         return self.deal.steps_per_epoch
@@ -115,7 +133,7 @@ class StepLoader:
 
     def __iter__(self) -> Iterator[list[Pass]]:
         orders, self.was_preparing = islice(self._make_orders(), self._skipped, None), False
-        for step in chain(self._loaded_while_cold(orders), self._loaded(orders)):
+        for step in chain(self._loaded_while_cold(orders), self._loaded_by_stage(orders)):
             if isinstance(step, UserError):
                 raise step
             yield step
@@ -149,12 +167,28 @@ class StepLoader:
         preparing = [[pool.submit(attempt, dataset.prepare, item) for item in items] for items in cases]
         for order, futures in zip(early, preparing, strict=True):
             wait(futures)  # a case that failed fails again, in its step
-            yield self._steps[order]
+            yield self._steps[order._replace(is_early=self._is_early)]
         pool.shutdown()
         if not self._cold_steps:
             dataset.fill(self.deal.group)
 
-    def _loaded(self, orders: Iterator[Order]) -> Iterator[list[Pass] | UserError]:
+    @property
+    def _is_early(self) -> bool:
+        return isinstance(self._steps.cut, Curriculum) and self.share_done < self._steps.cut.until
+
+    def _loaded_by_stage(self, orders: Iterator[Order]) -> Iterator[list[Pass] | UserError]:
+        """Discards the steps that were loaded ahead when a curriculum's early stage ends."""
+        left = deque(orders)
+        if self._is_early:
+            with closing(self._loaded(order._replace(is_early=True) for order in left)) as steps:
+                while left and self._is_early:
+                    step = next(steps)
+                    left.popleft()
+                    yield step
+        if left:
+            yield from self._loaded(left)
+
+    def _loaded(self, orders: Iterable[Order]) -> Generator[list[Pass] | UserError, None, None]:
         self._orders[:] = orders
         if self.processes:
             yield from self._started_workers()

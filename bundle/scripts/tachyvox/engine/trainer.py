@@ -201,6 +201,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.loader.seek(self.progress.epochs, self.progress.open_epoch.steps)
 
     def _start_fetch(self) -> None:
+        self.loader.share_done = self.limits.share_done(self.progress)
         self._fetch_started = time.perf_counter()
 
     def _end_fetch(self) -> None:

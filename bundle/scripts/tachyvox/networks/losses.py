@@ -97,14 +97,19 @@ class _Comparison:
         return self.total(values).sum(1) / self.voxels.sum(1).clamp_min(1)
 
 
-def _tversky(pair: _Comparison, miss_weight: float) -> Tensor:
-    """One minus the Tversky index, averaged over foreground classes. Equal weights give Dice."""
+def _sums(pair: _Comparison) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the shared, claimed, true and counted voxels of each sample and foreground class."""
     exclusive = pair.activation == "softmax"
     # The minimum is the product for hard labels; for fractions it keeps the optimum at the fraction itself.
     shared = (pair.probabilities * pair.truth if exclusive else torch.minimum(pair.probabilities, pair.truth)).sum(2)
     claimed, true = pair.total(pair.probabilities), pair.truth.sum(2)
     shared, claimed, true, voxels = (one[:, int(exclusive) :] for one in (shared, claimed, true, pair.voxels))
-    return _tversky_of_sums(shared, claimed, true, voxels, miss_weight)
+    return shared, claimed, true, voxels
+
+
+def _tversky(pair: _Comparison, miss_weight: float) -> Tensor:
+    """One minus the Tversky index, averaged over foreground classes. Equal weights give Dice."""
+    return _tversky_of_sums(*_sums(pair), miss_weight)
 
 
 def _tversky_of_sums(shared: Tensor, claimed: Tensor, true: Tensor, voxels: Tensor, miss_weight: float) -> Tensor:
@@ -113,6 +118,16 @@ def _tversky_of_sums(shared: Tensor, claimed: Tensor, true: Tensor, voxels: Tens
     smoothing = (true < 0.5) * (voxels * ABSENT_CLASS_SHARE) + SMOOTHING_VOXELS
     index = (shared + smoothing) / ((1 - miss_weight) * claimed + miss_weight * true + smoothing)
     return 1 - index.mean(1)
+
+
+def _present_dice(pair: _Comparison) -> Tensor:
+    return _present_dice_of_sums(*_sums(pair)[:3])
+
+
+def _present_dice_of_sums(shared: Tensor, claimed: Tensor, true: Tensor) -> Tensor:
+    """Dice of the classes that a sample holds. A small patch lacks most, which would otherwise drown those it has."""
+    present = true >= 0.5
+    return ((1 - 2 * shared / (claimed + true).clamp_min(0.5)) * present).sum(1) / present.sum(1).clamp_min(1)
 
 
 def _cross_entropy(pair: _Comparison) -> Tensor:
@@ -143,6 +158,7 @@ _dice = partial(_tversky, miss_weight=0.5)
 # Each loss is a sum of terms, and each term gives a value per sample.
 LOSSES: dict[str, tuple[Callable[[_Comparison], Tensor], ...]] = {
     "dice_ce": (_dice, _cross_entropy),
+    "present_dice_ce": (_present_dice, _cross_entropy),
     "dice": (_dice,),
     "ce": (_cross_entropy,),
     "focal": (_focal,),
@@ -174,7 +190,7 @@ class SegmentationLoss(nn.Module):
                 f"{tuple(target.shape)} under {self.activation}. Check the network's output channels and strides."
             )
         # Fake tensors stand for a GPU's while its memory is counted.
-        if logits.is_cpu and (self.name, self.activation) == ("dice_ce", "softmax") and not is_fake(logits):
+        if logits.is_cpu and self.name.endswith("dice_ce") and self.activation == "softmax" and not is_fake(logits):
             widened = logits.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
             return self._from_sums(widened.flatten(2), target.flatten(2))
         return self.fusable(logits, target)
@@ -183,7 +199,8 @@ class SegmentationLoss(nn.Module):
         """The same as `fusable` gives, sooner."""
         shared, claimed, true, surprise = class_sums(logits, target, self.ignore)
         voxels = true.sum(1, keepdim=True)
-        dice = _tversky_of_sums(shared[:, 1:], claimed[:, 1:], true[:, 1:], voxels, 0.5)
+        sums = shared[:, 1:], claimed[:, 1:], true[:, 1:]
+        dice = _tversky_of_sums(*sums, voxels, 0.5) if self.name == "dice_ce" else _present_dice_of_sums(*sums)
         return (dice + surprise / voxels[:, 0].clamp_min(1)).mean()
 
     def fusable(self, logits: Tensor, target: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ DeviceKind = Literal["cpu", "small gpu", "gpu", "large gpu"]
 
 VALIDATION_SHARE = 0.05
 LEAST_VALIDATION_SAMPLES = 500  # under a minute on a CPU; always affordable
-LEAST_EPOCHS = 2
+LEAST_EPOCHS, TIMED_EPOCHS = 2, 6
 EPOCH_STEPS = (50, 2500)
 
 
@@ -58,9 +58,17 @@ class Brief:
         validation_samples: float,
         learning_rate: float,
         weight_decay: float,
+        steps_in_a_minute: float | None = None,
     ) -> Training:
-        """Returns the schedule for `steps` batches that suit one device. A validation costs `validation_samples`."""
+        """Returns the schedule for `steps` batches that suit one device. A validation costs `validation_samples`.
+
+        With `steps_in_a_minute`, a run with a time limit validates often enough to draw a curve, on fewer cases.
+        """
         samples = clamp(steps, step_limits) * device_batch
+        affordable = max(LEAST_VALIDATION_SAMPLES, samples * VALIDATION_SHARE / LEAST_EPOCHS)
+        if steps_in_a_minute and self.settings.max_minutes and not self.settings.epochs:
+            samples = self.settings.max_minutes * steps_in_a_minute * device_batch
+            affordable = samples * VALIDATION_SHARE / TIMED_EPOCHS
         batch_size = self.settings.batch_size or max(device_batch, self.processes)
         total_steps = samples / batch_size
         if batch_size > device_batch and not self.settings.batch_size:
@@ -71,11 +79,10 @@ class Brief:
                 device_batch,
                 batch_size,
             )
-        affordable = max(LEAST_VALIDATION_SAMPLES, samples * VALIDATION_SHARE / LEAST_EPOCHS)
-        validated = min(1.0, affordable / max(1, validation_samples))
+        validated = clamp(affordable / max(1, validation_samples), (1 / max(1, len(self.validation)), 1))
         balanced_steps = validated * validation_samples / VALIDATION_SHARE / batch_size
         epoch_steps = max(min(balanced_steps, total_steps), clamp(total_steps / 200, EPOCH_STEPS))
-        steps_per_epoch = self.settings.steps_per_epoch or 10 * round(epoch_steps / 10)
+        steps_per_epoch = self.settings.steps_per_epoch or 10 * max(1, round(epoch_steps / 10))
         scaled_rate = learning_rate * clamp(math.sqrt(batch_size / device_batch), (0.5, 2))
         return Training(
             batch_size=batch_size,

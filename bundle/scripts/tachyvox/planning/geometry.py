@@ -32,8 +32,11 @@ def typical_spacing(spacings: np.ndarray, shapes: np.ndarray) -> np.ndarray:
 
 
 def coarsened(spacing: np.ndarray, extent_mm: np.ndarray, most_voxels: float, coarsest_mm: np.ndarray) -> np.ndarray:
-    """Coarsens the finest axes until a typical scan has `most_voxels`, but none beyond `coarsest_mm`."""
-    ceiling = np.maximum(spacing, coarsest_mm)
+    """Coarsens the finest axes until a typical scan has `most_voxels`, but none beyond `coarsest_mm`.
+
+    Where that holds one axis back, the others stop at twice its spacing.
+    """
+    ceiling = np.maximum(spacing, np.minimum(coarsest_mm, 2 * np.maximum(spacing, coarsest_mm).min()))
     result, floor = spacing, spacing.min()
     while np.prod(extent_mm / result) > most_voxels and floor < ceiling.max():
         floor *= 1.02

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tachyvox.planning.survey import Findings
 from tachyvox.scans.normalization import Channel
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024
-LEAST_WINDOW_HU = 200
+LEAST_WINDOW_HU, WIDE_WINDOW_HU = 200, 1000
 MASKED_BELOW_SHARE = 0.75
 IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.225))  # mean and deviation, of white
 
@@ -57,6 +57,21 @@ def choose_channels(declared: Declared, scans: Sequence[ImageFindings]) -> tuple
         names = tuple("image" if commonest == 1 else f"image {index}" for index in range(commonest))
     whole = [scan for scan in scans if scan.channels == len(names)] or scans
     return tuple(_channel(name, index, whole, is_named=names is declared.channels) for index, name in enumerate(names))
+
+
+def compressed(channels: Sequence[Channel], scans: Sequence[ImageFindings]) -> tuple[Channel, ...]:
+    """Bends wide CT windows about their typical tissue, whose contrast would be lost beside that of bone or air."""
+
+    def bent(index: int, channel: Channel) -> Channel:
+        labelled = [value for scan in scans if scan.channels == len(channels) for value in scan.intensities[index]]
+        low, middle, high = np.percentile(labelled, [25, 50, 75]).round(1).tolist()
+        scale = round(max((high - low) / 2, LEAST_WINDOW_HU / 2), 1)
+        return replace(channel, normalization="ct_asinh", mean=middle, deviation=scale)
+
+    return tuple(
+        bent(index, one) if one.is_ct and np.ptp(one.clip) > WIDE_WINDOW_HU else one
+        for index, one in enumerate(channels)
+    )
 
 
 def _channel(name: str, index: int, scans: Sequence[ImageFindings], is_named: bool) -> Channel:

@@ -1,4 +1,4 @@
-"""Brings a channel's intensities near zero mean and unit deviation, before they are narrowed to half precision."""
+"""Brings a channel's intensities to a scale near 1, before they are narrowed to half precision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +10,28 @@ from tachyvox.errors import UserError
 from tachyvox.records import Positive
 
 CHUNK_VOXELS = 2**22
+SAMPLED_SIDE = 64
+TISSUE_SHARE = 0.1  # of the mean brightness, weighted by itself; what is darker counts as air
 GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
 class Channel:
     name: str
-    normalization: Literal["zscore", "zscore_nonzero", "ct", "fixed", "colour", "rescale", "none"]
-    clip: tuple[float, ...] = ()  # for ct
-    mean: float = 0.0  # for ct and fixed, as is the deviation; for colour, both are shares of white
+    normalization: Literal[
+        "zscore", "zscore_nonzero", "magnitude", "ct", "ct_asinh", "fixed", "colour", "rescale", "none"
+    ]
+    clip: tuple[float, ...] = ()  # for CT
+    mean: float = 0.0  # for CT and fixed, as is the deviation; for colour, both are shares of white
     deviation: Positive = 1.0
 
     def __post_init__(self) -> None:
-        if self.normalization == "ct" and len(self.clip) != 2:
+        if self.is_ct and len(self.clip) != 2:
             raise UserError("The plan's ct channels need clip: [lowest, highest].")
+
+    @property
+    def is_ct(self) -> bool:
+        return self.normalization in ("ct", "ct_asinh")
 
 
 def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
@@ -32,13 +40,15 @@ def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
     if channel.normalization == "none":
         return values
     zeros = values == 0 if channel.normalization == "zscore_nonzero" else None
-    if channel.normalization == "ct":
+    if channel.is_ct:
         np.clip(values, *channel.clip, out=values)
-    if channel.normalization in ("ct", "fixed"):
+    if channel.is_ct or channel.normalization == "fixed":
         offset, scale = channel.mean, channel.deviation
     elif channel.normalization == "colour":
         white = 65535 if voxels.dtype == np.uint16 else 255
         offset, scale = channel.mean * white, channel.deviation * white
+    elif channel.normalization == "magnitude":
+        offset, scale, _ = tissue_levels(values)
     elif channel.normalization == "rescale":
         offset, scale = float(values.min()), float(np.ptp(values))
     else:
@@ -47,7 +57,21 @@ def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
     values /= np.float32(scale or 1)
     if zeros is not None:
         values[zeros] = 0
-    return values
+    return np.arcsinh(values, out=values) if channel.normalization == "ct_asinh" else values
+
+
+def tissue_levels(volume: np.ndarray) -> tuple[float, float, float]:
+    """Returns the value of air, how far the mean of tissue lies above it, and air's share of the voxels.
+
+    More air around the body changes neither of the first two, as it does a z-score. A few extreme voxels do not either.
+    """
+    sample = volume[tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in volume.shape)].astype(float)
+    air, brightest = np.percentile(sample, [0.1, 99.9])
+    if brightest == air:  # a speck in a void
+        air, brightest = sample.min(), sample.max()
+    above = sample.clip(air, brightest) - air
+    tissue = above[above * above.sum() > TISSUE_SHARE * np.square(above).sum()]
+    return float(air), float(tissue.mean()) if len(tissue) else 0.0, 1 - len(tissue) / sample.size
 
 
 def in_own_colours(picture: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:

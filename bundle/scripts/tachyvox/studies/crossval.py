@@ -8,6 +8,7 @@ from typing import Any
 from tachyvox.atomic import require_writable, write_json, write_text
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_yaml
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
 from tachyvox.settings import settings_of
@@ -24,6 +25,7 @@ PLANNED = (
     "min_improvement",
 )
 SHARED = ("dataset_dir", "task", "trust", "amp", "gpu_ids", "num_workers", "class_column")
+UNTUNED = {"keep_largest": False, "remove_small_mm3": 0}  # a fold chose its clean-up on the cases that it is scored on
 
 
 def cross_validate(given: Mapping[str, Any]) -> Path:
@@ -113,6 +115,8 @@ class CrossValidation:
         shared = {name: to_plain(getattr(first.settings, name)) for name in SHARED}
         device = {"device": first.overrides["device"]} if "device" in first.overrides else {}
         own = {"model": [self.folder.run(fold)], "subset": "validation", "output_dir": self.folder.scores(fold)}
+        plan = self.folder.run(fold) / "plan.yaml"
+        own |= UNTUNED if plan.is_file() and read_yaml(plan).get("tuned") else {}
         return Invocation.of("evaluation", {**self._scoring, **shared, **device, **own, "processes": first.processes})
 
     def _is_scored(self, fold: int) -> bool:

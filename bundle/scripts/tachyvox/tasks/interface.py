@@ -13,6 +13,9 @@ NORMALIZATIONS = {
     "zscore": "subtract its mean, and divide by its standard deviation",
     "zscore_nonzero": "subtract the mean of its non-zero values, and divide by their standard deviation; zeros stay 0",
     "ct": "clip to [{0.clip[0]}, {0.clip[1]}], subtract {0.mean} and divide by {0.deviation}",
+    "magnitude": "subtract its 0.1th percentile, and divide by the mean of the tissue, as "
+    "tachyvox.scans.normalization.tissue_levels gives it",
+    "ct_asinh": "clip to [{0.clip[0]}, {0.clip[1]}], subtract {0.mean}, divide by {0.deviation} and take the asinh",
     "fixed": "subtract {0.mean} and divide by {0.deviation}",
     "colour": "divide by white (255, or 65535 for 16 bits), subtract {0.mean} and divide by {0.deviation}",
     "rescale": "map its minimum to 0 and its maximum to 1",
@@ -67,7 +70,7 @@ def normalization_steps(channels: Sequence[Channel]) -> list[str]:
 
 
 def magnitude_format(channels: Sequence[Channel]) -> str:
-    return "hounsfield" if all(channel.normalization == "ct" for channel in channels) else "magnitude"
+    return "hounsfield" if all(channel.is_ct for channel in channels) else "magnitude"
 
 
 def times(values: Sequence[Any]) -> str:

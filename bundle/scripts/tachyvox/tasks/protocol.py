@@ -130,6 +130,18 @@ class Task(ABC):
     @abstractmethod
     def validation(self, items: Sequence[Item]) -> Procedure: ...
 
+    def tuning(self, validation: Assignment, trained_on: Sequence[Case]) -> Procedure | None:
+        """Returns a procedure to run with the best weights, whose conclusion becomes the plan's `tuned`."""
+        return None
+
+    def tuned_in_words(self) -> str:
+        """Says what the plan's `tuned` holds."""
+        return ""
+
+    def final_validation(self, validation: Assignment) -> Procedure | None:
+        """Returns the procedure that scores the best weights as an evaluation does; None if `validation` does so."""
+        return None
+
     # Applying
 
     def join(self, other: "Task") -> None:

@@ -34,7 +34,8 @@ def plan_in_words(task: Task) -> list[str]:
         f"{plan.network.name}; batches of {training.batch_size}; {training.steps_per_epoch} steps an epoch, "
         f"for {' or '.join(limits)}; {optimizer} at a learning rate of {training.learning_rate:g}"
     )
-    return [*task.describe(), schedule]
+    tuned = [f"chosen on the validation cases: {task.tuned_in_words()}"] if plan.tuned else []
+    return [*task.describe(), schedule, *tuned]
 
 
 def announce_result(result: dict[str, Any], key_score: str, weights: Path) -> None:

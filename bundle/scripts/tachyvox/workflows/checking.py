@@ -10,6 +10,7 @@ from tachyvox.data.caching import discard_decoded
 from tachyvox.data.entries import Item
 from tachyvox.data.prefetch import divide
 from tachyvox.distributed import Group
+from tachyvox.draws import spread
 from tachyvox.errors import listed_at_most, listing
 from tachyvox.machine import GB
 from tachyvox.planning.outliers import outliers, trait_table
@@ -21,7 +22,6 @@ from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.announcements import announce_plan
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.groundwork import Groundwork
-from tachyvox.workflows.splitting import spread
 
 logger = logging.getLogger(__name__)
 

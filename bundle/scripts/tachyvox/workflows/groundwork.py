@@ -9,6 +9,7 @@ from tachyvox.data.caching import open_store
 from tachyvox.data.entries import Item
 from tachyvox.data.split import hold_out
 from tachyvox.distributed import Group
+from tachyvox.draws import spread
 from tachyvox.engine.run_folder import RunRecord, read_plan
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.plan import Plan
@@ -22,7 +23,7 @@ from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.cases import collect, layout_defaults
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.continuation import with_schedule
-from tachyvox.workflows.splitting import choose_split, spread
+from tachyvox.workflows.splitting import choose_split
 from tachyvox.workflows.trained import model_to_fine_tune
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class Groundwork:
         kept = self._request.settings.inheriting(plan.defaults).given(kept=True)
         defaults = {**kept, **layout_defaults(self.collection, self.settings)}
         traits = trait_ranges(found.traits for found in (*brief.train.values(), *brief.validation.values()))
-        plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults, traits=traits)
+        plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults, traits=traits, tuned={})
         return with_schedule(plan, self.settings)
 
     def brief(self) -> Brief:

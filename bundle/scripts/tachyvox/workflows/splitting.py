@@ -76,9 +76,3 @@ def _note_rare_classes(collection: Collection, split: Split, folds: int) -> None
             logger.warning("The class '%s' has %d subject(s) and no validation case, so it is not scored.", name, count)
         elif split.validation and count < folds:
             logger.warning("The class '%s' has only %d subjects, too few for %d folds.", name, count, folds)
-
-
-def spread(names: Sequence[str], count: int | None) -> Sequence[str]:
-    """So many of the names, evenly spaced; all for None."""
-    count = min(count or len(names), len(names))
-    return [names[index * len(names) // count] for index in range(count)]

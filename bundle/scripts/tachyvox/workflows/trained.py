@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tachyvox.draws import digest
+from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import to_channels_last
 from tachyvox.engine.run_folder import RunFolder
 from tachyvox.errors import UserError
@@ -38,7 +39,7 @@ class TrainedModel:
     @cached_property
     def fingerprint(self) -> str:
         tensors = (tensor.detach().reshape(-1).view(torch.uint8).numpy() for tensor in self.weights.values())
-        return digest(self.plan.to_plain()["network"], self.plan.recipe, *tensors)
+        return digest(self.plan.to_plain()["network"], self.plan.recipe, *tensors, *self.plan.tuned.values())
 
     def network(self, **changes: Any) -> nn.Module:
         """Without its weights. `changes` replace the plan's arguments."""
@@ -145,4 +146,6 @@ def planned_network(trained: TrainedModel | None, **changes: Any) -> nn.Module:
 
 
 def with_weights(network: nn.Module, trained: TrainedModel | None, device: torch.device) -> nn.Module:
+    if device.type == "cpu":
+        speed_up_convolutions(network)
     return network if trained is None else to_channels_last(trained.load_into(network).to(device))

@@ -12,7 +12,7 @@ from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.checkpointer import publish
 from tachyvox.engine.optimizer import parameter_groups
-from tachyvox.engine.progress import Limits
+from tachyvox.engine.progress import Limits, Progress
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.logs import write_log_to
@@ -20,19 +20,24 @@ from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.plan import Plan
 from tachyvox.records import to_plain
 from tachyvox.tasks.fitting import plan_memory
+from tachyvox.tasks.protocol import Task
 from tachyvox.workflows import continuation
 from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.config import Request, built_node
+from tachyvox.workflows.final_validation import FinalValidation, Validated
 from tachyvox.workflows.groundwork import Groundwork
 from tachyvox.workflows.leakage import inherited_from, training_image
 from tachyvox.workflows.provenance import provenance, without_secrets
-from tachyvox.workflows.run_report import RunReport
+from tachyvox.workflows.run_report import write_run_report
 
 logger = logging.getLogger(__name__)
 
 
 class TrainingJob:
     """The lead process decides and writes; the others are told. Nothing is written before `run`."""
+
+    task: Task
+    limits: Limits
 
     def __init__(self, request: Request, group: Group) -> None:
         self.group, self._request = group, request
@@ -71,22 +76,21 @@ class TrainingJob:
         self._sitting = provenance("train", self._request, self.group)
         self.group.by_lead(self._write_start)
         write_log_to(self.folder.log)
-        report = RunReport(trainer, built_node("validate::evaluator"), self.folder)
+        final = FinalValidation(trainer, built_node("validate::evaluator"), self.folder)
         trainer.run()
-        report.catch_up()
+        self.task, validated = final.run(self.task, self._work.collection, self.split, self.settings)
         progress = trainer.progress
-        scores = progress.history[(progress.best_epoch or 1) - 1]
         self.result = {
             "best_epoch": progress.best_epoch,
-            "best_score": progress.best_score,
-            "scores": {name.removeprefix("val_"): value for name, value in scores.items() if name.startswith("val_")},
+            "best_score": validated.scores.get(self.task.key_score),
+            "scores": validated.scores,
             "epochs": progress.epochs,
             "steps": progress.steps,
             "limits": to_plain(self.limits),
         }
         logger.info("Process %d has finished.", self.group.rank)
         self.group.barrier()  # so that the best score is the last line
-        self.group.by_lead(lambda: self._write_end(report, trainer.limits.out_of_patience(progress)))
+        self.group.by_lead(lambda: self._write_end(progress, validated))
 
     def close(self) -> None:
         self._claim.release()
@@ -188,13 +192,16 @@ class TrainingJob:
         if self.checkpoint:
             publish(self.checkpoint, self.folder)
 
-    def _write_end(self, report: RunReport, stopped_early: bool) -> None:
+    def _write_end(self, progress: Progress, validated: Validated) -> None:
         record = self._record()
-        report.write(self.task, self.split, record)  # first: a run whose record has a result is never touched again
-        self.folder.write_record(record)
+        if self.task.plan.tuned:
+            self.folder.write_plan(self.task.plan)
+            logger.info("Chosen on the validation cases: %s.", self.task.tuned_in_words())
+        write_run_report(self.folder, self.task, self.split, record, progress, validated)
+        self.folder.write_record(record)  # last: a run whose record has a result is never touched again
         for shortcoming in self.task.shortcomings(record.result["scores"]):
             logger.warning("%s", shortcoming)
-        if stopped_early:
+        if self.limits.out_of_patience(progress):
             logger.info("Stopped early: %d epoch(s) brought no better score.", self.limits.patience)
         announce_result(self.result or {}, self.task.key_score, self.folder.weights)
 

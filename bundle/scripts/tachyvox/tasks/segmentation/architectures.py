@@ -64,6 +64,16 @@ def design_pretrained(name: str, spatial_dims: int, in_channels: int, out_channe
     return Network("resnet_unet", {**ends, **encoder_arguments(read_pretrained(name)), "features": DECODER_FEATURES})
 
 
+def local_multiples(network: Network) -> list[int]:
+    """Returns what an input's sides must divide by, if the network treats inputs of any size alike; else nothing.
+
+    Instance norm does not: its statistics are those of the whole input.
+    """
+    if network.name != "unet" or network.arguments.get("norm", "batch") != "batch":
+        return []
+    return [math.prod(axis) for axis in zip(*network.arguments["strides"], strict=True)]
+
+
 def nearest_fitting_patch(
     network: Network, patch: Sequence[int], in_channels: int, out_channels: int
 ) -> tuple[int, ...]:

@@ -18,15 +18,21 @@ class Budget:
     steps: tuple[int, int] = (2000, 50_000)
     learning_rate: float = 1e-3
     halve_first: bool = False
-    patches_per_scan: float = math.inf  # a larger scan is made coarser, so that a patch sees enough around it
+    scan_voxels: float = math.inf  # a larger scan is made coarser, so that a patch sees enough around it
     voxels_across: float = 4  # that the thinnest structure keeps when a scan is made coarser
     foreground_share: float = 0.33
     muon: bool = False  # the default U-Net then learns with Muon, and its head starts at the classes' shares
+    loss: str = "dice_ce"  # for exclusive classes
+    early_patch_voxels: float = math.inf  # with twice the batch
+    window_voxels: int = 0  # up to which windows grow in prediction
+    steps_in_a_minute: float = 200  # a guess, which sets only how often a run with a time limit validates
     augmentation: Augmentation = field(default_factory=Augmentation)
 
 
 # Widths are multiples of 16, which a CPU's kernels are made for: 24 costs as much as 32.
-CPU_2D = Budget(128 * 128, (4, 8), Size(32, 128, 1), 4, (500, 6000), 6e-3, halve_first=True, patches_per_scan=100)
+CPU_2D = Budget(
+    128 * 128, (4, 8), Size(32, 128, 1), 4, (500, 6000), 6e-3, halve_first=True, scan_voxels=100 * 128 * 128
+)
 CPU_3D = replace(
     CPU_2D,
     patch_voxels=48**3,
@@ -35,6 +41,7 @@ CPU_3D = replace(
     voxels_across=2,
     foreground_share=0.66,
     muon=True,
+    loss="present_dice_ce",
 )
 GPU_3D = Budget(128 * 160 * 160, (2, 16), Size(32, 320, 1), 6)
 GPU_2D = Budget(512 * 512, (12, 64), Size(32, 512, 1), 7)
@@ -59,7 +66,12 @@ MILD = replace(Augmentation(), rotation_degrees=(15,) * 3, scale_range=(0.85, 1.
 
 # In minutes, a patch learns only if it sees which part of the body it is in. Detail comes with longer runs.
 SCAN_VOXELS, COARSE_MINUTES = 500_000, 10
-FEW_CLASSES = 8  # beyond them the loss and the head are much of a step
+FEW_CLASSES = 8  # beyond them the loss and the head are much of a step, and a small patch cannot tell them apart
+EARLY_PATCH_VOXELS = 30_000
+WINDOW_VALUES, VALUES_BESIDE_CLASSES = 2**26, 16  # held at once in prediction; for each voxel, in the first stage
+
+# A GPU's plan nears the one without a time limit, and reaches it here.
+FULL_GPU_MINUTES, LEAST_GPU_SHARE, GPU_PATCHES_PER_SCAN = 240, 1 / 16, 8
 
 
 def choose_budget(brief: Brief, framing: Framing, dimensions: int, out_channels: int) -> Budget:
@@ -69,6 +81,7 @@ def choose_budget(brief: Brief, framing: Framing, dimensions: int, out_channels:
         budget = _for_volumes(budget, minutes, out_channels) if dimensions == 3 else budget
     else:
         budget = WHOLE_ON_GPU if framing == "whole" else PATCHES[brief.device, dimensions]
+        budget = _for_gpu_minutes(budget, brief.settings.max_minutes) if dimensions == 3 else budget
         budget = replace(budget, patch_voxels=budget.patch_voxels * brief.patch_share)
     return replace(budget, learning_rate=PRETRAINED_RATE) if brief.settings.pretrained else budget
 
@@ -86,14 +99,37 @@ def _minutes(settings: Settings) -> float:
 
 
 def _for_volumes(budget: Budget, minutes: float, out_channels: int) -> Budget:
-    patches_per_scan = SCAN_VOXELS * max(1, minutes / COARSE_MINUTES) ** 0.5 / budget.patch_voxels
-    patch_voxels = budget.patch_voxels * min(1, FEW_CLASSES / out_channels) ** 0.5
-    return replace(budget, patch_voxels=patch_voxels, patches_per_scan=patches_per_scan)
+    share = min(1, FEW_CLASSES / out_channels) ** 0.5
+    return replace(
+        budget,
+        patch_voxels=budget.patch_voxels * share,
+        scan_voxels=SCAN_VOXELS * max(1, minutes / COARSE_MINUTES) ** 0.5 * share,
+        early_patch_voxels=EARLY_PATCH_VOXELS if out_channels <= FEW_CLASSES else math.inf,
+        window_voxels=WINDOW_VALUES // (out_channels + VALUES_BESIDE_CLASSES),
+    )
 
 
 def _for_length(budget: Budget, minutes: float) -> Budget:
+    budget = replace(budget, steps_in_a_minute=STEPS_IN_A_MINUTE / 2)
     if minutes >= LONG_MINUTES:
         return replace(budget, size=replace(budget.size, widest=128))
     is_short = minutes < SHORT_MINUTES
     augmentation = replace(MILD.scaled(0.25 if is_short else 0.75), mirror_probability=MILD.mirror_probability)
     return replace(budget, size=Size(16, 128, 1) if is_short else budget.size, augmentation=augmentation)
+
+
+def _for_gpu_minutes(budget: Budget, minutes: float | None) -> Budget:
+    """Applies a CPU's rules at a GPU's scale: the less time, the smaller the patch and the coarser the scan."""
+    if minutes is None or minutes >= FULL_GPU_MINUTES:
+        return budget
+    share = max(math.sqrt(minutes / FULL_GPU_MINUTES), LEAST_GPU_SHARE)
+    return replace(
+        budget,
+        patch_voxels=budget.patch_voxels * share,
+        scan_voxels=budget.patch_voxels * GPU_PATCHES_PER_SCAN * share / (1 - share),
+        steps_in_a_minute=budget.steps_in_a_minute / share,
+        voxels_across=CPU_3D.voxels_across,
+        foreground_share=CPU_3D.foreground_share,
+        muon=True,
+        loss=CPU_3D.loss,
+    )

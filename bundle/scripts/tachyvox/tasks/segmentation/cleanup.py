@@ -1,14 +1,17 @@
 """Tidying a predicted segmentation: small objects, all but the largest object, and holes."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
 from tachyvox.metrics.lesions import components
 from tachyvox.metrics.surface import ROUNDING, spanned_axes
+from tachyvox.records import NonNegative
+from tachyvox.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -17,41 +20,69 @@ class Cleanup:
 
     keep_largest: bool = False
     fill_holes: bool = False
-    remove_small_mm3: float = 0
+    remove_small_mm3: NonNegative = 0
 
     def __bool__(self) -> bool:
         return bool(self.keep_largest or self.fill_holes or self.remove_small_mm3)
 
     def mask(self, mask: np.ndarray, voxel_mm3: float) -> np.ndarray:
         """A boolean mask, tidied. The input is not changed, and an empty mask stays empty."""
-        return self.classes(mask.view(np.uint8), voxel_mm3).view(bool)
+        return cleaned_classes(mask.view(np.uint8), [self], voxel_mm3).view(bool)
 
-    def classes(self, indices: np.ndarray, voxel_mm3: float) -> np.ndarray:
-        """A map of class indices, tidied class by class. The input is not changed, and an empty map stays empty.
-
-        Filling a hole takes only background (0), never another class.
-        """
-        if not self:
-            return indices
-        indices = indices.copy()
-        regions = {index: indices[box] for index, box in enumerate(ndimage.find_objects(indices), 1) if box}
-        if self.keep_largest or self.remove_small_mm3:
-            for index, region in regions.items():
-                mask = region == index
-                region[mask] = self._survivors(mask, voxel_mm3) * indices.dtype.type(index)
-        if self.fill_holes:
-            # Smallest first, so that a hole within nested classes goes to the innermost.
-            for index, region in sorted(regions.items(), key=lambda item: item[1].size):
-                region[_holes(region == index, spanned_axes(indices.shape)) & (region == 0)] = index
-        return indices
-
-    def _survivors(self, mask: np.ndarray, voxel_mm3: float) -> np.ndarray:
-        """Whether each voxel of `mask[mask]` belongs to an object that stays."""
-        ids, sizes = components(mask)
+    def stays(self, sizes: np.ndarray, voxel_mm3: float) -> np.ndarray:
+        """Returns whether each of a class's objects stays, given their voxels."""
         stays = sizes >= math.ceil(self.remove_small_mm3 / voxel_mm3 * (1 - ROUNDING))
-        if self.keep_largest:
+        if self.keep_largest and len(sizes):
             stays &= np.arange(len(sizes)) == sizes.argmax()
-        return stays[ids]
+        return stays
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What a segmentation run chose on its validation cases."""
+
+    cleanup: dict[str, Cleanup] = field(default_factory=dict)  # by class
+
+
+def asked_of(settings: Settings) -> dict[str, Any]:
+    """Returns the settings of the clean-up that are not unset."""
+    return {name: value for name in vars(Cleanup()) if (value := getattr(settings, name)) is not None}
+
+
+def cleanups(settings: Settings, classes: Sequence[str], members: Sequence[Tuned]) -> list[Cleanup]:
+    """Returns each class's: what the settings ask for, and beyond that what all of a model's members chose."""
+    chosen = ([vars(member.cleanup.get(name, Cleanup())) for member in members] for name in classes)
+    return [Cleanup(**{key: min(one[key] for one in own) for key in own[0]} | asked_of(settings)) for own in chosen]
+
+
+def in_words(by_class: Mapping[str, Cleanup]) -> str:
+    """Returns each distinct clean-up with its classes, such as "keep_largest for liver, spleen"."""
+    classes: dict[str, list[str]] = {}
+    for name, one in by_class.items():
+        steps = [key if value is True else f"{key} {value:g}" for key, value in vars(one).items() if value]
+        classes.setdefault(" and ".join(steps), []).append(name)
+    return "; ".join(f"{steps} for {', '.join(names)}" for steps, names in classes.items() if steps)
+
+
+def cleaned_classes(indices: np.ndarray, each: Sequence[Cleanup], voxel_mm3: float) -> np.ndarray:
+    """Returns a map of class indices, tidied class by class. The input is not changed.
+
+    Filling a hole takes only background (0), never another class.
+    """
+    if not any(each):
+        return indices
+    indices = indices.copy()
+    boxes = ndimage.find_objects(indices)
+    regions = [(index, each[index - 1], indices[box]) for index, box in enumerate(boxes, 1) if box]
+    for index, cleanup, region in regions:
+        if cleanup.keep_largest or cleanup.remove_small_mm3:
+            ids, sizes = components(mask := region == index)
+            region[mask] = cleanup.stays(sizes, voxel_mm3)[ids] * indices.dtype.type(index)
+    # Smallest first, so that a hole within nested classes goes to the innermost.
+    for index, cleanup, region in sorted(regions, key=lambda one: one[2].size):
+        if cleanup.fill_holes:
+            region[_holes(region == index, spanned_axes(indices.shape)) & (region == 0)] = index
+    return indices
 
 
 def _holes(mask: np.ndarray, axes: Sequence[int]) -> np.ndarray:

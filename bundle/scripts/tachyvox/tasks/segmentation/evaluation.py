@@ -15,7 +15,6 @@ from tachyvox.metrics.overlap import overlap_scores
 from tachyvox.metrics.surface import surface_scores
 from tachyvox.report.scores import score_rows, worst_first, write_scores
 from tachyvox.scans.reading import as_fractions, distinct_values
-from tachyvox.settings import Settings
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.tasks.segmentation.label_choice import check_names
 from tachyvox.tasks.segmentation.labels import Labels
@@ -67,12 +66,19 @@ class Scoring(Procedure):
         for index, reference in enumerate(self.labels.hard_planes(files)):
             found, true = (plane if counted is None else plane & counted for plane in (predicted(index), reference))
             one = self.labels.classes[index]
-            rows.append(
-                {"label": one.name, "label_value": one.written, **_scores(found, true, spacing_mm, self.settings)}
-            )
+            rows.append({"label": one.name, "label_value": one.written, **self.scores(found, true, spacing_mm)})
             errors.add(one.name, rows[-1]["dice"], found, true)
         errors.offer(self.notes)
         return rows
+
+    def scores(self, predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float]) -> dict[str, Any]:
+        empty = {(False, False): "both", (True, False): "reference", (False, True): "prediction", (True, True): ""}
+        return {
+            **overlap_scores(predicted, reference, math.prod(spacing_mm)),
+            **surface_scores(predicted, reference, spacing_mm, self.settings.tolerance_mm),
+            **lesion_scores(predicted, reference, self.settings.lesion_overlap),
+            "empty": empty[bool(predicted.any()), bool(reference.any())],
+        }
 
     def conclude(self, results: Results) -> dict[str, Any]:
         return write_scores([(item.case, rows) for item, rows in results], SUMMARISED, self.settings)
@@ -83,13 +89,15 @@ class Scoring(Procedure):
 
 
 class ModelScoring(Scoring):
+    surveyed = False  # if so, what is odd about the files has been said
+
     def __init__(self, segmenter: Segmenter, assignment: Assignment) -> None:
         super().__init__(segmenter.labels, assignment)
         self._segmenter = segmenter
 
     def load(self, item: Item) -> Entry:
         case: Case = item.case
-        scan = self._segmenter.read(case)
+        scan = self._segmenter.read(case, aloud=not self.surveyed)
         files = self.checked([raters[0] for raters in scan.labels], f"The label of {case.name}")
         entry = self._segmenter.prepare(scan, case)
         backdrop = Backdrop.prepared(entry, scan)
@@ -103,15 +111,3 @@ class ModelScoring(Scoring):
         masks = self._segmenter.cleaned(prediction[0], geometry)
         errors = CaseErrors(item.case.name, prediction[1]["backdrop"])
         return self.rows(errors, masks.plane, [file.transpose(geometry.axes) for file in files], geometry.spacing_mm)
-
-
-def _scores(
-    predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float], settings: Settings
-) -> dict[str, Any]:
-    empty = {(False, False): "both", (True, False): "reference", (False, True): "prediction", (True, True): ""}
-    return {
-        **overlap_scores(predicted, reference, math.prod(spacing_mm)),
-        **surface_scores(predicted, reference, spacing_mm, settings.tolerance_mm),
-        **lesion_scores(predicted, reference, settings.lesion_overlap),
-        "empty": empty[bool(predicted.any()), bool(reference.any())],
-    }

@@ -14,12 +14,12 @@ from tachyvox.metrics.overlap import bounding_box
 from tachyvox.planning.survey import Surveyor
 from tachyvox.scans.channels import ImageFindings
 from tachyvox.scans.fingerprints import image_fingerprint
+from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
-SAMPLED_SIDE = 64
 MOST_VALUES = 1000
 THINNEST_IN_PREVIEW = 3 / PREVIEW_SIDE
 
@@ -45,6 +45,7 @@ class ScanFindings(ImageFindings):
     raters: int
     structures: tuple[Structure, ...]
     body_shape: tuple[int, ...] = ()  # a volume's, without a border of its lowest value, such as air
+    air_share: float = 0.0  # of a volume's voxels, in its first channel
 
     @property
     def thinnest_share(self) -> float:
@@ -58,7 +59,7 @@ class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
-    revision: int = 4
+    revision: int = 5
 
     def __call__(self, case: Case) -> ScanFindings:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
@@ -141,6 +142,7 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
         picture=scan.picture,
         sized=scan.sized,
         body_shape=() if scan.picture else tuple(map(min, shape, _body_shape(scan.image[0]))),
+        air_share=0.0 if scan.picture else tissue_levels(scan.image[0])[2],
         ranges=tuple((float(channel.min()), float(channel.max())) for channel in scan.image),
         intensities=tuple(_intensities(channel, labelled) for channel in scan.image),
         values=values,

@@ -1,17 +1,13 @@
 """A segmentation network, described for those who use it outside tachyvox."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 from tachyvox.tasks.segmentation.recipe import Recipe
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
-CLEANUP = ("keep_largest", "fill_holes", "remove_small_mm3")
 
 
-def describe(recipe: Recipe, defaults: Mapping[str, Any]) -> Interface:
+def describe(recipe: Recipe, threshold: float | None, cleanup: str) -> Interface:
     labels = recipe.labels
     names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
     outputs = ("background", *names) if labels.exclusive else tuple(names)
@@ -22,7 +18,7 @@ def describe(recipe: Recipe, defaults: Mapping[str, Any]) -> Interface:
         output=Port("image", "labels" if labels.exclusive else "classes", outputs, recipe.patch, patches),
         preprocessing=tuple(_patch_steps(recipe) if patches else _whole_steps(recipe)),
         activation=labels.activation,
-        postprocessing=tuple(_later_steps(recipe, defaults)),
+        postprocessing=tuple(_later_steps(recipe, threshold, cleanup)),
         facts={
             "framing": recipe.framing,
             "slice_axis": recipe.slice_axis,
@@ -45,6 +41,8 @@ def _patch_steps(recipe: Recipe) -> list[str]:
     return [
         turn,
         "Crop it to the box that holds all non-zero values.",
+        *[f"Crop that to where the first CT channel is above {recipe.air_below_hu}."]
+        * (recipe.air_below_hu is not None),
         *normalization_steps(recipe.channels),
         f"Resample it to a spacing of {times(recipe.spacing_mm)} {unit}.",
         f"Pad it with zeros, on both sides, to at least {times(recipe.patch)}, and cut windows of that size.",
@@ -60,13 +58,12 @@ def _whole_steps(recipe: Recipe) -> list[str]:
     ]
 
 
-def _later_steps(recipe: Recipe, defaults: Mapping[str, Any]) -> list[str]:
-    labels, threshold = recipe.labels, defaults.get("threshold")
+def _later_steps(recipe: Recipe, threshold: float | None, cleanup: str) -> list[str]:
+    labels = recipe.labels
     choice = "the likeliest channel" if labels.exclusive and not threshold else f"each class from {threshold or 0.5} up"
     values = ", ".join(f"{one.name} as {one.written}" for one in labels.classes)
-    cleanup = ", ".join(f"{name} {defaults[name]}" for name in CLEANUP if defaults.get(name))
     return [
         "Average the windows where they overlap; then undo the padding, the resizing, the crop and the turn.",
         f"Take {choice}. Label files hold {values}.",
-        *([f"Clean each class up: {cleanup}."] if cleanup else []),
+        *([f"Clean up: {cleanup}."] if cleanup else []),
     ]

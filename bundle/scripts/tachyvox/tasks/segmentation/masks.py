@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tachyvox.tasks.segmentation.cleanup import Cleanup
+from tachyvox.tasks.segmentation.cleanup import Cleanup, cleaned_classes
 from tachyvox.tasks.segmentation.labels import Labels
 
 
@@ -27,13 +27,13 @@ class Masks:
             return self.codes[0] == index + 1
         return (self.codes[index // 8] & (1 << index % 8)) != 0
 
-    def cleaned(self, cleanup: Cleanup, voxel_mm3: float) -> "Masks":
-        if not cleanup:
+    def cleaned(self, each: Sequence[Cleanup], voxel_mm3: float) -> "Masks":
+        if not any(each):
             return self
         if self.labels.exclusive:
-            return Masks(cleanup.classes(self.codes[0], voxel_mm3)[None], self.labels)
+            return Masks(cleaned_classes(self.codes[0], each, voxel_mm3)[None], self.labels)
         cleaned = Masks.empty(self.labels, self.codes.shape[1:])
-        set_bits(cleaned.codes, (cleanup.mask(self.plane(k), voxel_mm3) for k in range(len(self.labels.classes))))
+        set_bits(cleaned.codes, (one.mask(self.plane(index), voxel_mm3) for index, one in enumerate(each)))
         return cleaned
 
     def painted(self) -> np.ndarray:

@@ -35,12 +35,13 @@ def class_frequencies(labels: Labels, scans: Sequence[ScanFindings]) -> list[dic
 
 
 def label_panels(recipe: Recipe, item: Item, entry: Entry) -> list[Panel]:
-    """The first rater's labels over the image, both as training sees them."""
+    """The first rater's labels over the image, both as training sees them, with the outline of a patch."""
     label = entry.arrays["label"][0]
     masks = Masks(label, recipe.labels) if recipe.labels.exclusive else Masks.empty(recipe.labels, label.shape[1:])
     if not recipe.labels.exclusive:
         set_bits(masks.codes, label >= 0.5)
-    return prediction_panels(masks, Backdrop.of_training(entry.arrays["image"], recipe, item.findings))
+    patch = recipe.window if np.less(recipe.patch, label.shape[-recipe.spatial_dims :]).any() else ()
+    return prediction_panels(masks, Backdrop.of_training(entry.arrays["image"], recipe, item.findings), patch)
 
 
 def sample_view(recipe: Recipe, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:

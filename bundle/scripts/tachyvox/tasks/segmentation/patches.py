@@ -30,10 +30,22 @@ class PatchCutter:
         label = raters[rng.integers(len(raters))]
         start = self._place(entry, label, rng) - (self._source - recipe.window) // 2
         patches = {"image": _cut(entry.arrays["image"], start, self._source), "label": _cut(label, start, self._source)}
+        if (probability := recipe.augmentation.truncation_probability) and rng.random() < probability:
+            patches = self._truncated(patches, rng)
         return {
             **{name: patch[:, 0] if recipe.spatial_dims == 2 else patch for name, patch in patches.items()},
             "augmentation": draw(recipe.augmentation, rng, recipe.patch, recipe.spacing_mm, len(recipe.channels)),
+            "wanted": {"patch": np.array(recipe.patch)},  # nested, to stay on the host
         }
+
+    def _truncated(self, patches: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Blanks up to half of the patch from one side, as the end of a scan would."""
+        axis, window = rng.integers(3 - self.recipe.spatial_dims, 3), self.recipe.window
+        depth = (self._source[axis] - window[axis]) // 2 + rng.integers(window[axis] // 2 + 1)
+        direction, copies = rng.choice([1, -1]), {name: patch.copy() for name, patch in patches.items()}
+        for copy in copies.values():
+            np.moveaxis(copy, axis + 1, 0)[::direction][:depth] = 0
+        return copies
 
     def _place(self, entry: Entry, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The patch's first voxel. A scan smaller than the patch lies anywhere within it."""

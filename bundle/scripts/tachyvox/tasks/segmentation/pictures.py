@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy import ndimage
@@ -30,6 +31,7 @@ from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
 REFERENCE, PREDICTION = Pen("reference", SKY), Pen("prediction", ORANGE, dashed=True, order=1)
+PATCH = Pen("one patch", "#ffffff", dashed=True, order=10**6)
 CLASS_COLOURS = (ORANGE, SKY, YELLOW, GREEN, PURPLE, VERMILION, BLUE)
 Slicer = Callable[[np.ndarray], np.ndarray]
 
@@ -106,18 +108,26 @@ class CaseErrors:
         return Example(self._case, f"Dice {shown(defined_mean(self.scores))}{worst}", panels)
 
 
-def prediction_panels(masks: Masks, backdrop: Backdrop) -> list[Panel]:
-    """Every class, for a contact sheet. Once the colours are used up, they come again in dashes."""
+def prediction_panels(masks: Masks, backdrop: Backdrop, patch: Sequence[int] = ()) -> list[Panel]:
+    """Draws every class, and the outline of a `patch` if given. Once the colours are used up, they come in dashes."""
     codes = masks.codes[(slice(None), *backdrop.box)]
+    point = cache(lambda: _thickest(codes.shape[1], lambda row: codes[:, row].max(axis=0) > 0))
 
     def outlines(cut: Slicer) -> list[Outline]:
         section = Masks(thinned(cut(masks.codes), SIDE), masks.labels)
         planes = ((index, one.name, section.plane(index)) for index, one in enumerate(masks.labels.classes))
-        return [Outline(_class_pen(index, name), plane) for index, name, plane in planes if plane.any()]
+        boxes = [Outline(PATCH, cut(_box_around(point(), patch, masks.codes.shape[1:])))] if patch else []
+        return [*(Outline(_class_pen(index, name), plane) for index, name, plane in planes if plane.any()), *boxes]
 
-    return backdrop.panels(
-        lambda: _thickest(codes.shape[1], lambda row: codes[:, row].max(axis=0) > 0), outlines, THUMBNAIL_SIDE
-    )
+    return backdrop.panels(point, outlines, THUMBNAIL_SIDE)
+
+
+def _box_around(point: Sequence[float], sides: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+    """Returns the mask of a box, as near to centred on `point` as it can be within the volume."""
+    starts = (np.multiply(point, shape) - np.divide(sides, 2)).clip(0, np.maximum(np.subtract(shape, sides), 0))
+    mask = np.zeros(shape, bool)
+    mask[tuple(slice(int(start), int(start) + side) for start, side in zip(starts, sides, strict=True))] = True
+    return mask
 
 
 def _class_pen(index: int, name: str) -> Pen:

@@ -12,10 +12,10 @@ from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
 from tachyvox.planning.brief import Brief, clamp
 from tachyvox.records import convert, to_plain
-from tachyvox.scans.channels import are_colour_pictures, choose_channels
+from tachyvox.scans.channels import are_colour_pictures, choose_channels, compressed
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
-from tachyvox.tasks.segmentation.architectures import design, design_pretrained, nearest_fitting_patch
+from tachyvox.tasks.segmentation.architectures import design, design_pretrained, local_multiples, nearest_fitting_patch
 from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
 from tachyvox.tasks.segmentation.findings import ScanFindings
 from tachyvox.tasks.segmentation.framing import choose_framing, frame
@@ -23,13 +23,15 @@ from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
 from tachyvox.tasks.segmentation.overview import class_frequencies
+from tachyvox.tasks.segmentation.predictor import VALIDATION_OVERLAP, planned_windows
 from tachyvox.tasks.segmentation.preparation import Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
 WEIGHT_DECAY = 0.05
-VALIDATION_OVERLAP = 0.25
+AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
+TRUNCATION_PROBABILITY, MAGNITUDE_BRIGHTNESS_PROBABILITY = 0.15, 0.6
 AXIS_NAMES = ("sagittal", "coronal", "axial")
 
 
@@ -41,7 +43,7 @@ def make_plan(brief: Brief) -> Plan:
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
     framing = choose_framing(brief, base, small_picture_pixels(brief))
     budget = choose_budget(brief, framing, len(axes), labels.out_channels)
-    channels = choose_channels(brief.declared, scans)
+    channels = _choose_channels(brief, scans, len(axes))
     channels = _channels_to_fine_tune(base, channels, labels) if base else channels
     typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
     network, patch = _choose_network(brief, wanted, spacing, budget, len(channels), labels)
@@ -52,7 +54,9 @@ def make_plan(brief: Brief) -> Plan:
         usual = for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans))
     else:
         usual = budget.augmentation
-    augmentation = _choose_augmentation(usual, spacing, patch, mirror_axes)
+    augmentation = _choose_augmentation(
+        _for_field_of_view(usual, channels, scans, len(axes)), spacing, patch, mirror_axes
+    )
     recipe = Recipe(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
@@ -60,19 +64,36 @@ def make_plan(brief: Brief) -> Plan:
         typical_spacing_mm=tuple(typical.tolist()) if scans[0].sized else None,
         channels=channels,
         labels=labels,
-        loss=settings.loss_name or ("adaptive_wing" if labels.soft else "dice_ce"),
+        loss=settings.loss_name or ("adaptive_wing" if labels.soft else budget.loss if labels.exclusive else "dice_ce"),
         foreground_share=0.0 if framing == "whole" else budget.foreground_share,
         slice_filter=settings.slice_filter,
         augmentation=augmentation.scaled(1.0 if settings.augmentation is None else settings.augmentation),
         framing=framing,
         class_shares=_class_shares(labels, scans) if budget.muon and labels.exclusive else (),
+        early_patch=() if settings.patch_size or base else _choose_early_patch(network, patch, spacing, budget),
+        air_below_hu=_air_below_hu(channels) if slice_axis is None else None,
+        window_voxels=budget.window_voxels if local_multiples(network) and not (base and not base.window_voxels) else 0,
+        tunes_cleanup=labels.ignore is None and not labels.soft,  # scribbles do not show how many objects there are
     )
-    return Plan(SEGMENTATION, network, _choose_training(brief, recipe, budget), to_plain(recipe))
+    return Plan(SEGMENTATION, network, _choose_training(brief, recipe, network, budget), to_plain(recipe))
 
 
 def slice_axis_number(settings: Settings) -> int | None:
     axis = settings.slice_axis
     return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
+
+
+def _have_air(scans: Sequence[ScanFindings]) -> bool:
+    """Tells whole scans from crops that lie within the body."""
+    return bool(np.median([scan.air_share for scan in scans]) > LEAST_AIR_SHARE)
+
+
+def _choose_channels(brief: Brief, scans: Sequence[ScanFindings], dimensions: int) -> tuple[Channel, ...]:
+    """Volumes with air in them get no z-score, which changes with the field of view. CT is cropped to the body."""
+    channels = compressed(choose_channels(brief.declared, scans), scans)
+    if dimensions == 2 or not _have_air(scans) or any(channel.is_ct for channel in channels):
+        return channels
+    return tuple(replace(one, normalization="magnitude") if "zscore" in one.normalization else one for one in channels)
 
 
 def _channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Labels) -> tuple[Channel, ...]:
@@ -82,8 +103,14 @@ def _channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Label
         raise UserError(f"The model takes the channels {before}, but the data has them in the order {now}.")
     if len(before) != len(now):
         return base.channels  # pictures are converted, and other data is refused with its cases named
-    kinds = [[channel.normalization == "ct" for channel in channels] for channels in (base.channels, own)]
+    kinds = [[channel.is_ct for channel in channels] for channels in (base.channels, own)]
     return base.channels if kinds[0] == kinds[1] and base.labels.classes == labels.classes else own
+
+
+def _air_below_hu(channels: Sequence[Channel]) -> float | None:
+    """Returns AIR_HU, unless there is no CT or some of the labelled tissue is as thin as that."""
+    ct = [channel for channel in channels if channel.is_ct]
+    return AIR_HU if ct and ct[0].clip[0] > AIR_HU else None
 
 
 def _class_shares(labels: Labels, scans: Sequence[ScanFindings]) -> tuple[float, ...]:
@@ -131,9 +158,9 @@ def _choose_spacing(
     if asked:
         spacing = np.array(_per_axis(asked, axes, "spacing"))
     else:
-        most_voxels = budget.patches_per_scan * budget.patch_voxels
         body_mm = np.median(spacings * np.array([scan.body_shape or scan.shape for scan in scans])[:, axes], axis=0)
-        spacing = geometry.coarsened(typical, body_mm, most_voxels, _thinnest_mm(scans)[axes] / budget.voxels_across)
+        coarsest_mm = _thinnest_mm(scans)[axes] / budget.voxels_across
+        spacing = geometry.coarsened(typical, body_mm, budget.scan_voxels, coarsest_mm)
     typical, spacing = (np.array([float(f"{step:.5g}") for step in steps]) for steps in (typical, spacing))
     return typical, spacing, np.maximum(extent_mm / spacing, 1)
 
@@ -172,6 +199,25 @@ def _choose_network(
     return network, nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
 
 
+def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndarray, budget: Budget) -> tuple[int, ...]:
+    """Many small patches teach what tissues look like sooner than a few large ones, which then teach where they lie."""
+    if math.prod(patch) <= 2 * budget.early_patch_voxels or not (multiples := local_multiples(network)):
+        return ()
+    fitted = geometry.fitted_patch(np.array(patch, float), spacing, budget.early_patch_voxels)
+    return geometry.rounded_to(fitted.tolist(), multiples)
+
+
+def _for_field_of_view(
+    usual: Augmentation, channels: Sequence[Channel], scans: Sequence[ScanFindings], dimensions: int
+) -> Augmentation:
+    """Whole scans may end anywhere in the body, which also changes the mean that a magnitude is divided by."""
+    if dimensions == 2 or not _have_air(scans):
+        return usual
+    if all(channel.normalization == "magnitude" for channel in channels):
+        usual = replace(usual, brightness_probability=MAGNITUDE_BRIGHTNESS_PROBABILITY)
+    return replace(usual, truncation_probability=TRUNCATION_PROBABILITY)
+
+
 def _choose_augmentation(
     usual: Augmentation, spacing: np.ndarray, patch: Sequence[int], mirror_axes: tuple[int, ...]
 ) -> Augmentation:
@@ -186,7 +232,7 @@ def _choose_augmentation(
     return replace(usual, rotation_degrees=degrees, mirror_axes=mirror_axes, flat_axes=flat)
 
 
-def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
+def _choose_training(brief: Brief, recipe: Recipe, network: Network, budget: Budget) -> Training:
     preparation, patch_voxels = Preparation.of(recipe), math.prod(recipe.patch)
     train, validation = (
         [preparation.prepared_shape(scan.shape, scan) for scan in part.values()]
@@ -196,9 +242,11 @@ def _choose_training(brief: Brief, recipe: Recipe, budget: Budget) -> Training:
     room = budget.batches[0] * budget.patch_voxels / patch_voxels
     least = min(budget.batches[0], 8 if recipe.framing == "whole" else 4)
     batch = int(clamp(min(room, MOST_DATA_IN_BATCH * patches), (least, budget.batches[1])))
+    batch *= 2 if recipe.early_patch else 1
     steps = patches * PASSES_OVER_DATA[brief.device] / batch
-    window = np.array(recipe.window)
-    stride = np.maximum(window * (1 - VALIDATION_OVERLAP), 1)
-    windows = sum(np.prod(np.ceil(np.maximum(np.subtract(shape, window), 0) / stride) + 1) for shape in validation)
-    training = brief.training(batch, steps, budget.steps, float(windows) / 3, budget.learning_rate, WEIGHT_DECAY)
+    inferer = planned_windows(recipe, network, VALIDATION_OVERLAP)
+    # In training's samples, each of which costs three forward passes.
+    cost = sum(map(inferer.voxels_passed, validation)) / math.prod(recipe.early_patch or recipe.patch) / 3
+    rates = budget.learning_rate, WEIGHT_DECAY
+    training = brief.training(batch, steps, budget.steps, cost, *rates, budget.steps_in_a_minute)
     return replace(training, optimizer="muon") if budget.muon else training

@@ -20,12 +20,12 @@ from tachyvox.formats.listing import find_images
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import label_values, read_aloud
 from tachyvox.tasks.protocol import Assignment
+from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
 from tachyvox.tasks.segmentation.evaluation import Scoring
 from tachyvox.tasks.segmentation.label_choice import classes_of
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.outputs import Output
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
-from tachyvox.tasks.segmentation.segmenter import cleanup_of
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class FileScoring(Scoring):
         if threshold := self.settings.threshold:
             files = [(file >= threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files]
         planes = self.labels.hard_planes(files)
-        cleanup = cleanup_of(self.settings)
+        cleanup = Cleanup(**asked_of(self.settings))
         errors = CaseErrors(item.case.name, prediction["backdrop"])
         return self.rows(
             errors, lambda _: cleanup.mask(next(planes), math.prod(spacing_mm)), prediction["reference"], spacing_mm

@@ -9,9 +9,13 @@ import torch
 
 from tachyvox.engine.procedure import Model
 from tachyvox.networks.losses import activate
+from tachyvox.plan import Network
+from tachyvox.tasks.segmentation.architectures import local_multiples
 from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
 
 UNCERTAINTY_VIEWS = 8
+VALIDATION_OVERLAP = 0.25  # after each epoch
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,12 @@ def views(recipe: Recipe, mirror: bool, uncertainty: bool) -> list[View]:
     shifts = rng.integers(-2, 3, (UNCERTAINTY_VIEWS, recipe.spatial_dims)) * movable
     gains = np.linspace(0.85, 1.15, UNCERTAINTY_VIEWS)
     return [View(*view) for view in zip(itertools.cycle(flips), map(tuple, shifts.tolist()), gains.tolist())]
+
+
+def planned_windows(recipe: Recipe, network: Network, overlap: float) -> SlidingWindowInferer:
+    if recipe.window_voxels and (multiples := local_multiples(network)):
+        return SlidingWindowInferer(recipe.window, overlap, recipe.window_voxels, (1, *multiples)[-3:])
+    return SlidingWindowInferer(recipe.window, overlap)
 
 
 def probabilities(image: np.ndarray, recipe: Recipe, model: Model, seen: list[View]) -> Iterable[torch.Tensor]:

@@ -56,6 +56,7 @@ class Preparation(Transform):
     labels: Labels
     frame: tuple[int, ...] | None  # which a whole picture is fitted into
     long_side: int | None
+    air_below_hu: float | None
     store: Store | None = field(default=None, repr=False)
     revision: int = 1  # raise it with any change to an entry's content
 
@@ -63,7 +64,8 @@ class Preparation(Transform):
     def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
         spacings = recipe.spacing_mm, recipe.typical_spacing_mm
         frame = recipe.patch if recipe.framing == "whole" else None
-        return Preparation(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, recipe.long_side, store)
+        cropping = recipe.long_side, recipe.air_below_hu
+        return Preparation(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping, store)
 
     def __call__(self, item: Item) -> Entry:
         """A training case. `label` is (raters, 1 or classes, x, y, z); `foreground` lists voxels, class after class."""
@@ -136,7 +138,7 @@ class Preparation(Transform):
 
     def _geometry(self, scan: Scan) -> Geometry:
         axes = working_axes(self.slice_axis)
-        box = tuple(slice(0, size) for size in scan.shape) if self.frame else nonzero_box(scan.image)
+        box = tuple(slice(0, size) for size in scan.shape) if self.frame else self._body(scan.image)
         native, target = self._spacings(scan)
         stepwise = {*coarse_axes(native), *coarse_axes(target)} if self.slice_axis is None else set()
         return Geometry(
@@ -147,6 +149,16 @@ class Preparation(Transform):
             spacing_mm=tuple(scan.spacing_mm[axis] for axis in axes),
             axes=axes,
             orientation=scan.orientation,
+        )
+
+    def _body(self, image: np.ndarray) -> tuple[slice, ...]:
+        """Returns the box around all that is not 0; with CT, around the part of that which is not air."""
+        box, ct = nonzero_box(image), [index for index, channel in enumerate(self.channels) if channel.is_ct]
+        if self.air_below_hu is None or not ct:
+            return box
+        inner = nonzero_box((image[ct[0]][box] > self.air_below_hu)[None])
+        return tuple(
+            slice(outer.start + part.start, outer.start + part.stop) for outer, part in zip(box, inner, strict=True)
         )
 
     def _label(self, files: list[np.ndarray], geometry: Geometry) -> np.ndarray:

@@ -11,6 +11,8 @@ from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.settings import Framing, SliceFilter
 from tachyvox.tasks.segmentation.labels import Labels
 
+MOST_WINDOW_VOXELS = 2**25
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -28,10 +30,16 @@ class Recipe:
     augmentation: Augmentation
     framing: Framing = "patches"  # a whole picture is fitted into one patch, whatever its size
     class_shares: tuple[Fraction, ...] = ()  # of the voxels, without the background; the U-Net's head starts from them
+    early_patch: tuple[Count, ...] = ()  # a smaller one, for the first two thirds of the run
+    air_below_hu: float | None = None  # a scan is cropped to where its first CT channel is above it
+    window_voxels: Annotated[int, Range(0, MOST_WINDOW_VOXELS)] = 0  # in prediction, windows may grow to so many
+    tunes_cleanup: bool = False  # on the validation cases, after training
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:
             raise UserError(f"The plan's spacing_mm and patch each need {self.spatial_dims} values.")
+        if len(self.early_patch) not in (0, self.spatial_dims):
+            raise UserError(f"The plan's early_patch needs {self.spatial_dims} values, or none.")
         if self.framing == "whole" and self.slice_axis != 2:
             raise UserError("framing: whole is for 2D pictures, not for volumes.")
         self.augmentation.check_dimensions(self.spatial_dims)

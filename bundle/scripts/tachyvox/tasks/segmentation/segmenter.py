@@ -10,7 +10,7 @@ import torch
 from tachyvox.case import Case
 from tachyvox.data.entries import Entry
 from tachyvox.engine.procedure import Model
-from tachyvox.scans.reading import Scan, read_aloud
+from tachyvox.scans.reading import Scan, read_aloud, read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.cleanup import Cleanup
 from tachyvox.tasks.segmentation.masks import Masks
@@ -23,16 +23,16 @@ logger = logging.getLogger(__name__)
 
 
 class Segmenter:
-    def __init__(self, recipes: Sequence[Recipe], settings: Settings) -> None:
-        """A recipe for each member of the model. They agree in their labels, axes and framing."""
+    def __init__(self, recipes: Sequence[Recipe], settings: Settings, cleanups: Sequence[Cleanup]) -> None:
+        """Takes a recipe for each member of the model, alike in labels, axes and framing; and each class's clean-up."""
         self._recipes, self.labels, self.settings = recipes, recipes[0].labels, settings
         self._views = [views(recipe, settings.mirror, settings.uncertainty) for recipe in recipes]
-        self._cleanup = cleanup_of(settings)
+        self._cleanups = cleanups
         if settings.mirror and max(map(len, self._views)) == 1:
             logger.warning("mirror has no effect: training mirrored no axis, since the labels have sides.")
 
-    def read(self, case: Case) -> Scan:
-        return read_aloud(case, max(recipe.long_side or 0 for recipe in self._recipes))
+    def read(self, case: Case, aloud: bool = True) -> Scan:
+        return (read_aloud if aloud else read_scan)(case, max(recipe.long_side or 0 for recipe in self._recipes))
 
     def prepare(self, scan: Scan, case: Case) -> Entry:
         """The first member's `image` and `geometry`, the `others`' images, and the scan's `traits`."""
@@ -51,7 +51,7 @@ class Segmenter:
         return prediction.fill(slabs, geometry.prepared_shape[0], geometry.box, self.settings.threshold)
 
     def cleaned(self, masks: Masks, geometry: Geometry) -> Masks:
-        return masks.cleaned(self._cleanup, math.prod(geometry.spacing_mm))
+        return masks.cleaned(self._cleanups, math.prod(geometry.spacing_mm))
 
     def _probabilities(self, entry: Entry, model: Model) -> Iterable[torch.Tensor]:
         """The members advance together, a row at a time, so that none holds a whole volume."""
@@ -65,7 +65,3 @@ class Segmenter:
             rows_on_grid(slabs, image.shape[1], images[0].shape[1:]) for slabs, image in zip(each, images, strict=True)
         )
         return (torch.stack([part.to(row[0].device) for part in row]).mean(0) for row in zip(*rows, strict=True))
-
-
-def cleanup_of(settings: Settings) -> Cleanup:
-    return Cleanup(bool(settings.keep_largest), bool(settings.fill_holes), settings.remove_small_mm3 or 0)

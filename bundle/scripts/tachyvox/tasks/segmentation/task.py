@@ -12,7 +12,7 @@ from torch import nn
 from tachyvox.augment.apply import augment
 from tachyvox.case import Case, Declared, Query
 from tachyvox.data.entries import Entry, Item
-from tachyvox.data.loading import Cut
+from tachyvox.data.loading import Curriculum, Cut
 from tachyvox.data.sampling import Weigh
 from tachyvox.data.store import Store
 from tachyvox.engine.inference import Inference
@@ -31,21 +31,24 @@ from tachyvox.tasks.interface import Interface, times
 from tachyvox.tasks.protocol import Assignment, Task
 from tachyvox.tasks.segmentation import interface, overview, planner
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
+from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned, cleanups, in_words
+from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, CleanupTuning
 from tachyvox.tasks.segmentation.evaluation import ModelScoring
 from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor
 from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels
 from tachyvox.tasks.segmentation.outputs import SegmentationWriter
 from tachyvox.tasks.segmentation.patches import PatchCutter
 from tachyvox.tasks.segmentation.prediction_files import FileScoring
+from tachyvox.tasks.segmentation.predictor import VALIDATION_OVERLAP, planned_windows
 from tachyvox.tasks.segmentation.preparation import Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe
 from tachyvox.tasks.segmentation.segmenter import Segmenter
-from tachyvox.tasks.segmentation.validation import Validation
-from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
+from tachyvox.tasks.segmentation.validation import NativeValidation, Validation
 
 logger = logging.getLogger(__name__)
 
 UNLEARNED_DICE = 0.05
+EARLY_SHARE = 2 / 3
 
 
 class Segmentation(Task):
@@ -55,6 +58,9 @@ class Segmentation(Task):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
+        self.tuned: Tuned = convert(plan.tuned, Tuned, "The plan's tuned")
+        if unknown := self.tuned.cleanup.keys() - self.classes()[0]:
+            raise UserError(f"The plan's tuned cleanup names {', '.join(sorted(unknown))}, which is no class of it.")
 
     @classmethod
     def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
@@ -80,11 +86,12 @@ class Segmentation(Task):
         self._check_settings(brief.settings)
         check_labels(recipe.labels, brief.declared, findings)
         self.loss()
-        if reason := misfit(self.plan.network, recipe.patch, len(recipe.channels), recipe.labels.out_channels):
-            raise UserError(
-                f"The network '{self.plan.network.name}' does not fit patches of {times(recipe.patch)} with "
-                f"{len(recipe.channels)} channel(s) in and {recipe.labels.out_channels} out: {reason}"
-            )
+        for patch in filter(None, (recipe.patch, recipe.early_patch)):
+            if reason := misfit(self.plan.network, patch, len(recipe.channels), recipe.labels.out_channels):
+                raise UserError(
+                    f"The network '{self.plan.network.name}' does not fit patches of {times(patch)} with "
+                    f"{len(recipe.channels)} channel(s) in and {recipe.labels.out_channels} out: {reason}"
+                )
 
     def describe(self) -> list[str]:
         recipe, labels = self.recipe, self.recipe.labels
@@ -96,6 +103,8 @@ class Segmentation(Task):
             seen = f"2D; each whole picture at low resolution, within {times(recipe.patch)} (or --framing patches)"
         elif not recipe.typical_spacing_mm:
             seen += " (or --framing whole)"
+        elif recipe.early_patch:
+            seen += f"; at first of {times(recipe.early_patch)}"
         return [
             seen,
             "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
@@ -123,13 +132,18 @@ class Segmentation(Task):
         return Preparation.of(self.recipe, store)
 
     def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
-        return PatchCutter(self.recipe, 0.5 / _labelled_weight(items) if balance_by == "label" else None)
+        recipe, share = self.recipe, 0.5 / _labelled_weight(items) if balance_by == "label" else None
+        if not recipe.early_patch:
+            return PatchCutter(recipe, share)
+        early = PatchCutter(replace(recipe, patch=recipe.early_patch), share)
+        return Curriculum(early, EARLY_SHARE, PatchCutter(recipe, share))
 
     def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
         return _weigh_by_label if balance_by == "label" else super().weigh(items, balance_by)
 
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
-        image, label = augment(batch["image"], batch["label"], batch["augmentation"], self.recipe.patch)
+        patch = batch["wanted"]["patch"][0].tolist()
+        image, label = augment(batch["image"], batch["label"], batch["augmentation"], patch)
         return image, label.float()
 
     def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
@@ -153,6 +167,20 @@ class Segmentation(Task):
     def validation(self, items: Sequence[Item]) -> Procedure:
         return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
 
+    def tuning(self, validation: Assignment, trained_on: Sequence[Case]) -> Procedure | None:
+        settings, cases = validation.settings, len(validation.collection.cases) + len(trained_on)
+        is_given = settings.keep_largest is not None or settings.remove_small_mm3 is not None
+        if is_given or not self.recipe.tunes_cleanup or cases < LEAST_LABELS:
+            return None
+        sized = self.recipe.typical_spacing_mm is not None
+        return CleanupTuning(self._segmenter(settings), validation, trained_on, sized)
+
+    def tuned_in_words(self) -> str:
+        return in_words(self.tuned.cleanup)
+
+    def final_validation(self, validation: Assignment) -> Procedure:
+        return NativeValidation(self._segmenter(validation.settings), validation)
+
     def shortcomings(self, scores: Mapping[str, float | None]) -> list[str]:
         names = [one.name for one in self.recipe.labels.classes]
         each = {name: scores.get(f"dice_{name}" if len(names) > 1 else "dice") for name in names}
@@ -169,7 +197,7 @@ class Segmentation(Task):
         return replace(super().query(query), channels=len(self.recipe.channels))
 
     def inferer(self, settings: Settings | None = None) -> Callable:
-        return SlidingWindowInferer(self.recipe.window, settings.overlap if settings else planner.VALIDATION_OVERLAP)
+        return planned_windows(self.recipe, self.plan.network, settings.overlap if settings else VALIDATION_OVERLAP)
 
     def join(self, other: Task) -> None:
         assert isinstance(other, Segmentation)
@@ -192,10 +220,15 @@ class Segmentation(Task):
         return FileScoring(assignment, cls(plan).recipe.labels if plan else None)
 
     def interface(self) -> Interface:
-        return interface.describe(self.recipe, self.plan.defaults)
+        names, settings = self.classes()[0], Settings().inheriting(self.plan.defaults)
+        cleanup = in_words(dict(zip(names, self._cleanups(settings), strict=True)))
+        return interface.describe(self.recipe, settings.threshold, cleanup)
 
     def _segmenter(self, settings: Settings) -> Segmenter:
-        return Segmenter([member.recipe for member in self.members], settings)
+        return Segmenter([member.recipe for member in self.members], settings, self._cleanups(settings))
+
+    def _cleanups(self, settings: Settings) -> list[Cleanup]:
+        return cleanups(settings, self.classes()[0], [member.tuned for member in self.members])
 
     def _check_scans(self, findings: Mapping[str, ScanFindings]) -> None:
         preparation = Preparation.of(self.recipe)

@@ -1,13 +1,16 @@
-"""Dice on whole validation volumes, on the prepared grid."""
+"""Dice on whole validation volumes: after each epoch on the prepared grid, and at the end on their own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tachyvox.data.entries import Entry, Item
 from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.metrics.overlap import dice
 from tachyvox.report.scores import reviewed
+from tachyvox.tasks.segmentation.evaluation import ModelScoring
 from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.native import Prediction
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
@@ -33,7 +36,7 @@ class Validation(Procedure):
         prediction = Prediction.empty(self.recipe.labels, shape).fill(slabs, shape[0], box, self._threshold)
         return prediction.masks, entry
 
-    def finish(self, item: Item, prediction: tuple[Masks, Entry], is_padding: bool) -> list[float]:
+    def finish(self, item: Item, prediction: tuple[Masks, Entry], is_padding: bool) -> list[dict[str, Any]]:
         masks, entry = prediction
         labels, label = self.recipe.labels, entry.arrays["label"][0]
         counted = label[0] != labels.out_channels if labels.exclusive else label[0] >= 0
@@ -45,19 +48,36 @@ class Validation(Procedure):
             )
             errors.add(one.name, dice(found, true), found, true)
         errors.offer(self.notes)
-        return errors.scores
+        return [{"label": one.name, "dice": score} for one, score in zip(labels.classes, errors.scores, strict=True)]
 
     def conclude(self, results: Results) -> dict[str, Any]:
-        if not results:
-            return {}
-        means = [defined_mean(column) for column in zip(*(scores for _, scores in results), strict=True)]
-        by_class = {f"dice_{one.name}": mean for one, mean in zip(self.recipe.labels.classes, means, strict=True)}
-        return {"dice": defined_mean(means), **(by_class if len(means) > 1 else {})}
+        return _mean_dice(results)
 
     def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        names = [one.name for one in self.recipe.labels.classes]
-        scored = [
-            (item.case, [{"label": name, "dice": score} for name, score in zip(names, scores, strict=True)])
-            for item, scores in results
-        ]
-        return Review(*reviewed(scored, ["dice"]))
+        return _review(results)
+
+
+class NativeValidation(ModelScoring):
+    """An evaluation that gives only Dice, and writes nothing."""
+
+    title, surveyed = "Final validation", True
+
+    def scores(self, predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float]) -> dict[str, Any]:
+        return {"dice": dice(predicted, reference)}
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        return _mean_dice(results)
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        return _review(results)
+
+
+def _mean_dice(results: Results) -> dict[str, Any]:
+    """Returns each class's mean over the cases, and the mean of those."""
+    columns = zip(*(rows for _, rows in results), strict=True)
+    means = {f"dice_{rows[0]['label']}": defined_mean([row["dice"] for row in rows]) for rows in columns}
+    return {"dice": defined_mean(list(means.values())), **(means if len(means) > 1 else {})} if means else {}
+
+
+def _review(results: Results) -> Review:
+    return Review(*reviewed([(item.case, rows) for item, rows in results], ["dice"]))

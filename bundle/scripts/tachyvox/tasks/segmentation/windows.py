@@ -20,38 +20,66 @@ SLAB_VOXELS = 2**20
 
 
 class SlidingWindowInferer(Inferer):
-    def __init__(self, roi_size: Sequence[int], overlap: float = 0.5) -> None:
+    """With `most_voxels`, windows grow from `roi_size` to that many, in `multiples`, and overlap by as many voxels.
+
+    That is for a network whose output at a voxel depends only on its surroundings. Most scans then take one pass.
+    """
+
+    def __init__(
+        self, roi_size: Sequence[int], overlap: float = 0.5, most_voxels: int = 0, multiples: Sequence[int] = (1, 1, 1)
+    ) -> None:
         self.roi_size, self.overlap = tuple(roi_size), float(overlap)
+        self.most_voxels, self.multiples = most_voxels, tuple(multiples)
 
     def __call__(self, inputs: torch.Tensor, network: Callable, *args: Any, **kwargs: Any) -> Iterator[torch.Tensor]:
         """From (1, channels, x, y, z), the blended output in order, as slabs of (classes, some rows, y, z)."""
         shape = inputs.shape[2:]
-        before = [max(0, window - size) // 2 for window, size in zip(self.roi_size, shape, strict=True)]
-        after = [max(0, window - size) - pad for window, size, pad in zip(self.roi_size, shape, before, strict=True)]
+        window = self.window_for(shape)
+        before = [max(0, side - size) // 2 for side, size in zip(window, shape, strict=True)]
+        after = [max(0, side - size) - pad for side, size, pad in zip(window, shape, before, strict=True)]
         if any(after):
             inputs = functional.pad(inputs, [pad for axis in (2, 1, 0) for pad in (before[axis], after[axis])])
         row = -before[0]
-        for slab in self._blend(inputs[0], network):
+        for slab in self._blend(inputs[0], network, window):
             rows = slice(max(0, -row), max(0, shape[0] - row))
             kept = slab[:, rows, before[1] : before[1] + shape[1], before[2] : before[2] + shape[2]]
             row += slab.shape[1]
             if kept.numel():
                 yield kept
 
-    def _blend(self, volume: torch.Tensor, network: Callable) -> Iterator[torch.Tensor]:
+    def window_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the window that covers `shape` in the fewest pieces, cutting the axis that is most patches long."""
+        least, counts = np.array(self.roi_size), np.ones(3)
+        while self.most_voxels > least.prod():
+            sides = np.ceil((shape + (counts - 1) * least * self.overlap) / counts / self.multiples) * self.multiples
+            if (window := np.maximum(sides, least)).prod() <= self.most_voxels:
+                return tuple(map(int, window))
+            counts[(window / least).argmax()] += 1
+        return self.roi_size
+
+    def voxels_passed(self, shape: Sequence[int]) -> int:
+        """Returns how many voxels go through the network for a volume of this shape."""
+        window = self.window_for(shape)
+        return math.prod(window) * math.prod(map(self._count, shape, window, self.roi_size))
+
+    def _count(self, size: int, window: int, patch: int) -> int:
+        return math.ceil(max(0, size - window) / max(1, window - patch + patch * (1 - self.overlap))) + 1
+
+    def _blend(self, volume: torch.Tensor, network: Callable, window: tuple[int, ...]) -> Iterator[torch.Tensor]:
         """The rows under way are a ring, one window deep."""
-        shape, depth = volume.shape[1:], self.roi_size[0]
-        weights = [
-            self._weights(size, window, volume.device) for size, window in zip(shape, self.roi_size, strict=True)
-        ]
+        shape, depth = volume.shape[1:], window[0]
+        if self.most_voxels and shape == window:
+            yield from network(volume[None].float())[0].split(max(1, SLAB_VOXELS // math.prod(shape[1:])), dim=1)
+            return
+        weights = [self._weights(*axis, volume.device) for axis in zip(shape, window, self.roi_size, strict=True)]
         starts = list(itertools.product(*weights))
-        size = max(1, (CPU_BATCH_VOXELS if volume.is_cpu else GPU_BATCH_VOXELS) // math.prod(self.roi_size))
+        size = max(1, (CPU_BATCH_VOXELS if volume.is_cpu else GPU_BATCH_VOXELS) // math.prod(window))
         ring, done = None, 0
         for batch in (starts[first : first + size] for first in range(0, len(starts), size)):
             if ring is not None:  # before the network runs: an ensemble's other members go on while this one waits
                 yield from _drain(ring, done, batch[0][0])
                 done = batch[0][0]
-            windows = (volume[(slice(None), *map(slice, start, np.add(start, self.roi_size)))] for start in batch)
+            windows = (volume[(slice(None), *map(slice, start, np.add(start, window)))] for start in batch)
             for (x, y, z), output in zip(batch, network(torch.stack(list(windows)).float()), strict=True):
                 if ring is None:
                     ring = _ring((len(output), depth, *shape[1:]), output.device)
@@ -62,10 +90,9 @@ class SlidingWindowInferer(Inferer):
         assert ring is not None
         yield from _drain(ring, done, shape[0])
 
-    def _weights(self, size: int, window: int, device: torch.device) -> dict[int, torch.Tensor]:
+    def _weights(self, size: int, window: int, patch: int, device: torch.device) -> dict[int, torch.Tensor]:
         """For each start along one axis, a Gaussian divided by the sum of all. A window's weight is their product."""
-        count = math.ceil((size - window) / max(1, window * (1 - self.overlap))) + 1
-        starts = np.linspace(0, size - window, count).round().astype(int).tolist()
+        starts = np.linspace(0, size - window, self._count(size, window, patch)).round().astype(int).tolist()
         gaussian = torch.exp(-0.5 * ((torch.arange(window) - (window - 1) / 2) / (window / 8)) ** 2)
         total = torch.zeros(size)
         for start in starts:
