@@ -94,4 +94,5 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         (rows, weight), (gradient,) = ctx.saved_tensors, gradients
-        return gradient.mT @ weight.T, (gradient @ rows).sum(0).T, gradient.sum((0, 2))
+        for_rows = torch.bmm(gradient.mT, weight.T.expand(len(rows), -1, -1))  # `@` would copy the gradient first
+        return for_rows, (gradient @ rows).sum(0).T, gradient.sum((0, 2))

@@ -16,7 +16,7 @@ from torch.nn import functional
 CPU_BATCH_VOXELS, GPU_BATCH_VOXELS = 2**18, 2**22
 RING_SHARE = 0.45  # of a GPU, for the weights, scans and rings of all an ensemble's members together
 FULL_PRECISION_BYTES = 2**30
-SLAB_VOXELS = 2**20
+SLAB_VALUES = 2**22
 
 
 class SlidingWindowInferer(Inferer):
@@ -69,7 +69,8 @@ class SlidingWindowInferer(Inferer):
         """The rows under way are a ring, one window deep."""
         shape, depth = volume.shape[1:], window[0]
         if self.most_voxels and shape == window:
-            yield from network(volume[None].float())[0].split(max(1, SLAB_VOXELS // math.prod(shape[1:])), dim=1)
+            (output,) = network(volume[None].float())
+            yield from output.split(max(1, SLAB_VALUES // output[:, 0].numel()), dim=1)
             return
         weights = [self._weights(*axis, volume.device) for axis in zip(shape, window, self.roi_size, strict=True)]
         starts = list(itertools.product(*weights))
@@ -119,7 +120,7 @@ def _add(ring: torch.Tensor, window: torch.Tensor, x: int, y: int, z: int) -> No
 
 
 def _drain(ring: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
-    depth, most = ring.shape[1], max(1, SLAB_VOXELS // ring[0, 0].numel())
+    depth, most = ring.shape[1], max(1, SLAB_VALUES // ring[:, 0].numel())
     while start < stop:
         rows = ring[:, start % depth : start % depth + min(most, stop - start)]
         yield rows.to(torch.float32, copy=True)
