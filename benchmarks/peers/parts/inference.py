@@ -27,7 +27,7 @@ def _prepare(bench: Bench, options: Options, folder: Path) -> None:
     settings = {"spacing": SPACING_MM, "patch_size": EDGE // 2, "epochs": 1, "steps_per_epoch": options.ct_steps}
     bench.tachyvox("train", folder / "data", output_dir=folder / "run", **settings)
     plan = yaml.safe_load((folder / "run" / "plan.yaml").read_text())
-    plan["recipe"]["patch"] = [EDGE] * 3
+    plan["recipe"].update(patch=[EDGE] * 3, window_voxels=0, air_below_hu=None)  # the same windows for all
     (folder / "run" / "plan.yaml").write_text(yaml.safe_dump(plan))
     bench.own("inputs:hand_over", run=folder / "run", file=folder / "model.pickle")
 

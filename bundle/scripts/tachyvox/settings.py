@@ -149,12 +149,12 @@ class Settings:
     loss_name: str | None = setting(
         None, TRAIN, "dice_ce, present_dice_ce, dice, ce, focal, dice_focal, tversky or adaptive_wing.", SEGMENTATION)
     keep_largest: bool | None = setting(
-        None, ALL, "Keep only the largest object of each predicted class.", SEGMENTATION, kept=True)
+        None, ALL, "Keep only each class's largest object. Default: as the run chose.", SEGMENTATION, kept=True)
     fill_holes: bool | None = setting(None, ALL, "Fill the holes in each predicted class.", SEGMENTATION, kept=True)
     remove_small_mm3: NonNegative | None = setting(
-        None, ALL, "Remove predicted objects smaller than this.", SEGMENTATION, kept=True)
+        None, ALL, "Remove predicted objects smaller than this. Default: as the run chose.", SEGMENTATION, kept=True)
     overlap: Annotated[float, Range(0, 0.9)] = setting(
-        0.5, APPLY, "How far neighbouring windows overlap.", SEGMENTATION)
+        0.5, APPLY, "The share of a patch by which neighbouring windows overlap.", SEGMENTATION)
     probabilities: bool = setting(False, INFER, "Also write a probability map for each class.", SEGMENTATION)
     uncertainty: bool = setting(
         False, INFER, "Average over augmented copies, and write the entropy of the result.", SEGMENTATION)
