@@ -1,7 +1,8 @@
 """PYTHONPATH=benchmarks python -m scans DATA --folder FOLDER [--minutes 2,10] [--script FILE] [--SETTING VALUE]
 
-Each trial has one core, and as many run at once as there are cores. Trials are kept in FOLDER/trials.jsonl, and only
-the missing ones are run. Further settings go to `tachyvox train`; `--name` tells such a variant from the default.
+Each trial starts from a cold cache on one core, and as many run at once as there are cores. Trials are kept in
+FOLDER/trials.jsonl, and only the missing ones are run.
+Further settings go to `tachyvox train`; `--name` tells such a variant from the default.
 `--script` is run as `FILE TRAIN UNSEEN SECONDS`, and must print "Dice MEAN", and then perhaps "[EACH CLASS'S]".
 """
 
@@ -20,13 +21,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import fire
-import numpy as np
 
 from harness import command, history, workspace
-from scans import sets
-
-MONAI, SCRIPT = "MONAI, tuned", "script"
-MISSED_DICE = 0.05
+from scans import results, sets
+from scans.results import MONAI, SCRIPT
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Runner:
 
     def _tachyvox(self, trial: Trial, call: Callable) -> dict:
         folder, (_, unseen), started = self._folder(trial), self._sides(trial), time.perf_counter()
-        call(*self._train(trial, folder / "run", **self.settings))
+        call(*self._train(trial, folder / "run", cache_dir=folder / "cache", **self.settings))
         figures = {"seconds": time.perf_counter() - started, "steps": history(folder / "run", "step")[-1]}
         how = {"model": folder / "run", "output_dir": folder / "found", "amp": trial.amp, "device": "cpu"}
         call(*command("predict", unseen / "imagesTr", **how))
@@ -88,14 +86,15 @@ class Runner:
         folder, (train, unseen) = self._folder(trial), self._sides(trial)
         call(*self._train(trial, folder / "run", epochs=1, steps_per_epoch=1))  # for its plan
         arguments = folder / "run" / "plan.yaml", 60 * trial.minutes, folder / "found", trial.amp, trial.seed
-        call(sys.executable, "-m", "scans.monai_tuned", train, unseen, *arguments)
-        return sets.score(folder / "found", unseen)
+        printed = call(sys.executable, "-m", "scans.monai_tuned", train, unseen, *arguments)
+        return {**sets.score(folder / "found", unseen), "seconds": float(re.findall(r"Trained in (\d+)", printed)[-1])}
 
     def _script(self, trial: Trial, call: Callable) -> dict:
         printed = call(sys.executable, self.script, *self._sides(trial), 60 * trial.minutes, f"--seed={trial.seed}")
         mean, rest = re.findall(r"Dice ([\d.]+)(.*)", printed)[-1]
         each = re.search(r"\[(.*)\]", rest)
-        return {"dice": float(mean), "classes": [float(word) for word in each[1].split()] if each else []}
+        classes = [float(word) for word in each[1].split()] if each else []
+        return {"dice": float(mean), "classes": classes, "seconds": 60 * trial.minutes}
 
 
 def main(
@@ -124,40 +123,18 @@ def main(
     contenders = [name, *[SCRIPT] * bool(script), *[MONAI] * peers]
     wanted = itertools.product(_several(seeds), _several(minutes), found, contenders)
     trials = [Trial(title, contender, length, seed, amp) for seed, length, title, contender in wanted]
-    missing = [trial for trial in trials if not any(asdict(trial).items() <= row.items() for row in _rows(work))]
+    done = results.read(work)
+    missing = [trial for trial in trials if not any(asdict(trial).items() <= row.items() for row in done)]
     with ThreadPoolExecutor(cores.qsize()) as pool:
         list(pool.map(Runner(work, script, settings, cores).run, missing))
-    _print_tables(
-        [row for row in _rows(work) if row["amp"] == amp],
+    results.print_tables(
+        [row for row in results.read(work) if row["amp"] == amp],
         {title: sets.classes(work / "sets" / title / "train") for title in found},
     )
 
 
 def _several(value: object) -> tuple:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
-
-
-def _rows(work: Path) -> list[dict]:
-    file = work / "trials.jsonl"
-    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
-
-
-def _print_tables(rows: list[dict], classes: dict[str, dict]) -> None:
-    """Each class's Dice, and then each set's. Seeds are averaged."""
-    entries = sorted({(row["minutes"], row["contender"]) for row in rows})
-    summary = {entry: [] for entry in entries}
-    for title, names in classes.items():
-        print(f"\n{title}: {', '.join(names)}")
-        for minutes, contender in entries:
-            own = [row for row in rows if (row["set"], row["minutes"], row["contender"]) == (title, minutes, contender)]
-            summary[minutes, contender].append(np.mean([row["dice"] for row in own]) if own else np.nan)
-            if own:
-                each = np.mean([row["classes"] for row in own], axis=0)
-                missed = f" ({count} missed)" if (count := (each < MISSED_DICE).sum()) else ""
-                print(f"  {minutes:g} min, {contender}: {' '.join(f'{dice:.2f}' for dice in each)}{missed}")
-    print(f"\n| Minutes | | {' | '.join(classes)} | Mean |\n{'|---' * (len(classes) + 3)}|")
-    for (minutes, contender), means in summary.items():
-        print(f"| {minutes:g} | {contender} | {' | '.join(f'{dice:.3f}' for dice in (*means, np.mean(means)))} |")
 
 
 fire.Fire(main)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import fire
+import psutil
 import torch
 import yaml
 from monai import transforms
@@ -62,6 +63,7 @@ def main(train: str, unseen: str, plan: str, seconds: float, predictions: str, a
         # A peer that diverges shows a fault of its settings, and is no result.
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, error_if_nonfinite=True)
         optimizer.step()
+    print(f"Trained in {time.time() - psutil.Process().create_time():.0f} s.")
 
     set_track_meta(True)
     network.eval()
