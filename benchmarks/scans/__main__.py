@@ -110,9 +110,7 @@ def main(
     **settings: object,
 ) -> None:
     work, cores = workspace(folder), queue.Queue()
-    found = {title: source for title, source in sets.find(Path(data)).items() if not only or title in _several(only)}
-    if not found:
-        raise SystemExit(f"{data} holds no dataset in nnU-Net's or the Decathlon's layout.")
+    found = sets.find(Path(data), only)
     if script and amp:
         raise SystemExit("A script is taken to run in fp32, so leave amp out: all must have the same precision.")
     for title, source in found.items():

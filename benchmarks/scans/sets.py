@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import nibabel
@@ -12,10 +13,13 @@ PATIENT = re.compile(r"\D*\d+")  # a name up to the end of its first number
 ENDING = ".nii.gz"
 
 
-def find(data: Path) -> dict[str, Path]:
+def find(data: Path, only: str | Sequence[str] = ()) -> dict[str, Path]:
     """Returns the nnU-Net and Decathlon datasets at most two folders below `data`, by name."""
-    found = (path.parent for depth in range(3) for path in data.glob("*/" * depth + "dataset.json"))
-    return {folder.name: folder for folder in sorted(found) if any(folder.glob(f"labelsTr/*{ENDING}"))}
+    found = sorted(path.parent for depth in range(3) for path in data.glob("*/" * depth + "dataset.json"))
+    wanted = [folder for folder in found if not only or folder.name in np.atleast_1d(only)]
+    if not (labelled := {folder.name: folder for folder in wanted if any(folder.glob(f"labelsTr/*{ENDING}"))}):
+        raise SystemExit(f"{data} holds no such dataset in nnU-Net's or the Decathlon's layout.")
+    return labelled
 
 
 def split(source: Path, target: Path) -> None:

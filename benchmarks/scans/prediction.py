@@ -1,0 +1,80 @@
+"""Seconds of prediction for each scan, file to file, beside the least that it could take.
+
+PYTHONPATH=benchmarks taskset -c 0 python -m scans.prediction RUN UNSEEN
+
+The least is to read a scan and write its labels with nibabel, and to pass the prepared scan through the network once.
+Prediction is timed as the difference between all scans and one, which leaves out the start of the command.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import fire
+import nibabel
+import numpy as np
+import torch
+
+import tachyvox
+from harness import workspace
+from scans import sets
+from tachyvox.case import Case, Source
+from tachyvox.engine.cpu_kernels import speed_up_convolutions
+from tachyvox.engine.precision import channels_last, to_channels_last
+from tachyvox.scans.reading import read_scan
+from tachyvox.tasks.segmentation.architectures import local_multiples
+from tachyvox.tasks.segmentation.preparation import Preparation
+from tachyvox.workflows.trained import open_models
+
+REPEATS = 3
+
+
+def seconds(work: Callable[[int], object]) -> float:
+    def once(repeat: int) -> float:
+        started = time.perf_counter()
+        work(repeat)
+        return time.perf_counter() - started
+
+    return median(map(once, range(REPEATS)))
+
+
+def main(run: str, unseen: str, folder: str | None = None) -> None:
+    work, source = workspace(folder), Path(unseen)
+    names, how = sets.case_names(source), {"model": run, "amp": False, "device": "cpu"}
+    (work / "one").mkdir()
+    for file in sets.image_files(source, names[0]):
+        (work / "one" / file.name).symlink_to(file.resolve())
+    one, every = (
+        seconds(lambda repeat, scans=scans: tachyvox.predict(scans, output_dir=work / f"{scans.name}{repeat}", **how))
+        for scans in (work / "one", source / "imagesTr")
+    )
+    files, passes = _files(source, names[1:], work / "imagesTr0"), _passes(run, source, names[1:])
+    whole, files, passes = np.divide((every - one, files, passes), len(names) - 1)
+    print(f"A scan: {whole:.3f} s. One pass {passes:.3f} s; reading and writing {files:.3f} s.")
+
+
+def _files(source: Path, names: list[str], found: Path) -> float:
+    images = [file for name in names for file in sets.image_files(source, name)]
+    masks = [np.asanyarray(nibabel.load(found / f"{name}_seg{sets.ENDING}").dataobj) for name in names]
+    reading = seconds(lambda _: [np.asanyarray(nibabel.load(file).dataobj).shape for file in images])
+    copy = found / f"copy{sets.ENDING}"
+    return reading + seconds(lambda _: [nibabel.save(nibabel.Nifti1Image(mask, np.eye(4)), copy) for mask in masks])
+
+
+def _passes(run: str, source: Path, names: list[str]) -> float:
+    model = open_models([run])
+    network, recipe = to_channels_last(model.load_into(model.task.network()).eval()), model.task.recipe
+    speed_up_convolutions(network)
+    cases = [Case(name, name, tuple(map(Source, sets.image_files(source, name)))) for name in names]
+    shapes = [Preparation.of(recipe).image(read_scan(case), case.name)[0].shape[1:] for case in cases]
+    multiples = np.array(local_multiples(model.task.plan.network))
+    volumes = [
+        torch.randn(1, len(recipe.channels), *(-(-shape // multiples) * multiples)) for shape in np.array(shapes)
+    ]
+    with torch.inference_mode():
+        return seconds(lambda _: [network(channels_last(volume)).shape for volume in volumes])
+
+
+if __name__ == "__main__":
+    fire.Fire(main)
