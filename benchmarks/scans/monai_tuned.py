@@ -51,7 +51,9 @@ def main(train: str, unseen: str, plan: str, seconds: float, predictions: str, a
             return network(images.to(memory_format=torch.channels_last_3d)).float()
 
     optimizer = torch.optim.SGD(network.parameters(), RATE, momentum=0.9, weight_decay=4e-5, fused=True)
-    loss = DiceCELoss(False, True, softmax=True, squared_pred=True, batch=True, lambda_dice=0.5, lambda_ce=0.5)
+    # With the guide's smooth_nr, a class that a batch lacks is pushed so far down that it may never be predicted.
+    dice = {"softmax": True, "squared_pred": True, "batch": True, "smooth_nr": 0}
+    loss = DiceCELoss(False, True, **dice, lambda_dice=0.5, lambda_ce=0.5)
     set_track_meta(False)
     started = time.perf_counter()
     for batch in endless(ThreadDataLoader(dataset, num_workers=0, batch_size=1, shuffle=True)):

@@ -12,11 +12,12 @@ from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
 from tachyvox.planning.brief import Brief, clamp
 from tachyvox.records import convert, to_plain
-from tachyvox.scans.channels import are_colour_pictures, choose_channels, compressed
+from tachyvox.scans.channels import are_colour_pictures
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
 from tachyvox.tasks.segmentation.architectures import design, design_pretrained, local_multiples, nearest_fitting_patch
 from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
+from tachyvox.tasks.segmentation.channel_choice import air_below_hu, channels_to_fine_tune, have_air, plan_channels
 from tachyvox.tasks.segmentation.findings import ScanFindings
 from tachyvox.tasks.segmentation.framing import choose_framing, frame
 from tachyvox.tasks.segmentation.label_choice import choose_labels
@@ -30,7 +31,6 @@ from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
 WEIGHT_DECAY = 0.05
-AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 TRUNCATION_PROBABILITY, MAGNITUDE_BRIGHTNESS_PROBABILITY = 0.15, 0.6
 AXIS_NAMES = ("sagittal", "coronal", "axial")
 
@@ -43,8 +43,8 @@ def make_plan(brief: Brief) -> Plan:
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
     framing = choose_framing(brief, base, small_picture_pixels(brief))
     budget = choose_budget(brief, framing, len(axes), labels.out_channels)
-    channels = _choose_channels(brief, scans, len(axes))
-    channels = _channels_to_fine_tune(base, channels, labels) if base else channels
+    channels = plan_channels(brief.declared, scans, len(axes))
+    channels = channels_to_fine_tune(base, channels, labels) if base else channels
     typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
     network, patch = _choose_network(brief, wanted, spacing, budget, len(channels), labels)
     if network.name != "unet" or base:
@@ -71,7 +71,7 @@ def make_plan(brief: Brief) -> Plan:
         framing=framing,
         class_shares=_class_shares(labels, scans) if budget.muon and labels.exclusive else (),
         early_patch=() if settings.patch_size or base else _choose_early_patch(network, patch, spacing, budget),
-        air_below_hu=_air_below_hu(channels) if slice_axis is None else None,
+        air_below_hu=air_below_hu(channels) if slice_axis is None else None,
         window_voxels=budget.window_voxels if local_multiples(network) and not (base and not base.window_voxels) else 0,
         tunes_cleanup=labels.ignore is None and not labels.soft,  # scribbles do not show how many objects there are
     )
@@ -81,36 +81,6 @@ def make_plan(brief: Brief) -> Plan:
 def slice_axis_number(settings: Settings) -> int | None:
     axis = settings.slice_axis
     return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
-
-
-def _have_air(scans: Sequence[ScanFindings]) -> bool:
-    """Tells whole scans from crops that lie within the body."""
-    return bool(np.median([scan.air_share for scan in scans]) > LEAST_AIR_SHARE)
-
-
-def _choose_channels(brief: Brief, scans: Sequence[ScanFindings], dimensions: int) -> tuple[Channel, ...]:
-    """Volumes with air in them get no z-score, which changes with the field of view. CT is cropped to the body."""
-    channels = compressed(choose_channels(brief.declared, scans), scans)
-    if dimensions == 2 or not _have_air(scans) or any(channel.is_ct for channel in channels):
-        return channels
-    return tuple(replace(one, normalization="magnitude") if "zscore" in one.normalization else one for one in channels)
-
-
-def _channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Labels) -> tuple[Channel, ...]:
-    """The model's own, unless they were chosen for other tissue: a liver's CT window shows nothing of a lung."""
-    before, now = ([channel.name for channel in channels] for channels in (base.channels, own))
-    if before != now and sorted(before) == sorted(now):
-        raise UserError(f"The model takes the channels {before}, but the data has them in the order {now}.")
-    if len(before) != len(now):
-        return base.channels  # pictures are converted, and other data is refused with its cases named
-    kinds = [[channel.is_ct for channel in channels] for channels in (base.channels, own)]
-    return base.channels if kinds[0] == kinds[1] and base.labels.classes == labels.classes else own
-
-
-def _air_below_hu(channels: Sequence[Channel]) -> float | None:
-    """Returns AIR_HU, unless there is no CT or some of the labelled tissue is as thin as that."""
-    ct = [channel for channel in channels if channel.is_ct]
-    return AIR_HU if ct and ct[0].clip[0] > AIR_HU else None
 
 
 def _class_shares(labels: Labels, scans: Sequence[ScanFindings]) -> tuple[float, ...]:
@@ -211,7 +181,7 @@ def _for_field_of_view(
     usual: Augmentation, channels: Sequence[Channel], scans: Sequence[ScanFindings], dimensions: int
 ) -> Augmentation:
     """Whole scans may end anywhere in the body, which also changes the mean that a magnitude is divided by."""
-    if dimensions == 2 or not _have_air(scans):
+    if dimensions == 2 or not have_air(scans):
         return usual
     if all(channel.normalization == "magnitude" for channel in channels):
         usual = replace(usual, brightness_probability=MAGNITUDE_BRIGHTNESS_PROBABILITY)

@@ -19,7 +19,20 @@ from tachyvox.tasks.segmentation.preparation import Preparation
 from tachyvox.tasks.segmentation.recipe import Recipe
 
 
-class Validation(Procedure):
+class MeanDice(Procedure):
+    """Sums up a validation whose results are a row for each class, with its `label` and `dice`."""
+
+    def conclude(self, results: Results) -> dict[str, Any]:
+        """Returns each class's mean over the cases, and the mean of those."""
+        columns = zip(*(rows for _, rows in results), strict=True)
+        means = {f"dice_{rows[0]['label']}": defined_mean([row["dice"] for row in rows]) for rows in columns}
+        return {"dice": defined_mean(list(means.values())), **(means if len(means) > 1 else {})} if means else {}
+
+    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
+        return Review(*reviewed([(item.case, rows) for item, rows in results], ["dice"]))
+
+
+class Validation(MeanDice):
     title = "Validation"
 
     def __init__(self, recipe: Recipe, threshold: float | None, items: Sequence[Item]) -> None:
@@ -50,34 +63,11 @@ class Validation(Procedure):
         errors.offer(self.notes)
         return [{"label": one.name, "dice": score} for one, score in zip(labels.classes, errors.scores, strict=True)]
 
-    def conclude(self, results: Results) -> dict[str, Any]:
-        return _mean_dice(results)
 
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        return _review(results)
-
-
-class NativeValidation(ModelScoring):
+class NativeValidation(MeanDice, ModelScoring):
     """An evaluation that gives only Dice, and writes nothing."""
 
     title, surveyed = "Final validation", True
 
     def scores(self, predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float]) -> dict[str, Any]:
         return {"dice": dice(predicted, reference)}
-
-    def conclude(self, results: Results) -> dict[str, Any]:
-        return _mean_dice(results)
-
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        return _review(results)
-
-
-def _mean_dice(results: Results) -> dict[str, Any]:
-    """Returns each class's mean over the cases, and the mean of those."""
-    columns = zip(*(rows for _, rows in results), strict=True)
-    means = {f"dice_{rows[0]['label']}": defined_mean([row["dice"] for row in rows]) for rows in columns}
-    return {"dice": defined_mean(list(means.values())), **(means if len(means) > 1 else {})} if means else {}
-
-
-def _review(results: Results) -> Review:
-    return Review(*reviewed([(item.case, rows) for item, rows in results], ["dice"]))
