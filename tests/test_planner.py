@@ -186,3 +186,17 @@ def test_a_long_thin_structure_does_not_make_the_voxels_into_needles():
     brief = brief_of((512, 512, 300), (0.8, 0.8, 1.0))
     vessel = replace(brief.train["0"], structures=(Structure(0, 1, MIDDLE, (0.01,) * 3, (3.0, 3.0, 300.0)),))
     assert Segmentation(Segmentation.make_plan(replace(brief, train={"0": vessel}))).recipe.spacing_mm == (1.5, 1.5, 3)
+
+
+def test_soft_labels_are_predicted_patch_by_patch():
+    hard, soft = (planned((200, 200, 200), (1, 1, 1), soft_labels=soft).recipe for soft in (False, True))
+    assert hard.window_voxels and (soft.labels.activation, soft.window_voxels) == ("relu", 0)
+
+
+def test_scans_with_air_keep_a_z_score_that_their_name_or_the_model_to_fine_tune_asks_for():
+    crops = brief_of((40, 40, 40), (1, 1, 1), names=["liver"])
+    whole = replace(crops, train={"0": replace(crops.train["0"], air_share=0.5)})
+    named = replace(whole, declared=replace(whole.declared, channels=("zscore",)))
+    tuned = replace(whole, declared=Declared(labels={"spleen": (1,)}), base=Segmentation.make_plan(crops))
+    chosen = [Segmentation.make_plan(one).recipe["channels"][0]["normalization"] for one in (whole, named, tuned)]
+    assert chosen == ["magnitude", "zscore", "zscore"]

@@ -1,6 +1,7 @@
 """Runs on scans that are larger than a patch, and finer than the plan's spacing."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +17,11 @@ from tachyvox.data.entries import Entry
 from tachyvox.engine.run_folder import read_plan
 from tachyvox.phantom import make_phantom
 from tachyvox.scans.normalization import Channel, normalized
+from tachyvox.sharing.record import scores_of
+from tachyvox.sharing.runtimes import RUNTIMES
 from tachyvox.tasks.segmentation.patches import PatchCutter
 from tachyvox.tasks.segmentation.task import Segmentation
+from tachyvox.workflows.trained import open_models
 
 SHAPE = (48, 48, 32)
 
@@ -156,3 +160,28 @@ def test_a_truncated_patch_loses_its_labels_with_its_image(tuned):
     samples = [cutter(entry, np.random.default_rng(seed)) for seed in range(40)]
     assert all(np.array_equal(one["image"], one["label"]) and one["label"].mean() >= 0.5 for one in samples)
     assert 10 < sum(not one["label"].all() for one in samples) < 30 and image.all() and label.all()
+
+
+def test_one_case_does_not_choose_the_epoch_and_the_score_is_that_of_all(organs, tuned, tmp_path):
+    data = shutil.copytree(organs, tmp_path / "data")
+    save(data / "labels" / "case_9.nii.gz", np.zeros(SHAPE, np.uint8))  # each epoch's Dice is then 0 or undefined
+    plan = yaml.safe_load((tuned / "plan.yaml").read_text())
+    plan["training"]["validation_cases"] = 1
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan))
+    folder = train_coarsely(data, tmp_path / "run", plan=tmp_path / "plan.yaml", split=organs.parent / "organs.json")
+    result = json.loads((folder / "run.json").read_text())["result"]
+    assert (result["best_epoch"], result["scored_cases"]) == (2, 3) and result["best_score"] > 0.3
+    assert "validation on 3 case(s)" in scores_of(open_models([str(folder)]))[1]
+
+
+@pytest.mark.parametrize("file", ["net.ts", "net.onnx"])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.load")
+def test_an_export_takes_a_whole_scan_and_gives_the_runs_mask(file, organs, optional_packages, tmp_path):
+    model = train_coarsely(organs, tmp_path / "run", spacing=1, patch_size=24, epochs=1, keep_largest=False)
+    run("export", model, output=tmp_path / file)
+    assert "to multiples of" in json.loads((tmp_path / f"{file}.json").read_text())["preprocessing"][-1]
+    scan = organs / "images" / "case_11.nii.gz"
+    image = torch.from_numpy(normalized(voxels(scan), Channel("image", "zscore"))).half().float()
+    found = RUNTIMES[file[3:]].load(tmp_path / file)({"image": image[None, None]})[0].argmax(0).numpy()
+    own = voxels(predict(scan, tmp_path / "out", model=model) / "case_11_seg.nii.gz")
+    assert own.any() and np.count_nonzero(found != own) < 3

@@ -170,6 +170,7 @@ train:
       interval: "@val_interval"
     - _target_: tachyvox.engine.handlers.History
       validator: "@validate::evaluator"
+      keeps_last: $@job.keeps_last
     - _target_: tachyvox.engine.checkpointer.Checkpointer
       folder: $@job.folder
       resume_from: $@job.checkpoint

@@ -37,10 +37,10 @@ class LearningRateSchedule:
 
 
 class History:
-    """Closes each epoch with a row of figures, and notes the best. Attach it after validation."""
+    """Closes each epoch with a row of figures, and notes the best, or the last. Attach it after validation."""
 
-    def __init__(self, validator: SupervisedEvaluator) -> None:
-        self.validator = validator
+    def __init__(self, validator: SupervisedEvaluator, keeps_last: bool = False) -> None:
+        self.validator, self._keeps_last = validator, keeps_last
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._close_epoch)
@@ -55,7 +55,7 @@ class History:
         progress.history.append(row)
         progress.open_epoch = OpenEpoch()
         score = row.get(f"val_{key}")
-        if progress.best_score is None or (score is not None and score > progress.best_score):
+        if self._keeps_last or progress.best_score is None or (score is not None and score > progress.best_score):
             progress.best_epoch, progress.best_score = progress.epochs, score
         validation = "" if score is None else f", validation {key} {score:.4f}"
         logger.info(

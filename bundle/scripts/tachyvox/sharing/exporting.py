@@ -16,7 +16,7 @@ from tachyvox.atomic import atomic_path, write_json
 from tachyvox.errors import UserError, listing
 from tachyvox.sharing.metadata import usage
 from tachyvox.sharing.runtimes import RUNTIMES
-from tachyvox.tasks.interface import Interface
+from tachyvox.tasks.interface import Interface, times
 from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input
 from tachyvox.workflows.trained import TrainedModel
 
@@ -40,7 +40,7 @@ def export(model: TrainedModel, output: Path) -> str:
     with atomic_path(output) as partial:
         with _explaining(runtime.name):
             expected = [network(*inputs.values()) for inputs in trials]
-            runtime.write(network, trials[0], partial, json.dumps(description))
+            runtime.write(network, trials[0], partial, json.dumps(description), len(interface.multiples))
             differences = list(map(_difference, map(runtime.load(partial), trials), expected))
         if (worst := max(differences)) > TOLERANCE:
             raise UserError(
@@ -62,8 +62,10 @@ def export(model: TrainedModel, output: Path) -> str:
 
 def _description(model: TrainedModel, interface: Interface) -> dict[str, Any]:
     given, taken = interface.output, interface.input
+    others = f"or any sides that are multiples of {times(interface.multiples)}" if interface.multiples else ""
     call = interface.exported_call or (
-        f"network(image) takes {taken.dtype} {_shape(len(taken.channels), taken.spatial_shape)}, and no other size. "
+        f"network(image) takes {taken.dtype} {_shape(len(taken.channels), taken.spatial_shape)}, "
+        f"{others or 'and no other size'}. "
         f"It gives {_shape(len(given.channels), given.spatial_shape)}, with the channels {', '.join(given.channels)}."
     )
     facts = usage(interface)

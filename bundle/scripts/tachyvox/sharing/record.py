@@ -13,7 +13,7 @@ from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
 from tachyvox.workflows.trained import TrainedModel
 
-OPTIMISTIC = "These cases also chose the best epoch, so expect somewhat less on new data."
+OPTIMISTIC = "These cases also helped to choose the model, so expect somewhat less on new data."
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ def training_of(model: TrainedModel) -> Training | None:
         return None
     scores = _finite(record.result.get("scores", {}))
     validated = min(len(split["validation"]), model.plan.training.validation_cases or len(split["validation"]))
+    validated = record.result.get("scored_cases", validated)
     return Training(scores, len(split["train"]), validated, record.fine_tuned_from is not None)
 
 

@@ -23,7 +23,7 @@ class TorchScript:
     def check(self, interface: Interface) -> None:
         """Any network may be tried."""
 
-    def write(self, network: nn.Module, example: Inputs, path: Path, description: str) -> None:
+    def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
         traced = torch.jit.trace(network, tuple(example.values()), check_trace=False)
         with path.open("wb") as file:  # or the temporary name would become part of it
             torch.jit.save(traced, file, _extra_files={"metadata.json": description})
@@ -42,16 +42,17 @@ class Onnx:
         if missing := [package for package in ("onnx", "onnxruntime") if find_spec(package) is None]:
             raise UserError(f"Exporting to ONNX needs {' and '.join(missing)}: pip install 'tachyvox[onnx]'")
 
-    def write(self, network: nn.Module, example: Inputs, path: Path, description: str) -> None:
+    def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
         import onnx
 
+        free = {0: "batch", **dict(enumerate("xyz"[:free_sides], 2))}
         torch.onnx.export(
             nn.Sequential(network).eval(),  # or the exporter would pass the defaults of further arguments too
             tuple(example.values()),
             path,
             input_names=list(example),
             output_names=[OUTPUT],
-            dynamic_axes={name: {0: "batch"} for name in (*example, OUTPUT)},
+            dynamic_axes=dict.fromkeys((*example, OUTPUT), free),
             opset_version=ONNX_OPSET,
             dynamo=False,  # tracing takes a fraction of the time, and the comparison shows where it went wrong
         )

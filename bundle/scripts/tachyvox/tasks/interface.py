@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,7 @@ class Interface:
     activation: str | None  # softmax, sigmoid or relu, where the output is logits
     postprocessing: tuple[str, ...]  # the steps after the activation
     facts: dict[str, Any]  # the numbers in these steps, for programs
+    multiples: tuple[int, ...] = ()  # if given, the input's sides may be any multiples of these
     onnx_obstacle: str | None = None
     exported_call: str | None = None  # where an exported network takes more than `input`
     own_trials: Callable[[], Sequence[Mapping[str, Tensor]]] | None = None
@@ -54,12 +56,12 @@ class Interface:
         """Arguments, by name, on which an exported network must agree with the original."""
         if self.own_trials:
             return self.own_trials()
-        shape = len(self.input.channels), *map(int, self.input.spatial_shape)
-        generator = torch.Generator().manual_seed(0)
-        return [
-            {"image": torch.randn(batch, *shape, generator=generator) / batch + index / 4}
-            for index, batch in enumerate(TRIAL_BATCHES)
-        ]
+        generator, trials = torch.Generator().manual_seed(0), []
+        for index, batch in enumerate(TRIAL_BATCHES):
+            sides = np.array(self.input.spatial_shape, int) + np.multiply(self.multiples or 0, index)
+            noise = torch.randn(batch, len(self.input.channels), *sides.tolist(), generator=generator)
+            trials.append({"image": noise / batch + index / 4})
+        return trials
 
 
 def normalization_steps(channels: Sequence[Channel]) -> list[str]:

@@ -50,7 +50,7 @@ class FinalValidation:
         scores = {name.removeprefix("val_"): value for name, value in row.items() if name.startswith("val_")}
         kept = self._best[1] if self._best[0] == progress.best_epoch else None
         of_epoch = Validated(self._validator.procedure, kept, scores)
-        if progress.best_score is None:
+        if not split.validation:
             return task, of_epoch
         by_name = {case.name: case for case in collection.cases}
         cases = tuple(by_name[name] for name in split.validation)

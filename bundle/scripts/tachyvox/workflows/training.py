@@ -32,6 +32,8 @@ from tachyvox.workflows.run_report import write_run_report
 
 logger = logging.getLogger(__name__)
 
+LEAST_CHOOSING_CASES = 5
+
 
 class TrainingJob:
     """The lead process decides and writes; the others are told. Nothing is written before `run`."""
@@ -60,6 +62,12 @@ class TrainingJob:
         """Not when the clock sets the schedule: preparing would then use up the time for training."""
         return self.limits.max_minutes is None
 
+    @property
+    def keeps_last(self) -> bool:
+        """Whether each epoch scores too small a part of the validation cases to tell which epoch is best."""
+        scored = len(self.validation_items)
+        return scored < min(LEAST_CHOOSING_CASES, len(self.split.validation)) and self.limits.patience is None
+
     def initialized(self, network: nn.Module) -> nn.Module:
         """With the weights of the model to fine-tune or of a pretrained encoder, unless a checkpoint brings its own."""
         if (name := self.plan.training.pretrained) and not (self._base or self.checkpoint):
@@ -84,6 +92,7 @@ class TrainingJob:
             "best_epoch": progress.best_epoch,
             "best_score": validated.scores.get(self.task.key_score),
             "scores": validated.scores,
+            "scored_cases": len(validated.procedure.items),
             "epochs": progress.epochs,
             "steps": progress.steps,
             "limits": to_plain(self.limits),

@@ -26,7 +26,8 @@ def plan_channels(declared: Declared, scans: Sequence[ScanFindings], dimensions:
     channels = compressed(choose_channels(declared, scans), scans)
     if dimensions == 2 or not have_air(scans) or any(channel.is_ct for channel in channels):
         return channels
-    return tuple(replace(one, normalization="magnitude") if "zscore" in one.normalization else one for one in channels)
+    chosen = [one for one in channels if "zscore" in one.normalization and one.name.lower() != "zscore"]
+    return tuple(replace(one, normalization="magnitude") if one in chosen else one for one in channels)
 
 
 def channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Labels) -> tuple[Channel, ...]:
@@ -37,7 +38,12 @@ def channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Labels
     if len(before) != len(now):
         return base.channels  # pictures are converted, and other data is refused with its cases named
     kinds = [[channel.is_ct for channel in channels] for channels in (base.channels, own)]
-    return base.channels if kinds[0] == kinds[1] and base.labels.classes == labels.classes else own
+    if kinds[0] != kinds[1]:
+        return own
+    if base.labels.classes == labels.classes:
+        return base.channels
+    pairs = zip(base.channels, own, strict=True)
+    return tuple(new if new.is_ct else replace(old, name=new.name) for old, new in pairs)
 
 
 def air_below_hu(channels: Sequence[Channel]) -> float | None:

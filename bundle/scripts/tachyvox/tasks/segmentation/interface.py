@@ -1,14 +1,16 @@
 """A segmentation network, described for those who use it outside tachyvox."""
 
+from tachyvox.plan import Network
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
+from tachyvox.tasks.segmentation.architectures import local_multiples
 from tachyvox.tasks.segmentation.recipe import Recipe
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
 
 
-def describe(recipe: Recipe, threshold: float | None, cleanup: str) -> Interface:
-    labels = recipe.labels
+def describe(recipe: Recipe, network: Network, threshold: float | None, cleanup: str) -> Interface:
+    labels, multiples = recipe.labels, tuple(local_multiples(network) if recipe.window_voxels else ())
     names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
     outputs = ("background", *names) if labels.exclusive else tuple(names)
     channels = tuple(channel.name for channel in recipe.channels)
@@ -16,7 +18,7 @@ def describe(recipe: Recipe, threshold: float | None, cleanup: str) -> Interface
         summary=f"segments {', '.join(names)} in {recipe.spatial_dims}D",
         input=Port("image", magnitude_format(recipe.channels), channels, recipe.patch, patches),
         output=Port("image", "labels" if labels.exclusive else "classes", outputs, recipe.patch, patches),
-        preprocessing=tuple(_patch_steps(recipe) if patches else _whole_steps(recipe)),
+        preprocessing=tuple(_patch_steps(recipe, multiples) if patches else _whole_steps(recipe)),
         activation=labels.activation,
         postprocessing=tuple(_later_steps(recipe, threshold, cleanup)),
         facts={
@@ -27,10 +29,11 @@ def describe(recipe: Recipe, threshold: float | None, cleanup: str) -> Interface
             "channels": to_plain(recipe.channels),
             "labels": {one.name: one.written for one in labels.classes},
         },
+        multiples=multiples,
     )
 
 
-def _patch_steps(recipe: Recipe) -> list[str]:
+def _patch_steps(recipe: Recipe, multiples: tuple[int, ...]) -> list[str]:
     axes = "; ".join(name for axis, name in enumerate(AXES) if axis != recipe.slice_axis)
     turn = f"Turn a volume to RAS, so that the spatial axes run: {axes}."
     if recipe.slice_axis is not None:
@@ -38,6 +41,8 @@ def _patch_steps(recipe: Recipe) -> list[str]:
     if recipe.slice_axis == 2:
         turn += " A picture's axes are its rows and columns."
     unit = "mm" if recipe.typical_spacing_mm else "of the picture's pixels"
+    whole = f"to multiples of {times(multiples)}. Cut it into windows only beyond {recipe.window_voxels:,} voxels"
+    windows = whole if multiples else "cut windows of that size"
     return [
         turn,
         "Crop it to the box that holds all non-zero values.",
@@ -45,7 +50,7 @@ def _patch_steps(recipe: Recipe) -> list[str]:
         * (recipe.air_below_hu is not None),
         *normalization_steps(recipe.channels),
         f"Resample it to a spacing of {times(recipe.spacing_mm)} {unit}.",
-        f"Pad it with zeros, on both sides, to at least {times(recipe.patch)}, and cut windows of that size.",
+        f"Pad it with zeros, on both sides, to at least {times(recipe.patch)}, and {windows}.",
     ]
 
 

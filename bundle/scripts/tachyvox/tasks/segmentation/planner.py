@@ -72,7 +72,7 @@ def make_plan(brief: Brief) -> Plan:
         class_shares=_class_shares(labels, scans) if budget.muon and labels.exclusive else (),
         early_patch=() if settings.patch_size or base else _choose_early_patch(network, patch, spacing, budget),
         air_below_hu=air_below_hu(channels) if slice_axis is None else None,
-        window_voxels=budget.window_voxels if local_multiples(network) and not (base and not base.window_voxels) else 0,
+        window_voxels=budget.window_voxels if _may_grow_windows(network, labels, base) else 0,
         tunes_cleanup=labels.ignore is None and not labels.soft,  # scribbles do not show how many objects there are
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, network, budget), to_plain(recipe))
@@ -175,6 +175,11 @@ def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndar
         return ()
     fitted = geometry.fitted_patch(np.array(patch, float), spacing, budget.early_patch_voxels)
     return geometry.rounded_to(fitted.tolist(), multiples)
+
+
+def _may_grow_windows(network: Network, labels: Labels, base: Recipe | None) -> bool:
+    """Whether a voxel's result depends only on its surroundings. `relu` divides by the peak of its whole window."""
+    return bool(local_multiples(network) and labels.activation != "relu" and (base is None or base.window_voxels))
 
 
 def _for_field_of_view(

@@ -222,7 +222,7 @@ class Segmentation(Task):
     def interface(self) -> Interface:
         names, settings = self.classes()[0], Settings().inheriting(self.plan.defaults)
         cleanup = in_words(dict(zip(names, self._cleanups(settings), strict=True)))
-        return interface.describe(self.recipe, settings.threshold, cleanup)
+        return interface.describe(self.recipe, self.plan.network, settings.threshold, cleanup)
 
     def _segmenter(self, settings: Settings) -> Segmenter:
         return Segmenter([member.recipe for member in self.members], settings, self._cleanups(settings))
