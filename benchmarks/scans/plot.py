@@ -13,7 +13,7 @@ from matplotlib.ticker import NullFormatter
 from scans import results
 
 STYLES = {results.MONAI: ("#E69F00", "s--"), results.SCRIPT: ("#0072B2", "^:")}
-COLUMNS, TICKS = 3, (30, 120, 600, 1800)
+COLUMNS, TICKS = 3, (0.5, 1, 2, 5, 10, 30)
 
 
 def main(folder: str, picture: str) -> None:
@@ -25,9 +25,9 @@ def main(folder: str, picture: str) -> None:
         axes = figure.add_subplot(lines, COLUMNS, place)
         for name, points in results.curves(rows, title).items():
             colour, style = STYLES.get(name, ("black", "o-"))
-            seconds, dice = [point.seconds for point in points], [point.dice for point in points]
-            (legend[name],) = axes.plot(seconds, dice, style, color=colour, markersize=4)
-        axes.set(title=title, xscale="log", xticks=TICKS, xticklabels=TICKS, xlabel="Seconds of the whole command")
+            minutes, dice = [point.minutes for point in points], [point.dice for point in points]
+            (legend[name],) = axes.plot(minutes, dice, style, color=colour, markersize=4)
+        axes.set(title=title, xscale="log", xticks=TICKS, xticklabels=TICKS, xlabel="Minutes of training")
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
