@@ -228,6 +228,7 @@ def test_fine_tuning_keeps_the_weights_and_replaces_the_last_layer_for_other_cla
 
 def test_bf16_autocast_trains_where_the_processor_reports_it(data, short_run, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)  # else torch emulates it
     run = train(data, tmp_path, amp=True)
     assert "Precision: bf16" in (run / "train.log").read_text()
     assert column(run / "history.csv", "train_loss") == pytest.approx(
