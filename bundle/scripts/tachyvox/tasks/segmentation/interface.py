@@ -3,14 +3,14 @@
 from tachyvox.plan import Network
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
-from tachyvox.tasks.segmentation.architectures import local_multiples
+from tachyvox.tasks.segmentation.predictor import window_multiples
 from tachyvox.tasks.segmentation.recipe import Recipe
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
 
 
 def describe(recipe: Recipe, network: Network, threshold: float | None, cleanup: str) -> Interface:
-    labels, multiples = recipe.labels, tuple(local_multiples(network) if recipe.window_voxels else ())
+    labels, multiples = recipe.labels, window_multiples(recipe, network)
     names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
     outputs = ("background", *names) if labels.exclusive else tuple(names)
     channels = tuple(channel.name for channel in recipe.channels)

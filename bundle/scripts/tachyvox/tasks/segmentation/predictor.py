@@ -48,8 +48,13 @@ def views(recipe: Recipe, mirror: bool, uncertainty: bool) -> list[View]:
     return [View(*view) for view in zip(itertools.cycle(flips), map(tuple, shifts.tolist()), gains.tolist())]
 
 
+def window_multiples(recipe: Recipe, network: Network) -> tuple[int, ...]:
+    """Returns the steps in which prediction's windows grow; nothing where they keep the patch's size."""
+    return tuple(local_multiples(network)) if recipe.window_voxels else ()
+
+
 def planned_windows(recipe: Recipe, network: Network, overlap: float) -> SlidingWindowInferer:
-    if recipe.window_voxels and (multiples := local_multiples(network)):
+    if multiples := window_multiples(recipe, network):
         return SlidingWindowInferer(recipe.window, overlap, recipe.window_voxels, (1, *multiples)[-3:])
     return SlidingWindowInferer(recipe.window, overlap)
 
