@@ -114,3 +114,8 @@ def starting_cold(**arguments):
 
 def slowed(cut):
     return lambda entry, rng: time.sleep(0.05) or cut(entry, rng)
+
+
+class EndsTheRun:
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), engine.terminate)

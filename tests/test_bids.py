@@ -9,6 +9,7 @@ from tachyvox.case import Case, Query
 from tachyvox.data.derivatives import derivative_path, describe_derivatives
 from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.outputs import Outputs
 
 
 def add(root, names, datatype="anat", text=""):
@@ -177,7 +178,7 @@ def test_outputs_read_back_as_labels(tmp_path):
     dataset(tmp_path, "sub-1_T1w sub-1_T2w sub-1_desc-pre_T2w sub-1_ses-a_run-1_T2w")
     output, cases = tmp_path / "derivatives/tachyvox", read(tmp_path, labelled=False).cases
     for _ in range(2):
-        describe_derivatives(output, {2: "grey matter", 0: "background", 1: "cord"})
+        describe_derivatives(Outputs(output, "predict"), {2: "grey matter", 0: "background", 1: "cord"})
     for suffix, arguments in {"label-cord_mask": ("mask", "cord"), "dseg": ("dseg",)}.items():
         paths = [output / f"{derivative_path(case, *arguments)}.nii.gz" for case in cases]
         add(output, " ".join(path.name for path in paths))
@@ -191,5 +192,5 @@ def test_outputs_read_back_as_labels(tmp_path):
 def test_another_datasets_description_is_kept(tmp_path):
     (tmp_path / "dataset_description.json").write_text('{"Name": "raw"}')
     with pytest.raises(UserError, match="did not make"):
-        describe_derivatives(tmp_path, {1: "cord"})
+        describe_derivatives(Outputs(tmp_path, "predict"), {1: "cord"})
     assert [path.read_text() for path in tmp_path.iterdir()] == ['{"Name": "raw"}']

@@ -55,7 +55,7 @@ def test_a_sound_dataset_is_described_and_drawn_without_a_run(tmp_path, capsys):
     assert re.search(r"case_9: .*spacing \(foot–head\) is 4, where the median is 1", said)
     shares = [100 * (voxels(path) == 2).mean() for path in data.glob("labels/*")]
     assert float(re.search(r"\n  2 +6 +([\d.]+)", said)[1]) == pytest.approx(np.mean(shares), rel=1e-3)
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["labels.html"]
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".tachyvox-outputs", "labels.html"]
     page = (tmp_path / "out" / "labels.html").read_text()
     assert page.count("<img") == 21 and page.index("case_9") < page.index("case_0")
     assert {path.parents[1].name for path in (tmp_path / "cache").rglob("*.tachyvox")} == {"survey"}

@@ -114,7 +114,7 @@ def test_a_repeat_predicts_only_what_is_new_and_spares_other_files(figures, clas
     assert "Replacing" in "".join(capsys.readouterr())
     assert (probabilities(table) != plain).all()
     table.write_text(edited := table.read_text() + "my note\n")
-    assert "is in the way" in refusal(predict, scans, table.parent, model=classifier)
+    assert "predictions.csv: edited since" in refusal(predict, scans, table.parent, model=classifier)
     assert table.read_text() == edited
 
 
@@ -149,7 +149,7 @@ def test_multi_label_follows_a_corrected_table(tmp_path):
     write_multi_label(data := tmp_path / "data", range(16), (16, 40))
     run = train(data, tmp_path / "run", **QUICK)
     summary = evaluate(data, tmp_path / "scores", model=run, threshold=0.01)
-    assert summary["confusion_matrix"]["counts"] == [[8, 0]] * 6
+    assert summary["confusion_matrix"]["counts"] == [[2, 0]] * 6  # of the four cases that it was not trained on
     assert {row["predicted"] for row in rows(tmp_path / "scores" / "metrics.csv")} == {"cross|ring|round"}
 
     table, split = data / "classes.csv", run / "split.json"

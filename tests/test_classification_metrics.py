@@ -82,9 +82,12 @@ def test_rows_that_were_read_back_give_the_same_scores(tmp_path, multi_label):
     assert {name: float(value) for name, value in read.scores(weights).items()} == pytest.approx(odd)
 
 
-@pytest.mark.parametrize("pair", [("normal", "abnormal"), ("No DR", "DR"), ("0", "1"), ("other", "nodule"), ("a", "b")])
+@pytest.mark.parametrize(
+    "pair", [("normal", "abnormal"), ("No DR", "DR"), ("0", "1"), ("other", "nodule"), ("-1", "1")]
+)
 def test_the_positive_class_follows_from_the_names(pair):
     assert (positive_class(pair), positive_class(pair[::-1])) == (1, 0)
+    assert positive_class(("a", "b")) is None and positive_class(pair, pair[0]) == 0
 
 
 def test_scores_without_a_second_class_are_null():

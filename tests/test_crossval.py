@@ -117,10 +117,9 @@ def test_a_datasets_own_sets_are_joined_and_its_test_set_is_spared(tmp_path):
     assert len(split["test"]) == 3 and len(split["train"]) + len(split["validation"]) == 9
 
 
-def test_the_pooled_scores_warn_of_cases_that_the_starting_model_has_seen(data, short_run, tmp_path):
+def test_no_fold_is_scored_on_cases_that_the_starting_model_has_seen(data, short_run, tmp_path):
     folder = crossval(data, tmp_path / "cv", model=short_run, steps_per_epoch=1)
-    assert read(folder / "summary.json")["in_training"] == read(short_run / "split.json")["train"]
-    assert "flatter the model" in (folder / "report.html").read_text()
+    assert sorted({row["case"] for row in rows(folder / "metrics.csv")}) == read(short_run / "split.json")["validation"]
 
 
 def test_passwords_are_not_recorded(data, tmp_path):

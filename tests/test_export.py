@@ -73,6 +73,6 @@ def test_a_file_that_disagrees_is_not_left(short_run, tmp_path):
 
 def test_bad_outputs_and_missing_packages_are_refused(short_run, tmp_path, monkeypatch):
     assert ".onnx, .ts, .pt" in refusal(export, short_run, tmp_path / "net.h5")
-    assert "may hold weights" in refusal(export, short_run, short_run / "models" / "model.pt")
+    assert "model.pt: not ours" in refusal(export, short_run, short_run / "models" / "model.pt")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "pip install 'tachyvox[onnx]'" in refusal(export, short_run, tmp_path / "net.onnx")

@@ -113,7 +113,7 @@ def test_every_orientation_returns_to_the_files_order(slice_axis):
     stored = np.arange(24).reshape(2, 3, 4)
     for order, flips in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
         orientation = np.transpose([order, flips])
-        geometry = Geometry((), (slice(None),) * 3, (), (), (), working_axes(slice_axis), orientation.tolist())
+        geometry = Geometry((), (slice(None),) * 3, (), (), (), working_axes(slice_axis), orientation.tolist(), None)
         assert np.array_equal(geometry.in_file_order(geometry.cropped(apply_orientation(stored, orientation))), stored)
 
 
@@ -126,7 +126,7 @@ def test_a_label_in_any_storage_order_returns_to_its_oblique_image(tmp_path_fact
     image = Source(save(folder / "image.nii", stored, affine))
     nib.load(image.path).as_reoriented(np.transpose([order, flips])).to_filename(folder / "label.nii")
     scan = read_scan(Case("a", "a", (image,), ((Source(folder / "label.nii"),),)))
-    geometry = Geometry((), (slice(None),) * 3, (), (), (), working_axes(None), scan.orientation)
+    geometry = Geometry((), (slice(None),) * 3, (), (), (), working_axes(None), scan.orientation, None)
     write_image(folder / "result.nii", geometry.in_file_order(scan.labels[0][0]), image)
     assert np.array_equal(voxels(folder / "result.nii"), stored)
     assert np.array_equal(nib.load(folder / "result.nii").affine, nib.load(image.path).affine)

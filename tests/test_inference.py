@@ -158,15 +158,16 @@ def test_opening_a_model_never_runs_code(data, model, tmp_path):
     assert not (tmp_path / "planted").exists()
 
 
-def test_the_included_model_works_without_being_named(tmp_path):
-    predict(save(tmp_path / "scan.nii.gz", make_phantom(0, (34, 50, 33))[0]), tmp_path / "out")
+def test_the_included_model_works_by_its_name(tmp_path):
+    predict(save(tmp_path / "scan.nii.gz", make_phantom(0, (34, 50, 33))[0]), tmp_path / "out", model="included")
     assert voxels(tmp_path / "out" / "scan_seg.nii.gz").shape == (34, 50, 33)
 
 
 def test_scoring_a_model_equals_scoring_its_files(data, model, predicted, tmp_path):
     direct = evaluate(data, tmp_path / "direct", model=model)
-    del direct["warnings"], direct["in_training"]  # only a model knows what it was trained on
-    assert evaluate(data, tmp_path / "files", predictions=predicted) == direct
+    assert evaluate(data, tmp_path / "files", predictions=predicted, model=model) == direct
+    alone = evaluate(data, tmp_path / "alone", predictions=predicted)  # only a model knows what it was trained on
+    assert alone["metrics"] == direct["with_cases_in_training"]["metrics"]
     assert rows(tmp_path / "direct" / "metrics.csv") == rows(tmp_path / "files" / "metrics.csv")
     dice_of = direct["metrics"]["dice"]
     assert 0.75 < dice_of["low"] < dice_of["mean"] < dice_of["high"]

@@ -108,7 +108,7 @@ def test_nrrd_units_are_converted_and_kept_and_a_label_may_lack_them(tmp_path, u
         ("Segment0_Name:=organ Segment1_Name:=lesion", (1, 1), (1, 2)),
     ],
 )
-def test_slicers_cropped_layers_become_one_map(tmp_path, caplog, fields, stored, values):
+def test_slicers_cropped_layers_become_one_map(tmp_path, fields, stored, values):
     header = NRRD.replace("dimension: 3", "dimension: 4").replace("sizes: 9", "sizes: 2 5").replace("-20", "-19")
     header = header.replace("directions:", "directions: none").replace("kinds:", "kinds: list")
     layers = np.stack([(VOXELS > 0) * stored[0], (VOXELS > 2000) * stored[1]])[:, 2:7]
@@ -117,7 +117,7 @@ def test_slicers_cropped_layers_become_one_map(tmp_path, caplog, fields, stored,
     image[:2] = image[7:] = 0
     labels, voxels = label_on(nrrd(tmp_path / "a.nrrd", image), label)
     np.testing.assert_array_equal(labels, np.select([voxels > 2000, voxels > 0], values[::-1]))
-    assert "segments overlap" in caplog.text
+    assert "segments overlap" in read_labels(label).notes[0]
 
 
 def test_slicers_empty_segmentation_is_an_empty_label(tmp_path):

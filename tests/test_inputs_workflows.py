@@ -19,7 +19,7 @@ from tachyvox.phantom import make_phantom
 NRRD = "NRRD0004\ntype: float\ndimension: 3\nspace: RAS\nsizes: 20 18 16\nspace directions: (1,0,0) (0,1,0) (0,0,1)\n"
 NRRD += "endian: big\nencoding: raw\nspace origin: (0,0,0)\n\n"
 META = "NDims = 3\nTransformMatrix = -1 0 0 0 -1 0 0 0 1\nDimSize = 20 18 16\nElementType = MET_FLOAT\n"
-META += "BinaryDataByteOrderMSB = True\nElementDataFile = LOCAL\n"
+META += "ElementSpacing = 1 1 1\nBinaryDataByteOrderMSB = True\nElementDataFile = LOCAL\n"
 FINER = nib.affines.from_matvec(np.diag([0.5, 1, 1]), [-0.25, 0, 0])
 
 
@@ -37,7 +37,9 @@ def files_in(folder):
 
 
 def predictions(folder):
-    return {name: read_labels(source).voxels.tolist() for name, source in find_images(folder).items()}
+    found = find_images(folder, results=True)
+    assert found
+    return {name: read_labels(source).voxels.tolist() for name, source in found.items()}
 
 
 @pytest.fixture(scope="module")

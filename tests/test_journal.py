@@ -1,4 +1,4 @@
-from tachyvox.engine.journal import Journal
+from tachyvox.journal import Journal
 
 
 def test_a_damaged_line_costs_only_itself(tmp_path):
@@ -7,6 +7,5 @@ def test_a_damaged_line_costs_only_itself(tmp_path):
     journal.add(case="ä")
     with journal.path.open("ab") as file:
         file.write(b'{"case": "\xff')
-    journal.begin()
     journal.add(case="b")
     assert journal.entries() == [{"format_version": 1, "case": name} for name in "äb"]

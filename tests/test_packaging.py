@@ -24,7 +24,10 @@ def test_a_wheel_holds_the_configs_and_the_model_and_runs_from_elsewhere(data, t
     Process("-m", "build", "--no-isolation", "--outdir", tmp_path, source).succeed()  # the wheel is made from the sdist
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     shutil.rmtree(source)
-    commands = [arguments("train", data, output_dir="run", **SHORT), arguments("predict", data, output_dir="out")]
+    commands = [
+        arguments("train", data, output_dir="run", **SHORT),
+        arguments("predict", data, output_dir="out", model="included"),
+    ]
     commands.append(arguments("pack", "run", output="shared.zip"))
     script = f"{UNINSTALLED}sys.path.append('site'); from tachyvox.cli import main; [main(one) for one in {commands}]"
     Process("-S", "-c", script, cwd=tmp_path, **ISOLATED).succeed()

@@ -198,7 +198,7 @@ def test_damaged_headers(tmp_path, name):
 def test_damaged_ismrmrd_headers(tmp_path):
     def read(path):
         with reading(path):
-            encoding = parse_encoding(path.read_bytes(), 32)
+            encoding = parse_encoding(path.read_bytes(), 32, 32)
         first, end = encoding.padding or (0, 32)
         assert 0 <= first < end <= 32 and min(encoding.image_shape or [1]) > 0
 

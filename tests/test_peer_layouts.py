@@ -69,7 +69,7 @@ features: [Patient, age]
 images:
   - {location: images/a.png, label: 1, values: [p1, 30, surplus]}
   - {location: [images/b.png, images/b2.png], label: [9, x], values: {age: 41, 0: p2}}
-  - {location: images/c.png, label: []}
+  - {location: images/c.png, label: [], values: [p3]}
   - images/d.png
   - {location: images/gone.png, label: x}
 split: {training: [0, 3], validation: [1], test: [2]}
@@ -88,7 +88,7 @@ def test_deephealth_classes(tmp_path, caplog):
         assert [(c.name, c.subject, len(c.images), c.classes, c.columns) for c in found.cases] == [
             ("a", "p1", 1, ("y",), {"patient": "p1", "age": "30", "set": "train", "class": "y"}),
             ("b", "p2", 2, ("9", "x"), {"patient": "p2", "age": "41", "set": "validation", "class": "9+x"}),
-            ("c", "c", 1, (), {"set": "test", "class": "none"}),
+            ("c", "p3", 1, (), {"patient": "p3", "set": "test", "class": "none"}),
         ]
         assert list(column(root, query=PREDICTING)) == ["a", "b", "c", "d"]
     assert "d.png: no label" in caplog.text and "gone.png: listed, but absent" in caplog.text

@@ -1,7 +1,5 @@
 """Large pictures: which framing they get, how cheaply they are read, and the masks that come back."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -154,14 +152,3 @@ def test_a_pretrained_encoder_is_the_start_and_is_not_needed_afterwards(photogra
     file.unlink()
     train(photographs, run, epochs=2, **settings)
     assert (predict(photographs / "images" / "0.jpg", tmp_path / "out", model=run) / "0_seg.png").exists()
-
-
-def test_a_run_that_knew_its_pictures_in_full_is_continued(photographs, tmp_path, monkeypatch):
-    settings = {**QUICK, "framing": "patches", "spacing": 8, "cache": "none"}
-    with monkeypatch.context() as patch:
-        patch.setattr("tachyvox.tasks.segmentation.findings.PREVIEW_SIDE", None)
-        run = train(photographs, tmp_path / "run", epochs=1, **settings)
-    record = json.loads((run / "run.json").read_text())
-    del record["data_fingerprint"]
-    (run / "run.json").write_text(json.dumps(record))
-    assert len(rows(train(photographs, run, epochs=2, **settings) / "history.csv")) == 2

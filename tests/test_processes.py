@@ -131,7 +131,7 @@ def test_each_file_is_written_once_and_a_bad_one_gives_status_two(model, tmp_pat
     assert process.status == 2, process.output
     assert "case_1.nii.gz" in process.output
     assert "Traceback" not in process.output
-    assert (tmp_path / "two" / ".tachyvox-predictions").read_text().count("_seg") == 2
+    assert (tmp_path / "two" / ".tachyvox-outputs").read_text().count("_seg") == 2
     for name in ("case_0", "case_2"):
         alone = predict(scans / f"{name}.nii.gz", tmp_path / name, model=model)
         assert np.array_equal(voxels(alone / f"{name}_seg.nii.gz"), voxels(tmp_path / "two" / f"{name}_seg.nii.gz"))

@@ -8,10 +8,10 @@ import pytest
 import faults
 from commands import SHORT, column, largest_difference, last_weights, refusal, rows, start, train, weights
 from phantoms import save, voxels
+from tachyvox import outputs
 from tachyvox.engine import checkpointer
 from tachyvox.engine.run_folder import RunFolder
 from tachyvox.engine.trainer import SupervisedTrainer
-from tachyvox.workflows import continuation
 from test_cache import ROOM_FOR_THREE_CASES_GB
 
 REPEATABLE = ("epoch", "step", "val_dice")
@@ -64,7 +64,7 @@ def test_a_signal_saves_at_the_next_step_and_a_smart_window_is_found_again(data,
 
 
 def test_a_long_epoch_is_saved_by_the_clock(data, short_run, tmp_path, monkeypatch):
-    settings = {"train#handlers#3#minutes": 0, **faults.in_training()}
+    settings = {"train#own_handlers#3#minutes": 0, **faults.in_training()}
     stop("raise:0:2", monkeypatch, data, tmp_path, status=1, **settings)
     assert last_weights(tmp_path)["encoder.0.enter.1.num_batches_tracked"] == 2
     assert_same_run(train(data, tmp_path, **settings), short_run)
@@ -150,7 +150,7 @@ def test_another_tools_run_is_not_overwritten(data, tmp_path):
 
 
 def test_a_running_run_keeps_others_out_and_answers_ctrl_c_with_its_workers(data, short_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(continuation, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(outputs, "LOCK_SECONDS", 0.1)
     run, mark, settings = tmp_path / "run", tmp_path / "mark", {**SHORT, **faults.in_training()}
     with monkeypatch.context() as patch:
         patch.setenv("FAULT", "wait:0:1")

@@ -177,15 +177,17 @@ def test_monais_networks_need_no_trust(name, arguments, archive, tmp_path):
     assert model.load_into(model.network()).state_dict().keys() == tensors.keys()
 
 
-def test_a_network_of_ones_own_needs_trust_once_it_is_shared(trained, segmented, tmp_path):  # noqa: F811
+def test_a_network_of_ones_own_needs_trust_once_it_is_shared(trained, segmented, tmp_path, monkeypatch):  # noqa: F811
     _, run = trained("own")
     archive = pack(run, tmp_path / "own.zip")
     shutil.unpack_archive(archive, tmp_path)
     for name in ("run.json", "plan.yaml"):  # a bundle that poses as a run
         shutil.copy(run / name, tmp_path / "own")
-    for shared in (archive, tmp_path / "own"):
-        assert "--trust true" in refused(shared)
-    assert segmented(archive, trust=True) == segmented(run)
+    expected = segmented(run)
+    assert "--trust true" in refused(archive)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another user"))
+    assert "--trust true" in refused(tmp_path / "own")
+    assert segmented(archive, trust=True) == expected
 
 
 def test_a_shared_plan_cannot_ask_for_a_huge_patch(archive, tmp_path):

@@ -112,7 +112,7 @@ def saved(tmp_path):
 def test_reads_its_own_and_nnunets_splits(saved, caplog):
     cases, (a, b, c) = study([1, 1, 1]), ("s0/v0", "s1/v0", "s2/v0")
     split = Split((a,), (b,), (c,))
-    assert read_split(saved(split.to_json()), cases, 3) == split
+    assert read_split(saved(split.to_json()), cases, 0) == split
     assert read_split(saved(split.to_json()), cases, "all") == Split((a, b), (), (c,))
     assert not caplog.text
     path = saved([{"train": [a], "val": [b]}, {"train": [b], "val": [a]}])
@@ -136,7 +136,7 @@ def test_reads_its_own_and_nnunets_splits(saved, caplog):
 )
 def test_bad_split_files_are_refused(saved, content, message):
     with pytest.raises(UserError, match=message):
-        read_split(saved(content), study([2, 1]), 1)
+        read_split(saved(content), study([2, 1]), int(isinstance(content, list) and bool(content)))
 
 
 def classified(rows):
@@ -150,7 +150,7 @@ def classified(rows):
 
 
 def chosen(collection, **given):
-    return choose_split(collection, collection.cases, [], [], Settings(**given))
+    return choose_split(collection, [], Settings(**given))
 
 
 @quick

@@ -75,9 +75,11 @@ def test_monai_finds_every_property_and_can_then_run(workflow, kind, data, model
     bundle.initialize()
     assert bundle.check_properties() == []
     (result,) = bundle.run()
-    assert {"training": result.get("steps"), "inference": result.get("predicted"), "evaluation": result.get("cases")}[
-        workflow
-    ] == 6
+    assert {
+        "training": result.get("steps"),
+        "inference": result.get("predicted"),
+        "evaluation": result.get("with_cases_in_training", {}).get("cases"),
+    }[workflow] == 6
 
 
 def test_monais_command_line_runs_from_any_folder_with_spawned_workers(data, short_run, tmp_path):

@@ -31,7 +31,7 @@ class PatchRecorder:
 
     def attach(self, trainer):
         trainer.add_event_handler(
-            Events.ITERATION_COMPLETED, lambda: self.shapes.append(trainer.state.output["image"].shape[2])
+            Events.ITERATION_COMPLETED, lambda: self.shapes.append(trainer.state.output[0]["image"].shape[1])
         )
 
 

@@ -33,11 +33,13 @@ mask_type: null
 
 # For classification.
 class_column: null
+positive_class: null
 
 # What to score.
 predictions: null
 subset: null
 group_by: null
+subject_pattern: null
 
 # The wiring. Every node is real: overriding one changes the run.
 evaluation:

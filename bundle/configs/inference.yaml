@@ -32,6 +32,9 @@ center_fractions: null
 mask_type: null
 nifti: false
 
+# For classification.
+positive_class: null
+
 # The wiring. Every node is real: overriding one changes the run.
 inference:
   _target_: tachyvox.workflows.runner.run  # builds request, group and job, then runs the engine

@@ -20,6 +20,7 @@ folds: 5
 fold: 0
 seed: 0
 split: null
+subject_pattern: null
 stratify_by: null
 hold_out: null
 balance_by: null
@@ -63,6 +64,7 @@ mask_type: null
 
 # For classification.
 class_column: null
+positive_class: null
 
 # The wiring. Every node is real: overriding one changes the run.
 training:
@@ -161,7 +163,8 @@ train:
     num_workers: $@job.settings.num_workers
   inferer:
     _target_: SimpleInferer
-  handlers:  # they run in this order
+  handlers: []  # yours. One of a kind that is listed below takes its place.
+  own_handlers:  # the trainer's, which run first, in this order
     - _target_: tachyvox.engine.handlers.LearningRateSchedule
       warm_up: 0.03
       decay: 0.6
@@ -194,6 +197,7 @@ train:
     inferer: "@train::inferer"
     limits: $@job.limits
     seed: $@job.settings.seed
+    own_handlers: "@train::own_handlers"
     train_handlers: "@train::handlers"
     amp: $@job.settings.amp  # true unless the setting above is changed
     max_gradient_norm: $@job.task.max_gradient_norm

@@ -41,7 +41,7 @@ def main(folder):
 
 
 def forget_this_machine(folder):
-    for pattern in ("train.log", "report.html", ".lock", ".tachyvox-*"):
+    for pattern in ("train.log", "report.html", ".tachyvox-*"):
         for path in folder.rglob(pattern):
             path.unlink()
     for path in folder.rglob("run.json"):

@@ -36,11 +36,17 @@ def atomic_path(path: Path, durable: bool = False) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        # A file's name need not be valid Unicode. JSON reads the escape back as it was.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def as_written(name: str) -> str:
+    """Returns a name as `write_text` writes it: with escapes for the bytes that are not UTF-8."""
+    return name.encode("utf-8", "backslashreplace").decode()
 
 
 def require_writable(folder: Path) -> None:

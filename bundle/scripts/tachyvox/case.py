@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,11 @@ class Source:
     path: Path  # the file, or the folder of a DICOM series
     series: tuple[Path, ...] = ()  # a DICOM series' files, ordered by position
     pixel_size_mm: tuple[float, float] | None = None  # a picture's (width, height), from its sidecar
+    voxel_size_mm: tuple[float, ...] = ()  # a TIFF stack's (width, height, depth), from its sidecar
+    keeps_alpha: bool = False  # a picture's alpha is a channel of the data
+    renumbering: tuple[tuple[int, int], ...] = ()  # a label's (stored value, the dataset's value), where they differ
+    class_values: tuple[int, ...] = ()  # a label's values that are known to be classes, however thin
+    is_soft: bool = False  # a label's grey levels are meant
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Case:
     labels: tuple[tuple[Source, ...], ...] = ()  # [class][rater]; a single label map is ((file,),)
     columns: Mapping[str, str] = field(default_factory=dict, hash=False)  # such as contrast, site or sex
     classes: tuple[str, ...] = ()  # classification: the one that it is, or all that it has
+    sidecar: Mapping[str, Any] = field(default_factory=dict, hash=False)  # BIDS: what its results' sidecars must say
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Declared:
     suffixes: tuple[tuple[str, ...], ...] = ()  # BIDS: the label suffixes in use, [class][rater]
     classes: tuple[str, ...] = ()  # classification: every class that a case may have
     multi_label: bool = False  # classification: a case has any number of them
+    colours: Mapping[int, int] = field(default_factory=dict)  # the colour of each value in its palette masks
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,12 @@ class Query:
     task: str = ""  # the user's or the model's; empty leaves it to the layout
     class_column: tuple[str, ...] = ()  # classification: the table's columns that hold the classes
     multi_label: bool = False  # classification: the model's cases have any number of classes, whatever these have
+    subject_pattern: str = ""
+    soft_labels: bool = False
+    model_labels: Declared = field(default_factory=Declared)  # the model's `labels` and `colours`
+    stack_sidecars: bool = True  # whether a TIFF stack takes its spacing from a JSON file beside it
+    told: frozenset[str] = frozenset()  # the settings that the user gave, which must fit the data
+    is_continued: bool = False  # the run has its split already, so nothing about subjects is refused
 
 
 @dataclass(frozen=True)
@@ -58,3 +72,5 @@ class Collection:
     roots: tuple[Path, ...]
     cases: tuple[Case, ...]  # sorted by name; names are unique
     declared: Declared = field(default_factory=Declared)
+    subjects_from: str = ""  # in words; empty if each case is a subject of its own
+    left_out: Mapping[str, str] = field(default_factory=dict)  # why each file that is no case was passed over

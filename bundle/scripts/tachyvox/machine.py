@@ -68,6 +68,10 @@ def default_cache_dir() -> Path:
     for name in (*SCRATCH_VARIABLES, *(["TMPDIR"] if in_job else [])):
         if os.environ.get(name) and Path(os.environ[name]).is_dir():
             return Path(os.environ[name], f"tachyvox-{Path.home().name}")
+    return user_cache_dir()
+
+
+def user_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tachyvox")
 
 

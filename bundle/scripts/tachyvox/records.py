@@ -17,7 +17,7 @@ import yaml
 from tachyvox.errors import UserError, suggestion
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-NOTHING = ("null", "none", "~", "")
+NOTHING = ("null", "none", "~")
 MAX_DEPTH = 64  # of lists and mappings within each other
 Location = NewType("Location", str)  # a URL, or an absolute path
 SCALAR_NAMES = {
@@ -57,6 +57,20 @@ def convert(value: Any, kind: Any, name: str) -> Any:
         return _convert(value, kind, name)
     except (ValueError, TypeError, OverflowError, OSError, RuntimeError, yaml.YAMLError):
         raise UserError(f"{name} must be {describe(kind)}, not {str(value)[:80]!r}.") from None
+
+
+def convert_given(value: Any, kind: Any, name: str) -> Any:
+    """As `convert`, for what a user typed. An empty value is refused, since a script's unset variable leaves one."""
+    is_bare = value is True and bool not in (kind, *get_args(kind))  # a flag without its value
+    if is_bare or _is_blank(value) or _is_blank(converted := convert(value, kind, name)):
+        raise UserError(f"{name} has no value. It must be {describe(kind)}; for its default, leave it out.")
+    return converted
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, Mapping | tuple | list):
+        return not value or any(map(_is_blank, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and not value.strip()
 
 
 @cache

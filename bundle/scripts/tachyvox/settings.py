@@ -14,7 +14,7 @@ from tachyvox.records import (
     NonNegative,
     Positive,
     Range,
-    convert,
+    convert_given,
     field_types,
     to_plain,
 )
@@ -23,6 +23,9 @@ TRAIN, INFER, EVALUATE = ("training",), ("inference",), ("evaluation",)
 APPLY = INFER + EVALUATE
 ALL = TRAIN + APPLY
 SEGMENTATION, RECONSTRUCTION, CLASSIFICATION = "segmentation", "reconstruction", "classification"
+
+INCLUDED_MODEL = "included"
+MAY_LIST_NOTHING = ("trackers", "group_by")
 
 CacheMode = Literal["auto", "persistent", "smart", "memory", "none"]
 Framing = Literal["whole", "patches"]
@@ -47,8 +50,9 @@ class Settings:
     output_dir: Path | None = setting(
         None, ALL, "Where results go. Nothing is written anywhere else, the cache aside.", free=True)
     model: tuple[Location, ...] | None = setting(
-        None, ALL, "The model to apply (default: this bundle's) or to fine-tune: a run, a bundle, its zip or URL, "
-        "hf://OWNER/NAME or zero_filled. Several, or a cross-validation's folder, are an ensemble.", free=True)
+        None, ALL, "The model to apply or to fine-tune: a run, a bundle, its zip or URL, "
+        "hf://OWNER/NAME, included or zero_filled. Several, or a cross-validation's folder, are an ensemble.",
+        free=True)
     checksum: str | None = setting(None, ALL, "The SHA-256 that the model's zip must have.", free=True)
     trust: bool = setting(
         False, ALL, "Let a shared model's plan name any installed network, whose code then runs.", free=True)
@@ -81,6 +85,9 @@ class Settings:
     seed: Annotated[int, Range(0, 2**32 - 1)] = setting(0, TRAIN, "Seeds the split, the weights and every sample.")
     split: Path | None = setting(
         None, TRAIN, "Take the split from nnU-Net's splits_final.json, or from another run's split.json.", free=True)
+    subject_pattern: str | None = setting(
+        None, TRAIN + EVALUATE, "A regular expression whose first group, found in a case's name, is its subject.",
+        free=True, kept=True)
     stratify_by: str | None = setting(None, TRAIN, "A column whose values every fold gets in equal shares.")
     hold_out: dict[str, tuple[str, ...]] | None = setting(
         None, TRAIN, "Keep these subjects aside as the test set: COLUMN=VALUE,VALUE.")
@@ -175,6 +182,10 @@ class Settings:
         None, TRAIN + EVALUATE, "The table's column of classes, or its columns of 0 and 1. Default: found unasked.",
         CLASSIFICATION, kept=True)
 
+    positive_class: str | None = setting(
+        None, ALL, "Of two classes, the one that threshold, sensitivity and specificity are about.",
+        CLASSIFICATION, kept=True)
+
     contact_sheet: bool = setting(False, INFER, "Also write a page with a picture of each prediction.", free=True)
     predictions: Path | None = setting(
         None, EVALUATE, "Score these existing files, from any tool, instead of running a model.")
@@ -242,4 +253,5 @@ def _converted(values: Mapping[str, Any], valid: list[str], origin: str = "") ->
     for name in values:
         if name not in valid:
             raise UserError(f"{origin}{unknown_setting(name, valid)}")
-    return {name: convert(value, kinds[name], f"{origin}{name}") for name, value in values.items()}
+    given = {name: None if name in MAY_LIST_NOTHING and value in ([], ()) else value for name, value in values.items()}
+    return {name: convert_given(value, kinds[name], f"{origin}{name}") for name, value in given.items()}

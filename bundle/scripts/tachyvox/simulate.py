@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,7 @@ def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list
         raise UserError(f"{source} holds no MR volume with any signal.")
     for case, path in usable:
         images, spacing_mm = _slices_of(read_image(case.images[0]), asked.size, asked.slices)
-        rng = np.random.default_rng([asked.seed, *case.name.encode()])
+        rng = np.random.default_rng([asked.seed, *os.fsencode(case.name)])
         _write(path, case, images, spacing_mm, asked.coils, asked.noise, rng)
         logger.info(f"Simulated {path}: {len(images)} slices of {images.shape[1]}×{images.shape[2]}.")
     return [path for _, path in usable]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tachyvox.api.results import Comparison, CrossValidation, Predictions, Run, Scores
 from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings, plain
 from tachyvox.launching import Invocation
-from tachyvox.records import convert
+from tachyvox.records import convert, convert_given
 from tachyvox.studies.compare import compare_results
 from tachyvox.studies.comparison_output import write_comparison
 from tachyvox.studies.crossval import cross_validate
@@ -89,7 +89,7 @@ def compare(*results: PathLike, output_dir: PathLike | None = None) -> Compariso
     """Paired differences of evaluations or cross-validations from the first, on the cases that all have."""
     comparison = compare_results(convert(plain(results), tuple[Path, ...], "A result"))
     if output_dir is not None:
-        write_comparison(comparison, convert(plain(output_dir), Path, "output_dir"))
+        write_comparison(comparison, convert_given(plain(output_dir), Path, "output_dir"))
     return Comparison(**vars(comparison))
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from tachyvox.errors import UserError
 from tachyvox.formats.hdf5 import writing
+from tachyvox.formats.volume import LPS_TO_RAS
 from tachyvox.plan import Plan
 from tachyvox.records import Positive, convert
 from tachyvox.settings import RECONSTRUCTION
@@ -25,6 +26,24 @@ def write_nibabel(folder: Path, image: Any) -> Path:
         raise UserError("The image has no affine. Give it one, or give its array with spacing.")
     header = image.header if isinstance(image, nib.Nifti1Pair) else None  # it has the units
     return _write_volume(folder, np.asanyarray(image.dataobj), image.affine, header)
+
+
+def unpacked(image: Any, plan: Plan) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the array with its channels last, and the affine of a MetaTensor or a TorchIO image that is a volume."""
+    if hasattr(image, "GetSpacing"):
+        raise UserError("An ITK image's array has its axes reversed. Give its file, or a nibabel image.")
+    array = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
+    if not hasattr(image, "affine") or plan.task == RECONSTRUCTION:
+        return array, None
+    meta, affine = getattr(image, "meta", {}), np.asarray(image.affine, float)
+    channels = len(plan.recipe["channels"])
+    is_picture = len(meta.get("spatial_shape", ())) == 2 or array.ndim == 2
+    if array.ndim == (3 if is_picture else 4) and len(array) in ((1, 3) if is_picture else (channels,)):
+        array = array[0] if len(array) == 1 else np.moveaxis(array, 0, -1)
+    is_bare = hasattr(image, "meta") and "original_affine" not in meta and np.array_equal(affine, np.eye(4))
+    if is_picture or is_bare:
+        return array, None
+    return array, LPS_TO_RAS @ affine if str(meta.get("space")) == "LPS" else affine
 
 
 def write_array(folder: Path, array: np.ndarray, plan: Plan, spacing: Any, affine: Any) -> Path:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from tachyvox.api.commands import OwnNetwork
 from tachyvox.api.html import paragraphs, view
-from tachyvox.api.inputs import write_array, write_nibabel
+from tachyvox.api.inputs import unpacked, write_array, write_nibabel
 from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings
 from tachyvox.case import Source
 from tachyvox.errors import UserError
@@ -82,7 +82,10 @@ class Model:
             elif is_nibabel:
                 file = write_nibabel(folder, image)
             else:
-                file = write_array(folder, np.asarray(image), self.plan, spacing, affine)
+                array, own = unpacked(image, self.plan)
+                file = write_array(
+                    folder, array, self.plan, spacing, own if spacing is None and affine is None else affine
+                )
             self._predict(file, folder / "output")
             return self._read(folder / "output", as_array=not (is_path or is_nibabel))
 

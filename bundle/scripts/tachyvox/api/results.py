@@ -7,6 +7,7 @@ from typing import Any
 
 from tachyvox.api.html import framed, rows_table, view
 from tachyvox.formats.documents import read_json, read_yaml
+from tachyvox.left_out import LEFT_OUT_FILE
 from tachyvox.studies import compare
 from tachyvox.studies.comparison_output import PAGE, as_text, in_words, write_comparison_page
 from tachyvox.studies.crossval_folder import CrossvalFolder
@@ -89,7 +90,11 @@ class Predictions(_Folder):
     def read(path: Path) -> "Predictions":
         table, flags = path / "predictions.csv", path / "flags.csv"
         found = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
-        files = [file for file in found if file != flags and file.suffix not in (".html", ".json", ".tsv")]
+        files = [
+            file
+            for file in found
+            if file not in (flags, path / LEFT_OUT_FILE) and file.suffix not in (".html", ".json", ".tsv")
+        ]
         return Predictions(path, files, *(read_as_written(one) if one.exists() else [] for one in (table, flags)))
 
     def _repr_html_(self) -> str:

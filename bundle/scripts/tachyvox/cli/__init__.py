@@ -107,7 +107,16 @@ def _run(command: Command, arguments: list[str]) -> None:
     parsed: dict[str, Any] = {}
     fire.Fire(collect, arguments, "tachyvox")
     with logging_of_process(0):
-        command.run(parsed["positional"], parsed["flags"])
+        command.run(parsed["positional"], _with_bare_flags(parsed["flags"], arguments))
+
+
+def _with_bare_flags(flags: dict[str, str], arguments: list[str]) -> dict[str, Any]:
+    """Fire gives a flag without a value as the text "True", which would pass for a folder's name."""
+    following = dict(zip(arguments, [*arguments[1:], "--"], strict=True))
+    bare = {
+        flag.lstrip("-").replace("-", "_") for flag, word in following.items() if flag[:1] == "-" and word != "True"
+    }
+    return {name: True if text == "True" and name in bare else text for name, text in flags.items()}
 
 
 def _overview() -> str:

@@ -8,7 +8,7 @@ from types import GenericAlias
 from typing import Literal, get_type_hints
 
 from tachyvox.errors import UserError, suggestion
-from tachyvox.records import convert
+from tachyvox.records import convert_given
 
 
 def documentation(function: Callable[..., None]) -> str:
@@ -28,7 +28,7 @@ def call(function: Callable[..., None], positional: Sequence[str], flags: Mappin
     for name, value in given.arguments.items():
         if forms[name] != Parameter.VAR_KEYWORD:  # a function that takes any setting checks them itself
             kind = kinds[name] if name in named else GenericAlias(tuple, (kinds[name], ...))
-            given.arguments[name] = convert(value, kind, name)
+            given.arguments[name] = convert_given(value, kind, name)
     function(*given.args, **given.kwargs)
 
 
@@ -41,7 +41,7 @@ def cache(
 
     With DATA, only that dataset's entries. Clearing is safe at any time: a run rebuilds what it needs.
     """
-    from tachyvox.data.store import Store
+    from tachyvox.data.store import Store, size_of
     from tachyvox.machine import default_cache_dir
 
     store = Store(cache_dir or default_cache_dir())
@@ -57,7 +57,7 @@ def cache(
     )
     for dataset, files in contents.items():
         prepared = sum(path.parents[1].name == "prepared" for path in files)
-        print(f"  {sum(path.stat().st_size for path in files) / 1e6:10.1f} MB  {prepared:6} entries  {dataset}")
+        print(f"  {sum(map(size_of, files)) / 1e6:10.1f} MB  {prepared:6} entries  {dataset}")
         for path in files if action == "clear" else ():
             path.unlink(missing_ok=True)
 

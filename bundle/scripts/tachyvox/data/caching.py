@@ -50,7 +50,7 @@ def open_store(settings: Settings) -> Store | None:
         return None
     folder = settings.cache_dir or default_cache_dir()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        Store(folder).make_private()
         problem = None if os.access(folder, os.W_OK) else "Permission denied"
     except OSError as error:
         problem = error.strerror

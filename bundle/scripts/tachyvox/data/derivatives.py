@@ -13,6 +13,8 @@ from tachyvox.case import Case
 from tachyvox.data.layouts.bids.names import DESC_JOINER, compose, parse
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
+from tachyvox.formats.tables import read_rows
+from tachyvox.outputs import Outputs
 
 PIPELINE = "tachyvox"
 BIDS_VERSION = "1.10.1"
@@ -33,12 +35,12 @@ def derivative_path(case: Case, suffix: str, label: str | None = None, desc: str
     return path.with_name(compose(entities, suffix))
 
 
-def describe_derivatives(output_dir: Path, labels: Mapping[int, str]) -> None:
-    """Writes dataset_description.json and, when there are `labels` to name, dseg.tsv."""
-    path = output_dir / "dataset_description.json"
+def describe_derivatives(outputs: Outputs, labels: Mapping[int, str]) -> None:
+    """Writes dataset_description.json and, when there are `labels` to name, dseg.tsv. What was added to them stays."""
+    path, table = outputs.folder / "dataset_description.json", outputs.folder / "dseg.tsv"
     if path.is_symlink() or (path.exists() and not _generated_here(path)):
         raise UserError(
-            f"output_dir {output_dir} is a dataset that {PIPELINE} did not make. "
+            f"output_dir {outputs.folder} is a dataset that {PIPELINE} did not make. "
             f"Choose a folder of its own, such as derivatives/{PIPELINE}."
         )
     description = {
@@ -47,11 +49,16 @@ def describe_derivatives(output_dir: Path, labels: Mapping[int, str]) -> None:
         "DatasetType": "derivative",
         "GeneratedBy": [{"Name": PIPELINE, "Version": __version__}],
     }
-    write_json(path, description)
-    if labels:
-        table = io.StringIO()
-        csv.writer(table, delimiter="\t", lineterminator="\n").writerows([("index", "name"), *sorted(labels.items())])
-        write_text(output_dir / "dseg.tsv", table.getvalue())
+    listed = {(row.get("index"), row.get("name")) for row in read_rows(table)} if table.exists() else set()
+    with outputs.writing() as folder:
+        if not path.exists():
+            write_json(folder / path.name, description)
+        if not listed >= {(str(value), name) for value, name in labels.items()}:
+            text = io.StringIO()
+            csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
+                [("index", "name"), *sorted(labels.items())]
+            )
+            write_text(folder / table.name, text.getvalue())
 
 
 def _generated_here(path: Path) -> bool:

@@ -48,6 +48,7 @@ def write_entry(path: Path, entry: Entry, dataset: str) -> None:
     seal = int(time.time()) // 2 * 2 - 2
     header = json.dumps({**content, "dataset": dataset, "seal": seal, "crc": _checksum(content, arrays)}).encode()
     with atomic_path(path) as partial:
+        partial.touch(0o600)
         with partial.open("wb") as file:
             file.write(HEADER_LENGTH.pack(len(header)) + header)
             for array in arrays.values():

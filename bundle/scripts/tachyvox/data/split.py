@@ -14,6 +14,7 @@ from typing import Any, Literal
 from tachyvox.case import Case
 from tachyvox.errors import UserError, listing, suggestion
 from tachyvox.formats.documents import read_json
+from tachyvox.left_out import leave_out
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def make_split(
         raise UserError(f"folds is {folds}, but must be at least 2. To train on every case, set fold to 'all'.")
     _check_fold(fold, folds, f"there are {folds} folds")
 
-    groups = sorted(_inseparable(cases, twins), key=lambda group: _lot(seed, min(c.subject for c in group)))
+    groups = sorted(inseparable(cases, twins), key=lambda group: _lot(seed, min(c.subject for c in group)))
     if len(groups) < folds:
         folds = len(groups)
         _check_fold(fold, folds, f"there are only {folds} subject(s) to make folds of")
@@ -124,6 +125,8 @@ def read_split(path: Path, cases: Sequence[Case], fold: Fold) -> Split:
     if isinstance(content, list) and content and fold != "all":
         _check_fold(fold, len(content), f"{path} lists {len(content)} fold(s)")
         content = content[fold]
+    elif fold not in (0, "all"):
+        raise UserError(f"fold is {fold}, but {path} holds a single split. Leave fold out.")
     entries = content if isinstance(content, list) else [content]
     train, validation, test = (
         {name for entry in entries for name in _names(path, entry, keys)}
@@ -151,7 +154,8 @@ def _lot(*key: object) -> bytes:
     return hashlib.sha256("/".join(map(str, key)).encode(errors="surrogateescape")).digest()
 
 
-def _inseparable(cases: Sequence[Case], twins: Iterable[Sequence[str]]) -> list[list[Case]]:
+def inseparable(cases: Sequence[Case], twins: Iterable[Sequence[str]]) -> list[list[Case]]:
+    """Returns the groups of cases that are linked by their subjects, or by holding one image."""
     subject_of = {case.name: case.subject for case in cases}
     linked = {case.subject: {case.subject} for case in cases}
     for names in twins:
@@ -206,6 +210,8 @@ def _check_sides(path: Path, subject_of: Mapping[str, str], sides: Sequence[set[
         raise UserError(listing(f"{path} names cases that the dataset does not have:", unknown))
     sides_of = Counter(subject for side in sides for subject in {subject_of[name] for name in side})
     if leaking := sorted(subject for subject, count in sides_of.items() if count > 1):
-        raise UserError(listing(f"{path} puts these subjects on both sides of the split:", leaking))
-    if unlisted := sorted(subject_of.keys() - listed):
-        logger.warning(listing(f"Left out, because {path} does not list them:", unlisted))
+        heading = (
+            f"{path} puts these subjects on both sides of the split. Mend it, or set subject_pattern if they are none:"
+        )
+        raise UserError(listing(heading, leaking))
+    leave_out(dict.fromkeys(sorted(subject_of.keys() - listed), f"{path.name} does not list it"))

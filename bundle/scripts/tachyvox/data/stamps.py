@@ -1,9 +1,12 @@
 """Tells cheaply whether a case's files have changed, without reading them."""
 
+from pathlib import Path
+
 from tachyvox.case import Case, Source
-from tachyvox.draws import digest
+from tachyvox.draws import digest, file_digest
 from tachyvox.errors import UserError
 from tachyvox.formats.images import source_files
+from tachyvox.formats.refusal import reading
 
 
 def stamp(case: Case) -> str:
@@ -13,14 +16,30 @@ def stamp(case: Case) -> str:
     return digest([[_source_stamp(source) for source in sources] for sources in groups], *classes)
 
 
+def content_digest(case: Case) -> str:
+    """Returns a digest of the bytes of the case's images, which a copy of them shares."""
+    with reading(case.images[0].path):
+        return digest([file_digest(path) for source in case.images for path in source_files(source)])
+
+
 def require_unchanged(case: Case, surveyed_stamp: str) -> None:
     if stamp(case) != surveyed_stamp:
         raise UserError(f"The files of {case.name} changed or vanished while they were being trained on.")
 
 
 def _source_stamp(source: Source) -> list:
+    usual = vars(Source(source.path, source.series, source.pixel_size_mm))
+    reading = {name: value for name, value in vars(source).items() if value != usual[name]}
     try:
-        statuses = [(str(path), path.stat()) for path in source_files(source)]
-    except (OSError, UserError):
-        return [str(source.path)]  # reading it will say what is wrong
-    return [source.pixel_size_mm, [(path, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for path, at in statuses]]
+        files = source_files(source)
+    except UserError:  # its header is damaged, and reading it will say so
+        files = (source.path,)
+    return [source.pixel_size_mm, list(map(_file_stamp, files)), *([reading] if reading else [])]
+
+
+def _file_stamp(path: Path) -> tuple:
+    try:
+        status = path.stat()
+    except OSError:
+        return (str(path),)
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,6 +1,7 @@
 """The cache's folder. Entries are named by a digest of all that made them, so none is ever stale."""
 
 import math
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ Kind = Literal["survey", "decoded", "prepared"]
 SUFFIX = ".tachyvox"
 BUFFERED_BYTES = 2**29  # so much is written to RAM alone; more has to wait for the disk
 DISK_BYTES_PER_SECOND = 1e8
+OWNER_ONLY = 0o700
+ABANDONED_SECONDS = 3600  # a newer unfinished file may be one that a run is writing
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,19 @@ class Store:
     dataset: str = ""  # for `tachyvox cache` to show
     free_at_start: int = 0  # bytes; 0 where no decoded case is to be left
 
+    def make_private(self) -> None:
+        """Creates the folders so that only their owner can enter them: entries are patients' images."""
+        self.folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+        for folder in (self.folder / kind for kind in get_args(Kind)):
+            folder.mkdir(OWNER_ONLY, exist_ok=True)
+            folder.chmod(OWNER_ONLY)
+
     def load(self, kind: Kind, key: str, verify: bool = False) -> Entry | None:
         return read_entry(self._path(kind, key), verify)
 
     def save(self, kind: Kind, key: str, entry: Entry) -> None:
+        with suppress(OSError):  # writing will say what is wrong
+            self.make_private()  # the folder may have been deleted meanwhile
         write_entry(self._path(kind, key), entry, self.dataset)
 
     def leave_decoded(self, key: str, entry: Entry, reading_seconds: float) -> None:
@@ -41,11 +53,7 @@ class Store:
             self.save("decoded", key, entry)
 
     def size(self, kind: Kind, key: str) -> int:
-        """In bytes; 0 if it is not there."""
-        try:
-            return self._path(kind, key).stat().st_size
-        except FileNotFoundError:
-            return 0
+        return size_of(self._path(kind, key))
 
     def state(self, kind: Kind, key: str) -> object:
         """Changes whenever the file does."""
@@ -71,7 +79,9 @@ class Store:
         files = defaultdict(list)
         for path in self._files():
             whole = not path.name.startswith(PARTIAL_PREFIX)
-            files[(whole and dataset_of(path)) or "(unfinished or damaged)"].append(path)
+            with suppress(FileNotFoundError):  # a run has renamed or used it meanwhile
+                if whole or time.time() - path.stat().st_ctime > ABANDONED_SECONDS:
+                    files[(whole and dataset_of(path)) or "(unfinished or damaged)"].append(path)
         return dict(sorted(files.items()))
 
     def _files(self) -> Iterator[Path]:
@@ -80,3 +90,11 @@ class Store:
 
     def _path(self, kind: Kind, key: str) -> Path:
         return self.folder / f"{kind}/{key[:2]}/{key}{SUFFIX}"
+
+
+def size_of(path: Path) -> int:
+    """In bytes; 0 if it is not there."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,7 +1,7 @@
 """MONAI's supervised evaluator, running a procedure over items that are spread across the processes."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -32,6 +32,7 @@ class Sweep:
     results: Results
     conclusion: dict[str, Any]
     notes: Notes
+    failed: dict[str, str]  # the problem of each case that a procedure went on without
 
 
 class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
@@ -120,13 +121,17 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
             self._results[identity] = future.result()
 
     def _conclude(self, shares: Sequence[dict[Identity, Any]]) -> dict[str, Any]:
-        items = self.loader.dataset.data
-        problems = {str(result) for share in shares for result in share.values() if isinstance(result, UserError)}
-        if problems:
-            raise UserError(listing(f"{self.procedure.title} met {len(problems)} problem(s):", sorted(problems)))
-        results = once_each(items, shares)
-        self.latest = Sweep(results, self.procedure.conclude(results), self.procedure.notes)
+        failed = {name: str(one) for share in shares for (name, _), one in share.items() if isinstance(one, UserError)}
+        if not self.procedure.goes_on:
+            require_no_failure(self.procedure, failed)
+        results = [pair for pair in once_each(self.loader.dataset.data, shares) if pair[0].case.name not in failed]
+        self.latest = Sweep(results, self.procedure.conclude(results), self.procedure.notes, failed)
         return self.latest.conclusion
+
+
+def require_no_failure(procedure: Procedure, failed: Mapping[str, str]) -> None:
+    if problems := sorted(set(failed.values())):
+        raise UserError(listing(f"{procedure.title} met {len(problems)} problem(s):", problems))
 
 
 def once_each(items: Sequence[Item], shares: Sequence[dict[Identity, Any]]) -> Results:

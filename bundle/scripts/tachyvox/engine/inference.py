@@ -1,9 +1,11 @@
 """Inference for any task: which cases still lack their files, and writing each once."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,30 +15,32 @@ from tachyvox.data.entries import Entry, Item
 from tachyvox.data.stamps import stamp
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.engine.journal import Journal
 from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.sources import is_same_scan, is_unchanged, require_same_scans, source_of
 from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError, listing
+from tachyvox.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
-JOURNAL = ".tachyvox-predictions"
 EMPTY = "the prediction is empty"
 
 
 class Writer(ABC):
     """A task's part in inference."""
 
+    facts: Mapping[str, Any] = {}  # to note once, with the first case's files
+
     @cached_property
     def stopwatch(self) -> Stopwatch:
         return Stopwatch()
 
-    def begin(self) -> None:  # noqa: B027
+    def begin(self, outputs: Outputs) -> None:  # noqa: B027
         """Writes what belongs to the whole folder. Runs once, in the lead process."""
 
     @abstractmethod
-    def paths(self, case: Case) -> list[Path]:
-        """Every file that `write` makes for this case."""
+    def names(self, case: Case) -> list[str]:
+        """Returns the files that `write` makes for this case, as paths below its folder."""
 
     @abstractmethod
     def load(self, case: Case) -> Entry: ...
@@ -56,88 +60,112 @@ class Writer(ABC):
         """For the contact sheet."""
 
     @abstractmethod
-    def write(self, case: Case, prediction: Any) -> None: ...
+    def write(self, case: Case, prediction: Any, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Digests of a model with the settings that shape its predictions."""
+
+    model: str = ""  # of the model alone
+    now: str = ""
+    first: str = ""  # as 0.1.0 noted it, with the settings that only add files
 
 
 class Inference(Procedure):
-    """A journal in the output folder says what each case's files were made from, so that none is ever stale."""
+    """Writes the files that are missing or stale. One that was edited, or is another scan's, is never replaced."""
 
-    title = "Inference"
+    title, goes_on = "Inference", True
 
-    def __init__(self, writer: Writer, cases: Sequence[Case], folder: Path, recipe: str, group: Group) -> None:
-        """`recipe` is a digest of the model and of the settings."""
-        self._writer, self._folder, self._recipe = writer, folder, recipe
-        self._journal = Journal(folder / JOURNAL)
-        self.stopwatch = writer.stopwatch
-        self.items, self._kept, self._kept_flags = group.by_lead(lambda: self._remaining(cases))
+    def __init__(self, writer: Writer, cases: Sequence[Case], folder: Path, origins: Origins, group: Group) -> None:
+        self._writer, self._origins, self.stopwatch = writer, origins, writer.stopwatch
+        self._cases = {case.name: case for case in cases}
+        self._outputs = Outputs(folder, "predict")
+        self._current = group.by_lead(self._find_current)
+        self._kept = {name for name, case in self._cases.items() if self._current.issuperset(writer.names(case))}
+        self.items = [Item(case) for case in cases if case.name not in self._kept]
 
     def show(self, cases: int) -> None:
         """Cases that are there already are predicted again, as far as the sheet needs them, but not written."""
         super().show(cases)
-        wanted = sorted(self._kept, key=lambda name: (name not in self._kept_flags, name))[:cases]
-        self.items = [*self.items, *(Item(self._kept[name]) for name in wanted)]
+        wanted = sorted(self._kept, key=lambda name: (not self._earlier_flags(name), name))[:cases]
+        self.items = [*self.items, *(Item(self._cases[name]) for name in wanted)]
 
     def load(self, item: Item) -> Entry:
-        return self._writer.load(item.case)
+        source, entry = source_of(item.case, self._outputs.folder), self._writer.load(item.case)
+        return Entry(entry.arrays, {**entry.meta, "source": source})
 
     def predict(self, entry: Entry, model: Model) -> Any:
-        return self._writer.predict(entry, model)
+        return self._writer.predict(entry, model), entry.meta["source"]
 
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> None:
         if is_padding:
             return
-        case, prediction = item.case, self._writer.refined(prediction)
+        case, source, prediction = item.case, prediction[1], self._writer.refined(prediction[0])
         self.notes.flag(case.name, [EMPTY] if self._writer.is_empty(prediction) else [])
         if case.name not in self._kept:
-            paths, flags = self._writer.paths(case), self.notes.flags.get(case.name, [])
-            for path in paths:
-                path.unlink(missing_ok=True)
-            self._journal.add(origin=item.findings, files=list(map(self._name, paths)), flags=flags)
-            self._writer.write(case, prediction)
+            facts = {
+                **self._writer.facts,
+                **source,
+                "model": self._origins.model,
+                "flags": self.notes.flags.get(case.name, []),
+            }
+            self._writer.facts = {}
+            with self._outputs.writing(
+                lambda name: name not in self._current, origin=self._origins.now, **facts
+            ) as folder:
+                self._writer.write(case, prediction, folder)
         self.notes.offer(case.name, 0, lambda: self._writer.example(case, prediction))
 
     def conclude(self, results: Results) -> dict[str, Any]:
-        for name, flags in self._kept_flags.items():
-            self.notes.flag(name, flags)
+        for name in self._kept:
+            self.notes.flag(name, self._earlier_flags(name))
         kept, predicted = len(self._kept), sum(item.case.name not in self._kept for item, _ in results)
+        if predicted:  # what the new files did not replace would pass for theirs
+            outputs = Outputs(self._outputs.folder, "predict")
+            outputs.remove(name for name in outputs.names if self._is_stale(outputs.entry(name)))
         already = f"; {kept} were there already" if kept else ""
-        logger.info("Predicted %d case(s)%s. The files are in %s", predicted, already, self._folder)
+        logger.info("Predicted %d case(s)%s. The files are in %s", predicted, already, self._outputs.folder)
         return {"predicted": predicted, "kept": kept}
 
-    def _remaining(self, cases: Sequence[Case]) -> tuple[list[Item], dict[str, Case], dict[str, list[str]]]:
-        """And, by name, the other cases and their flags."""
-        entries = {name: entry for entry in self._journal.entries() for name in entry["files"]}  # each file's latest
-        origins = {name: entry["origin"] for name, entry in entries.items()}
-        cases = [case for case in cases if not self._is_ours(case.images[0].path, origins)]
-        planned = Counter(path for case in cases for path in self._writer.paths(case))
-        present = {path for path in planned if path.exists()}
-        if clashes := [str(path) for path, count in planned.items() if count > 1]:
+    def _find_current(self) -> set[str]:
+        """Returns the files that are there, of this model and these scans. Refuses to lose any other."""
+        outputs = self._outputs
+        planned = [(name, case) for case in self._cases.values() for name in self._writer.names(case)]
+        if clashes := [name for name, count in Counter(name for name, _ in planned).items() if count > 1]:
             raise UserError(listing("Two inputs would write the same file; rename one of them:", clashes))
-        if foreign := sorted(str(path) for path in present if not self._is_ours(path, origins)):
-            raise UserError(
-                listing("These files are in the way, and are not ours. Choose another output_dir:", foreign)
+        present = {name: case for name, case in planned if os.path.lexists(outputs.folder / name)}
+        require_same_scans(((name, outputs.entry(name), case) for name, case in present.items()), outputs.folder)
+        current = {name for name, case in present.items() if self._is_current(outputs.entry(name), case)}
+        entries = {
+            name: entry for name in outputs.names if name not in current and "origin" in (entry := outputs.entry(name))
+        }
+        others = (name for name, entry in entries.items() if entry.get("model") not in (None, self._origins.model))
+        if mixed := [name for name in others if not self._is_among(entries[name])]:
+            heading = (
+                f"{outputs.folder} holds predictions of another model, which these would not all replace. "
+                "Choose another output_dir:"
             )
-        items = [Item(case, findings=digest(self._recipe, stamp(case))) for case in cases]
-        remaining = [
-            item
-            for item in items
-            if not all(path in present and origins[self._name(path)] == item.findings for path in self._paths(item))
-        ]
-        stale = [item for item in remaining if present.issuperset(self._paths(item))]
-        if stale:
+            raise UserError(listing(heading, mixed))
+        outputs.require_free({*present.keys() - current, *(name for name in entries if self._is_stale(entries[name]))})
+        if stale := {case.name for name, case in present.items() if name not in current}:
             logger.warning("Replacing %d prediction(s) of another model, other settings or changed scans.", len(stale))
-        self._journal.begin()
-        self._writer.begin()
-        names = {item.case.name for item in remaining}
-        kept = {case.name: case for case in cases if case.name not in names}
-        flags = {name: entries[self._name(self._writer.paths(case)[0])].get("flags") for name, case in kept.items()}
-        return remaining, kept, {name: own for name, own in flags.items() if own}
+        self._writer.begin(outputs)
+        beside = (name for name, entry in entries.items() if self._is_among(entry) and not self._is_stale(entry))
+        return current.union(beside)  # such as a detached header's voxels
 
-    def _paths(self, item: Item) -> list[Path]:
-        return self._writer.paths(item.case)
+    def _is_current(self, entry: Mapping[str, Any], case: Case) -> bool:
+        if "case" not in entry:
+            return entry.get("origin") == digest(self._origins.first, stamp(case))
+        return entry["origin"] == self._origins.now and is_unchanged(entry, case)
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self._folder).as_posix()
+    def _is_among(self, entry: Mapping[str, Any]) -> bool:
+        return entry.get("case") in self._cases and is_same_scan(
+            entry, self._cases[entry["case"]], self._outputs.folder
+        )
 
-    def _is_ours(self, path: Path, origins: dict[str, str]) -> bool:
-        return path.is_relative_to(self._folder) and self._name(path) in origins
+    def _is_stale(self, entry: Mapping[str, Any]) -> bool:
+        return self._is_among(entry) and not self._is_current(entry, self._cases[entry["case"]])
+
+    def _earlier_flags(self, name: str) -> list[str]:
+        return list(self._outputs.entry(self._writer.names(self._cases[name])[0]).get("flags", ()))

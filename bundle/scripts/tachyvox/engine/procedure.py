@@ -73,6 +73,7 @@ class Procedure(ABC):
 
     title: str
     items: Sequence[Item]
+    goes_on = False  # whether the other items are concluded even if some fail
 
     @cached_property
     def notes(self) -> Notes:
@@ -97,9 +98,13 @@ class Procedure(ABC):
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> Any:
         """Scores or writes. The result goes to the lead process, so it is small. Padding must write nothing."""
 
-    @abstractmethod
     def conclude(self, results: Results) -> dict[str, Any]:
         """Runs in the lead process, with one result for each item, in the items' order."""
+        return {}
+
+    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> Any:
+        """Returns an evaluation's `report.scores.ScoreSheet`."""
+        raise NotImplementedError
 
     def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review | None:
         """For the report, from what `conclude` took and gave. In training it is asked once, of the best epoch."""

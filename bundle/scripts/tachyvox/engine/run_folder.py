@@ -17,7 +17,7 @@ from tachyvox.plan import Plan, require_format
 from tachyvox.records import convert, to_plain
 
 CROSSVAL_RECORD = "crossval.json"  # marks a folder whose runs are the folds of one cross-validation
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 2  # version 1 lacks left_out and signature
 CHECKPOINT_FORMAT_VERSION = 1
 
 
@@ -45,6 +45,8 @@ class RunRecord:
     sittings: list[dict[str, Any]] = field(default_factory=list)  # the command, versions and hardware of each
     images: dict[str, TrainingImage] = field(default_factory=dict)  # of the cases that were trained on
     inherited: dict[str, TrainingImage] = field(default_factory=dict)  # likewise, by the run it was fine-tuned from
+    left_out: dict[str, str] = field(default_factory=dict)  # why each of these files or cases was not used
+    signature: str = ""  # shows that this user chose the network, if it is one that needs trust
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.weights = path / "models" / "model.pt"
+        self.last_weights = path / "models" / "last.pt"  # of a cross-validation's fold
         self.plan = path / "plan.yaml"
         self.split = path / "split.json"
         self.history = path / "history.csv"

@@ -11,6 +11,7 @@ import monai.engines
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
+from monai.handlers import LrScheduleHandler
 from monai.inferers import Inferer
 from monai.utils import CommonKeys
 
@@ -51,6 +52,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         limits: Limits,
         seed: int,
         inferer: Inferer | None = None,
+        own_handlers: Sequence[Any] = (),
         train_handlers: Sequence[Any] = (),
         amp: bool = True,
         max_gradient_norm: float = 12.0,
@@ -82,7 +84,10 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.add_event_handler(Events.GET_BATCH_STARTED, self._start_fetch)
         self.add_event_handler(Events.GET_BATCH_COMPLETED, self._end_fetch)
         self.add_event_handler(Events.EPOCH_COMPLETED, self.settle)
-        self._register_handlers(train_handlers)
+        self.add_event_handler(Events.TERMINATE, self._close_open_epoch)
+        own_handlers, added = _with_replacements(own_handlers, train_handlers)
+        self._is_watched = bool(added)
+        self._register_handlers([*own_handlers, *added])
         # After the handlers: they restore the progress, and save it.
         self.add_event_handler(Events.STARTED, self._take_up)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
@@ -124,12 +129,19 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
             )
         self.progress.open_epoch.loss_sum += loss
 
-    def _iteration(self, engine: Any, batchdata: Any) -> dict[str, Any]:
+    def _iteration(self, engine: Any, batchdata: Any) -> Any:
         self._seed_dropout()
         with self.group.exchanging():
             loss = self.step(batchdata)
         self._count_step(loss)
-        return self.state.output
+        return self._by_sample(self.state.output) if self._is_watched else self.state.output
+
+    @staticmethod
+    def _by_sample(output: dict[str, Any]) -> list[dict[str, Any]]:
+        """Returns the last pass as MONAI's handlers expect it: a dict for each sample, each with the loss."""
+        samples = {key: one for key, one in output.items() if torch.is_tensor(one) and one.ndim}
+        loss, count = output[CommonKeys.LOSS], len(output[CommonKeys.IMAGE])
+        return [{**{key: one[index] for key, one in samples.items()}, CommonKeys.LOSS: loss} for index in range(count)]
 
     def step(self, passes: list[Pass]) -> torch.Tensor:
         """Changes the weights once. Gives this process's part of the loss."""
@@ -218,3 +230,21 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
             self.terminate()
         elif self.stopping:
             raise Interrupted
+
+    def _close_open_epoch(self) -> None:
+        """A user's handler may end the run in the middle of an epoch, whose weights must not be lost."""
+        if self.progress.open_epoch.steps:
+            self.fire_event(Events.EPOCH_COMPLETED)
+
+
+def _with_replacements(own: Sequence[Any], given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Returns the trainer's handlers, each replaced by the user's of the same kind; and the user's others."""
+
+    def kind(handler: Any) -> tuple:
+        if isinstance(handler, LrScheduleHandler) or type(handler).__name__ == "LearningRateSchedule":
+            return ("schedule",)
+        return type(handler), getattr(handler, "validator", None)
+
+    replacements = {kind(handler): handler for handler in reversed(given)}
+    kept = [replacements.get(kind(handler), handler) for handler in own]
+    return kept, [handler for handler in given if not any(handler is one for one in kept)]

@@ -11,6 +11,7 @@ from tachyvox.case import Source
 from tachyvox.formats import nifti
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.streams import open_stream, read_voxels
+from tachyvox.formats.units import MM_PER_UNIT
 from tachyvox.formats.volume import Volume, check_grid
 
 EXTENSIONS = (".hdr", ".hdr.gz")
@@ -23,8 +24,8 @@ def read(source: Source) -> Volume:
         stream.seek(stored.offset)
         voxels = nifti.scaled(read_voxels(stream, stored.shape, stored.dtype), stored.slope, stored.inter)
     if isinstance(image, nibabel.Nifti1Pair):
-        return Volume(voxels, nifti.affine_mm(image.header, source.path))
-    return Volume(voxels, image.affine, placed=len(data_files(source.path)) > 1)
+        return Volume(voxels, nifti.affine_mm(image.header, source.path), placed=nifti.is_placed(image.header))
+    return Volume(voxels, _affine_mm(image), placed=len(data_files(source.path)) > 1)
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
@@ -34,7 +35,7 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
         nifti.write_with_header(path, voxels, image.header)
     else:
         check_grid(voxels, image.shape)
-        nifti.write_with_affine(path, voxels, image.affine)
+        nifti.write_with_affine(path, voxels, _affine_mm(image))
 
 
 def data_files(path: Path) -> tuple[Path, ...]:
@@ -45,6 +46,11 @@ def data_files(path: Path) -> tuple[Path, ...]:
         for endings in ((".img", ".img.gz", ".IMG", ".IMG.GZ"), (".mat",))
     )
     return (*(voxels or [path.with_name(f"{stem}.img")]), *geometry)
+
+
+def _affine_mm(image: Any) -> np.ndarray:
+    unit = image.header["vox_units"].item().partition(b"\0")[0].decode("latin-1").rstrip(". ")
+    return np.diag([*[MM_PER_UNIT.get(unit, 1.0)] * 3, 1]) @ image.affine  # most tools leave the field unset
 
 
 def _opened(path: Path) -> Any:

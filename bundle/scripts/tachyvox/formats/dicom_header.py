@@ -14,6 +14,8 @@ LONGEST_VALUE_READ = 1024  # bytes; pixels are left on disk
 MAX_FRAMES = 100_000
 UNDEFINED_LENGTH = 0xFFFFFFFF  # of compressed pixels, whose end pydicom has to find
 PIXEL_ELEMENTS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+EXAMINATION = ("PatientID", "StudyInstanceUID", "Modality", "SeriesNumber", "EchoNumbers")
+LOCALIZERS = re.compile(r"locali[sz]er|scout|topogram|surview", re.IGNORECASE)  # in a series' description
 PROJECTIONS = re.compile("Radiography Image|X-Ray Image|Photograph|^VL ")  # in the names of SOP classes
 
 
@@ -23,6 +25,12 @@ class Header:
     series: tuple[str, ...]  # equal for the slices of one volume
     series_number: str
     stands_alone: bool  # a multi-frame file, a scout or a picture: a case by itself
+    is_localizer: bool
+    is_capture: bool  # a secondary capture, as screenshots and dose reports are
+    is_segmentation: bool  # which may lack its empty frames
+    is_sized: bool
+    examination: tuple[str, ...]  # equal for the slices of one volume, even if each was given a series of its own
+    patient_id: str
     is_picture: bool  # one frame that is no slice through the patient
     obstacle: str  # why its pixels would be misread, and what to do; empty if nothing is in the way
     size: tuple[int, int, int]  # columns, rows, samples per pixel
@@ -74,13 +82,22 @@ def _describe(content: Any, path: Path) -> Header:
         offsets = content.get("GridFrameOffsetVector") if frame_count > 1 else None
         depths = np.array(offsets, float) - offsets[0] if offsets else np.arange(frame_count) * thickness_mm
         positions_mm = positions_mm[0] + np.outer(depths, _normal(steps[0]))
-    is_projection = PROJECTIONS.search(getattr(content.get("SOPClassUID"), "name", ""))
+    kind = getattr(content.get("SOPClassUID"), "name", "")
+    is_projection = PROJECTIONS.search(kind)
+    is_localizer = "LOCALIZER" in str(content.get("ImageType"))
+    is_localizer |= bool(LOCALIZERS.search(str(content.get("SeriesDescription") or "")))
     is_picture = frame_count == 1 and bool(is_projection or not positions[0])
     return Header(
         path=path,
         series=(str(content.get("SeriesInstanceUID", "")), str(content.get("EchoNumbers", ""))),
         series_number=str(content.get("SeriesNumber") or 0),
         stands_alone=frame_count > 1 or is_picture or "LOCALIZER" in str(content.get("ImageType")),
+        is_localizer=is_localizer,
+        is_capture="Secondary Capture" in kind,
+        is_segmentation="SegmentSequence" in content,
+        is_sized=bool(_pixel_spacing(content, frames[0])),
+        examination=tuple(str(content.get(name, "")) for name in EXAMINATION),
+        patient_id=str(content.get("PatientID") or "").strip(),
         is_picture=is_picture,
         obstacle=_obstacle(content),
         size=size,
@@ -114,9 +131,13 @@ def _of_frame(content: Any, frame: Any, group: str, name: str) -> Any:
 
 def _steps_mm(content: Any, frame: Any) -> np.ndarray:
     directions = _of_frame(content, frame, "PlaneOrientationSequence", "ImageOrientationPatient") or (1, 0, 0, 0, 1, 0)
-    spacing = _of_frame(content, frame, "PixelMeasuresSequence", "PixelSpacing") or content.get("ImagerPixelSpacing")
+    spacing = _pixel_spacing(content, frame)
     between_rows, between_columns = (float(step or 1) for step in spacing or (1, 1))
     return np.array(directions, float).reshape(2, 3) * [[between_columns], [between_rows]]
+
+
+def _pixel_spacing(content: Any, frame: Any) -> Any:
+    return _of_frame(content, frame, "PixelMeasuresSequence", "PixelSpacing") or content.get("ImagerPixelSpacing")
 
 
 def _thickness_mm(content: Any, frame: Any) -> float:

@@ -28,6 +28,8 @@ def read_frames(header: Header) -> np.ndarray:
         stored = stored.reshape(-1, rows, columns, samples)
         if content.get("PhotometricInterpretation") == "PALETTE COLOR":
             return _coloured(stored[..., 0], content).T
+        if content.get("ModalityLUTSequence"):
+            return _looked_up(stored, content).T
         if content.get("PhotometricInterpretation") == "MONOCHROME1":
             stored = sum(_stored_range(content)) - stored
         return _rescaled(stored, header.rescaling, content).T
@@ -71,6 +73,19 @@ def _coloured(indices: np.ndarray, content: Any) -> np.ndarray:
 
     colours = apply_color_lut(indices, content)[..., :3]
     return (colours >> 8 * (colours.itemsize - indices.itemsize)).astype(np.uint8) if indices.itemsize == 1 else colours
+
+
+def _looked_up(stored: np.ndarray, content: Any) -> np.ndarray:
+    """Applies the Modality LUT, which stands in the place of a slope and an intercept."""
+    table = content.ModalityLUTSequence[0]
+    _, first, bits = table.LUTDescriptor
+    is_little_endian = content.file_meta.TransferSyntaxUID.is_little_endian
+    words = table.LUTData
+    entries = (
+        np.frombuffer(words, "<u2" if is_little_endian else ">u2") if isinstance(words, bytes) else np.ravel(words)
+    )
+    values = entries.astype(np.uint16).take(stored.astype(np.int64) - first, mode="clip")
+    return 2**bits - 1 - values if content.get("PhotometricInterpretation") == "MONOCHROME1" else values
 
 
 def _stored_range(content: Any) -> tuple[int, int]:

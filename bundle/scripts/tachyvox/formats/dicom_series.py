@@ -4,7 +4,12 @@ import hashlib
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
@@ -15,6 +20,7 @@ from tachyvox.formats.refusal import check_present, reading
 logger = logging.getLogger(__name__)
 
 NO_OR_NUMERIC_EXTENSION = re.compile(r"[^.]+|.*\.\d+")
+SLICES_PER_STRAY = 5
 SLICE_NAME = re.compile(r"[A-Za-z_]{0,5}[\d._-]*\d{2,}|\d+")  # such as IM0001, or a UID
 
 
@@ -35,13 +41,18 @@ def is_dicom(path: Path) -> bool:
     return start[128:] == b"DICM" or (start[:2] == b"\x08\x00" and start[3:4] == b"\x00")  # old files lack the mark
 
 
-def find_series(paths: list[Path]) -> dict[str, Source]:
+class Series(NamedTuple):
+    source: Source
+    is_volume: bool = False
+    aside: str = ""  # what it is, if it is no scan but comes with one
+
+
+def find_series(paths: list[Path]) -> dict[str, Series]:
     """The series among one folder's files, each by a name that other files in the folder do not change.
 
     A file that cannot be read may belong to any series of slices, so it joins them all, and reading refuses them.
     """
-    groups: defaultdict[object, list[Header]] = defaultdict(list)
-    unreadable = []
+    headers, unreadable = [], []
     for path in paths:
         try:
             header = read_header(path)
@@ -51,13 +62,71 @@ def find_series(paths: list[Path]) -> dict[str, Source]:
         if header is None:
             logger.info("%s is left out: it is DICOM, but not an image.", path)
         else:
-            groups[path if header.stands_alone else header.series].append(header)
-    stacks = [headers for headers in groups.values() if len(headers) > 1]
-    singles = [headers[0].path for headers in groups.values() if len(headers) == 1]
-    found = {path.name: Source(path, (path,)) for path in singles + ([] if stacks else unreadable)}
-    for headers in stacks:
-        found[_name(headers[0])] = Source(headers[0].path.parent, (*_by_position(headers), *unreadable))
+            headers.append(header)
+    stacks, strays = _stacks(headers)
+    stacked = {header.path for stack in stacks for header in stack}
+    found = {path.name: Series(Source(path, (path,))) for path in ([] if stacks else unreadable)}
+    for one in (header for header in headers if header.path not in stacked):
+        aside = "no slice of its series" if one.path in strays else _aside(one)
+        found[one.path.name] = Series(Source(one.path, (one.path,)), len(one.positions_mm) > 1 and not aside, aside)
+    for stack in stacks:
+        source, aside = Source(stack[0].path.parent, (*_by_position(stack), *unreadable)), _aside(stack[0])
+        found[_name(stack[0])] = Series(source, not aside, aside)
     return found
+
+
+def patient_id(source: Source) -> str:
+    """Returns DICOM's PatientID; nothing for another format, or for a file that cannot be read."""
+    with suppress(UserError):
+        if source.series or source.path.name.lower().endswith(EXTENSIONS):
+            header = read_header((source.series or (source.path,))[0])
+            return header.patient_id if header else ""
+    return ""
+
+
+def _aside(header: Header) -> str:
+    return "a localizer" if header.is_localizer else "a screenshot" if header.is_capture and header.is_picture else ""
+
+
+def _stacks(headers: list[Header]) -> tuple[list[list[Header]], set[Path]]:
+    """Returns the slices of each volume, and the files that share a volume's series but not its planes."""
+    groups = _grouped((header for header in headers if not header.stands_alone), lambda header: header.series)
+    stacks, strays = [], set()
+    for group in (group for group in groups if len(group) > 1):
+        usual = max(_grouped(group, _plane), key=len)
+        others = [header for header in group if _plane(header) != _plane(usual[0])]
+        are_strays = len(others) * SLICES_PER_STRAY <= len(usual) and all(_is_stray(one, usual[0]) for one in others)
+        stacks.append(usual if are_strays else group)
+        strays |= {header.path for header in others if are_strays}
+    # Some anonymizers give each slice a series of its own.
+    alone = _grouped((group[0] for group in groups if len(group) == 1), lambda one: (one.examination, _plane(one)))
+    return [*stacks, *filter(_are_consecutive, alone)], strays
+
+
+def _grouped(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> list[list[Header]]:
+    groups = defaultdict(list)
+    for header in headers:
+        groups[key(header)].append(header)
+    return list(groups.values())
+
+
+def _plane(header: Header) -> Hashable:
+    return header.size, *header.steps_mm[0].round(2).ravel().tolist()
+
+
+def _is_stray(header: Header, usual: Header) -> bool:
+    """A reformat's reference picture lies across its slices. Any other odd slice is a fault of the series."""
+    return abs(header.normal @ usual.normal) < 0.9 or header.is_capture > usual.is_capture
+
+
+def _are_consecutive(headers: list[Header]) -> bool:
+    """Whether single slices follow each other as those of one volume do, even with one missing."""
+    positions = np.concatenate([header.positions_mm for header in headers])
+    steps = np.diff(positions[np.argsort(positions @ headers[0].normal)], axis=0)
+    if len(steps) < 2 or np.linalg.norm(steps, axis=1).min() < 1e-3:
+        return False
+    usual = np.median(steps, axis=0)
+    return bool((np.linalg.norm(steps - usual, axis=1) < 0.1 * np.linalg.norm(usual)).mean() > 0.6)
 
 
 def _by_position(headers: list[Header]) -> list[Path]:

@@ -11,6 +11,7 @@ from tachyvox.crop import centre_crop, square_crop
 from tachyvox.formats.hdf5 import MAX_SLICE_VALUES, Stack, open_hdf5, writing
 from tachyvox.formats.ismrmrd import Encoding, parse_encoding
 from tachyvox.formats.kspace import combined_magnitude, sampling_pattern, stored_pattern
+from tachyvox.formats.kspace_checks import check_layout, check_target
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.volume import check_size
 
@@ -67,11 +68,19 @@ class _Contents:
     def has_target(self) -> bool:
         return self.target is not None or not self.undersampled
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.kspace.shape[-2], self.kspace.shape[-1] + sum(self.encoding.unstored)
+
+    def read_kspace(self, index: int) -> np.ndarray:
+        stored, unstored = _coils(self.kspace, index), self.encoding.unstored
+        return np.pad(stored, ((0, 0), (0, 0), unstored)) if any(unstored) else stored
+
     def read_target(self, index: int, kspace: np.ndarray | None = None) -> np.ndarray:
         if self.target is not None:
             image = self.target.read(index, np.float32)
         else:
-            image = combined_magnitude(_coils(self.kspace, index) if kspace is None else kspace)
+            image = combined_magnitude(self.read_kspace(index) if kspace is None else kspace)
         return np.ascontiguousarray(centre_crop(image, self.crop))
 
     def read_mask(self, kspace: np.ndarray) -> np.ndarray:
@@ -93,7 +102,8 @@ def read_header(path: Path) -> KspaceHeader:
     labels = read_labels(path)
     with reading(path):
         contents = _contents(path)
-        slices, *_, height, width = contents.kspace.shape
+        slices, (height, width) = contents.kspace.shape[0], contents.shape
+        check_layout(contents.read_kspace(slices // 2))
         targets = map(contents.read_target, range(slices if contents.has_target else 0))
         maxima = [(float(target.max()), float(square_crop(target).max())) for target in targets]
     return KspaceHeader(
@@ -116,12 +126,22 @@ def read_header(path: Path) -> KspaceHeader:
 def read_slice(path: Path, index: int) -> KspaceSlice:
     with reading(path):
         contents = _contents(path)
-        kspace = _coils(contents.kspace, index)
+        kspace = contents.read_kspace(index)
         return KspaceSlice(
             kspace=kspace,
             target=contents.read_target(index, kspace) if contents.has_target else None,
             mask=contents.read_mask(kspace) if contents.undersampled else None,
         )
+
+
+def check_stored_target(path: Path) -> None:
+    """Refuses a file whose target, in its middle slice, is not the image of its k-space."""
+    with reading(path):
+        contents = _contents(path)
+        if contents.target is not None:
+            middle = contents.kspace.shape[0] // 2
+            image = centre_crop(combined_magnitude(contents.read_kspace(middle)), contents.crop)
+            check_target(image, contents.read_target(middle), contents.undersampled)
 
 
 def read_target(path: Path) -> np.ndarray:
@@ -165,7 +185,10 @@ def _inspect(path: Path, version: tuple[int, ...]) -> _Contents:
         mask = stored_pattern(_small_array(file, "mask"), (height, width)) if "mask" in file else None
         xml = _small_array(file, "ismrmrd_header").item() if "ismrmrd_header" in file else b""
         centre_lines = int(float(_attribute(file, "num_low_frequency") or 0))
-    encoding = parse_encoding(xml, width) if xml else Encoding()
+    encoding = parse_encoding(xml, height, width) if xml else Encoding()
+    width += sum(encoding.unstored)
+    if mask is not None:
+        mask = np.pad(mask, [*[(0, 0)] * (mask.ndim - 1), encoding.unstored])
     crop_height, crop_width = target.shape[-2:] if target else encoding.image_shape or (height, width)
     if crop_width > width:  # some of fastMRI's FLAIR scans are narrower than their stated image
         crop_height, crop_width = min(crop_height, width), width

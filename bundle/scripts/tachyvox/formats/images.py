@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -62,12 +62,37 @@ def read_image(source: Source, long_side: int | None = None) -> Volume:
 
 
 def read_labels(source: Source) -> Volume:
-    """As `read_image`, with one channel: a palette gives its indices, and colours give 0x1RRGGBB."""
+    """As `read_image`, with one channel: a palette gives its indices, and colours give 0x1RRGGBB; then renumbered."""
     format = _format_of(source)
     volume = _checked(format.read_labels or format.read, source)
     if len(volume.voxels) > 1:
         raise UserError(f"Cannot read {source.path} as labels: it has {len(volume.voxels)} channels, not one.")
-    return volume
+    return (
+        replace(volume, voxels=_renumbered(volume.voxels, dict(source.renumbering))) if source.renumbering else volume
+    )
+
+
+def segment_names(source: Source) -> dict[int, str]:
+    """Returns the names that a label file gives its values. A damaged file has none, and is refused when read."""
+    with suppress(UserError), reading(source.path):
+        if _usual_format(source).read_labels is nrrd.read_labels:
+            return nrrd.segment_names(source.path)
+    return {}
+
+
+def mask_colours(source: Source) -> list[int] | None:
+    """Returns the colour of each index of a palette mask; nothing for a mask in colour, and None for any other."""
+    with suppress(UserError), reading(source.path):
+        if _usual_format(source) is PICTURE:
+            return picture_masks.colours(source.path)
+    return None
+
+
+def _renumbered(labels: np.ndarray, values: dict[int, int]) -> np.ndarray:
+    result = labels.astype(np.promote_types(labels.dtype, np.min_scalar_type(max(values.values()))))
+    for stored in np.intersect1d(list(values), np.unique(labels)).tolist():
+        result[labels == stored] = values[stored]
+    return result
 
 
 def write_image(path: Path, voxels: np.ndarray, like: Source) -> None:
@@ -91,7 +116,7 @@ def source_files(source: Source) -> tuple[Path, ...]:
     """Every file whose change changes the image."""
     if source.series:
         return source.series
-    data_files = _usual_format(source).data_files
+    data_files = _usual_format(source).data_files if _extension(source) else None
     if data_files is None or not source.path.is_file():
         return (source.path,)
     check_present(source.path)

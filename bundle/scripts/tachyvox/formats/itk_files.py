@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.atomic import PARTIAL_PREFIX, atomic_path
+from tachyvox.atomic import PARTIAL_PREFIX, as_written, atomic_path
 from tachyvox.formats.ordering import ordered
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.volume import COMPLEX, LPS_TO_RAS, Volume, check_grid, check_size, spatial_shape
@@ -22,7 +22,7 @@ LOCK = threading.Lock()  # ITK's NRRD and MetaImage code keeps global state
 
 
 def read(kind: str, path: Path) -> Volume:
-    with _itk() as itk:
+    with _itk() as itk, _named_in_unicode(path) as path:
         header = _header(kind, path)
         shape, components = _shape(header), header.GetNumberOfComponents()
         stored = header.GetComponentTypeAsString(header.GetComponentType())
@@ -39,8 +39,8 @@ def read(kind: str, path: Path) -> Volume:
 def write(kind: str, path: Path, voxels: np.ndarray, like: Path, amend: Callable[[Path], None] | None = None) -> None:
     """`amend` may change the written header before it gets its name."""
     with _itk() as itk:
-        with reading(like):
-            header = _header(kind, like)
+        with reading(like), _named_in_unicode(like) as readable:
+            header = _header(kind, readable)
         shape = _shape(header)
         check_grid(voxels, shape)
         shape = shape if np.prod(shape[3:]) == 1 else shape[:3]
@@ -61,10 +61,11 @@ def write(kind: str, path: Path, voxels: np.ndarray, like: Path, amend: Callable
 def _write_header_last(writer: Any, path: Path, amend: Callable[[Path], None] | None) -> None:
     """A detached header names its data file after itself, so both are written under their names, in a hidden folder."""
     with atomic_path(path) as partial, tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as folder:
-        written = Path(folder, path.stem + path.suffix.lower())
-        writer.SetFileName(str(written))
+        written = Path(folder, as_written(path.stem).replace("\\", "_") + path.suffix.lower())
         try:
-            writer.Update()
+            with _named_in_unicode(Path(folder)) as writable:
+                writer.SetFileName(str(writable / written.name))
+                writer.Update()
         except RuntimeError as error:
             raise OSError(_description(error)) from error
         if amend:
@@ -84,6 +85,19 @@ def _itk() -> Iterator[Any]:
             yield itk
         except RuntimeError as error:
             raise ValueError(f"it is truncated or damaged ({_description(error)})") from error
+
+
+@contextmanager
+def _named_in_unicode(path: Path) -> Iterator[Path]:
+    """Yields the path, or a link to it where it is not UTF-8, which ITK cannot take."""
+    if as_written(str(path)) == str(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
+        is_own_name = as_written(path.name) != path.name
+        link = Path(folder, "link" + as_written(path.suffix))
+        link.symlink_to((path if is_own_name else path.parent).absolute())
+        yield link if is_own_name else link / path.name
 
 
 def _description(error: RuntimeError) -> str:

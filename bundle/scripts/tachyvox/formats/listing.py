@@ -4,27 +4,39 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
 from tachyvox.formats.dicom_series import find_series, is_dicom
 from tachyvox.formats.images import DICOM, image_extension, image_stem, is_picture
 from tachyvox.formats.refusal import reading
+from tachyvox.left_out import OWN_RESULTS, leave_out
+from tachyvox.outputs import own_results
 
 SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
-def find_images(root: Path) -> dict[str, Source]:
+class Found(NamedTuple):
+    key: str
+    extension: str
+    source: Source
+    is_dicom_volume: bool = False
+    aside: str = ""
+
+
+def find_images(root: Path, results: bool = False) -> dict[str, Source]:
     """Every image below a folder, or the one file, by its path below `root` without extension, sorted.
 
     Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
     folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
-    A DICOM picture always does.
+    A DICOM picture always does. Localizers and screenshots are left out where there are DICOM volumes, and
+    tachyvox's own predictions unless `results` are asked for.
     """
     if not os.path.lexists(root):
         raise UserError(f"{root} does not exist.")
     if root.is_dir():
-        folders = walk(root, "", frozenset())
+        folders = walk(root, "", frozenset(), results)
         own_name = Path(os.path.abspath(root)).name  # noqa: PTH100 - resolving would give a link's target's name
         found = [
             image
@@ -33,9 +45,12 @@ def find_images(root: Path) -> dict[str, Source]:
         ]
     else:
         found = list(_images_in(root.parent, "", [root.name], _stem(root.name)))
-    uses = Counter(key for key, _, _ in found)
-    images = {key: source for key, _, source in found if uses[key] == 1}
-    for key, extension, source in found:
+    if any(one.is_dicom_volume for one in found):
+        leave_out({str(one.source.series[0]): one.aside for one in found if one.aside})
+        found = [one for one in found if not one.aside]
+    uses = Counter(one.key for one in found)
+    images = {one.key: one.source for one in found if uses[one.key] == 1}
+    for key, extension, source, *_ in found:
         if uses[key] > 1:
             key += extension.replace(".", "_")
             while key in images:
@@ -44,17 +59,29 @@ def find_images(root: Path) -> dict[str, Source]:
     return dict(sorted(images.items()))
 
 
-def walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[Path, str, list[str]]]:
-    """Yields each folder, its path below the root, and the names of its visible files."""
+def walk(
+    folder: Path, prefix: str, above: frozenset[Path], results: bool = True
+) -> Iterator[tuple[Path, str, list[str]]]:
+    """Yields each folder, its path below the root, and the names of its visible files; perhaps less our `results`."""
     real = folder.resolve()
     if any(ancestor.is_relative_to(real) for ancestor in above):  # a link that leads back up
         return
     with reading(folder), os.scandir(folder) as scan:
         entries = sorted((entry.name, _is_folder(entry)) for entry in scan if not entry.name.startswith("."))
-    yield folder, prefix, [name for name, is_folder in entries if not is_folder]
+    files = [name for name, is_folder in entries if not is_folder]
+    yield folder, prefix, files if results else without_results(folder, files)
     for name, is_folder in entries:
         if is_folder and name not in SKIPPED_FOLDERS:
-            yield from walk(folder / name, f"{prefix}{name}/", above | {real})
+            yield from walk(folder / name, f"{prefix}{name}/", above | {real}, results)
+
+
+def without_results(folder: Path, names: list[str]) -> list[str]:
+    """Drops the files that tachyvox wrote and nobody has edited: a prediction is neither a scan nor a label."""
+    is_result = own_results(folder) if names else bool
+    kept = [name for name in names if not is_result(name)]
+    if len(kept) < len(names):
+        leave_out({str(folder): OWN_RESULTS})
+    return kept
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -64,23 +91,22 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _images_in(folder: Path, prefix: str, names: list[str], series_key: str) -> Iterator[tuple[str, str, Source]]:
-    """Yields each image's key, extension and source."""
+def _images_in(folder: Path, prefix: str, names: list[str], series_key: str) -> Iterator[Found]:
     dicom_files = []
     for name in names:
         extension = image_extension(name)
         if extension and extension not in DICOM.extensions:
-            yield prefix + name[: -len(extension)], extension, Source(folder / name)
+            yield Found(prefix + name[: -len(extension)], extension, Source(folder / name))
         elif is_dicom(folder / name):
             dicom_files.append(folder / name)
     series = find_series(dicom_files)
-    for name, source in series.items():
-        if len(series) == 1 and not is_picture(source):
-            yield series_key, ".dcm", source
-        elif len(source.series) == 1:
-            yield prefix + _stem(name), ".dcm", source
+    scans = [name for name, one in series.items() if not one.aside] or list(series)
+    for name, (source, is_volume, aside) in series.items():
+        if scans == [name] and not is_picture(source):
+            key = series_key
         else:
-            yield f"{series_key}_{name}", ".dcm", source
+            key = prefix + _stem(name) if len(source.series) == 1 else f"{series_key}_{name}"
+        yield Found(key, ".dcm", source, is_volume, aside)
 
 
 def _stem(name: str) -> str:

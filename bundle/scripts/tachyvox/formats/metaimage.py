@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from tachyvox.case import Source
 from tachyvox.formats import itk_files
 from tachyvox.formats.detached import data_file, header_bytes
+from tachyvox.formats.refusal import reading
+from tachyvox.formats.units import mm_per
 from tachyvox.formats.volume import Volume
 
 PIECE_BYTES = 2**15  # inflates to 32 MB at most
@@ -19,16 +22,32 @@ def read(source: Source) -> Volume:
     header, path, offset = _locate_data(source.path)
     if re.search(rb"^\s*CompressedData\s*=\s*[Tt1]", header, re.MULTILINE):
         _check_inflates(path, offset)
-    return itk_files.read("Meta", source.path)
+    volume, unit = itk_files.read("Meta", source.path), _unit(header)
+    placed = re.search(rb"^\s*(Offset|Position|Origin|TransformMatrix|Rotation|Orientation)\s*=", header, re.MULTILINE)
+    sized = re.search(rb"^\s*Element(Spacing|Size)\s*=", header, re.MULTILINE)
+    scale = mm_per(unit.decode(errors="replace")) or 1  # ITK takes every unit for a millimetre
+    return replace(volume, affine=np.diag([scale] * 3 + [1]) @ volume.affine, placed=bool(placed), sized=bool(sized))
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
-    itk_files.write("Meta", path, voxels, like.path)
+    """In the input's own unit."""
+
+    def add_unit(written: Path) -> None:
+        written.write_bytes(written.read_bytes().replace(b"\nDimSize", b"\nDistanceUnits = " + unit + b"\nDimSize", 1))
+
+    with reading(like.path):
+        unit = _unit(_locate_data(like.path)[0])
+    itk_files.write("Meta", path, voxels, like.path, add_unit if unit else None)
 
 
 def data_files(path: Path) -> tuple[Path, ...]:
     _, data, _ = _locate_data(path)
     return () if data == path else (data,)
+
+
+def _unit(header: bytes) -> bytes:
+    field = re.search(rb"^\s*DistanceUnits *= *(\S+)", header, re.MULTILINE)
+    return field[1] if field else b""
 
 
 def _locate_data(path: Path) -> tuple[bytes, Path, int]:

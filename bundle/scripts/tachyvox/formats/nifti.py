@@ -29,7 +29,7 @@ def read(source: Source) -> Volume:
         header = _read_header(stream)
         stream.seek(max(header.get_data_offset(), header.single_vox_offset))
         voxels = read_voxels(stream, header.get_data_shape(), header.get_data_dtype())
-    return Volume(scaled(voxels, *header.get_slope_inter()), affine_mm(header, source.path))
+    return Volume(scaled(voxels, *header.get_slope_inter()), affine_mm(header, source.path), placed=is_placed(header))
 
 
 def scaled(voxels: np.ndarray, slope: float | None, intercept: float | None) -> np.ndarray:
@@ -38,6 +38,11 @@ def scaled(voxels: np.ndarray, slope: float | None, intercept: float | None) -> 
         voxels *= slope
         voxels += intercept
     return voxels
+
+
+def is_placed(header: Any) -> bool:
+    """With both codes 0, nibabel makes up an affine that mirrors the first axis."""
+    return bool(header["qform_code"] or header["sform_code"])
 
 
 def affine_mm(header: Any, path: Path) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from tachyvox.case import Source
+from tachyvox.formats.picture_files import has_pages, open_picture
 from tachyvox.formats.pictures import COLOUR, single_picture, upright, visible_pixels
 from tachyvox.formats.volume import Volume, as_picture
 
@@ -29,6 +30,14 @@ def read(source: Source) -> Volume:
         if image.mode in ("LA", "RGBA"):
             labels = _without_hidden(labels, np.asarray(image.getchannel("A")))
     return as_picture(labels, source.pixel_size_mm)
+
+
+def colours(path: Path) -> list[int] | None:
+    """Returns the colour of each index of a palette mask; nothing for a mask in colour, and None for a grey one."""
+    with open_picture(path) as image:
+        if image.mode in ("P", "PA") and image.format != "GIF" and not has_pages(image):
+            return _colour_values(np.reshape(image.getpalette(), (-1, 3)))[:, 0].tolist()
+        return [] if image.mode in ("P", "RGB", "RGBA") and not has_pages(image) else None
 
 
 def _is_lossy(image: Any, path: Path) -> bool:
@@ -66,5 +75,9 @@ def _one_value_per_colour(pixels: np.ndarray) -> np.ndarray:
         pixels = (pixels >> 8).astype(np.uint8)
     if Image.fromarray(pixels).getcolors(MAX_MASK_COLOURS) is None:
         raise ValueError(f"it has over {MAX_MASK_COLOURS} colours, so it is not a mask, or its edges were smoothed")
-    red, green, blue = np.split(pixels.astype(np.int32), 3, axis=2)
+    return _colour_values(pixels)
+
+
+def _colour_values(pixels: np.ndarray) -> np.ndarray:
+    red, green, blue = np.split(pixels.astype(np.int32), 3, axis=-1)
     return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)

@@ -26,6 +26,10 @@ OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else 
 def read(source: Source, long_side: int | None = None) -> Volume:
     with single_picture(source.path) as image:
         width, height = image.size
+        if source.keeps_alpha and image.mode in ("LA", "RGBA"):
+            if _has_16_bits(image):
+                raise ValueError("its alpha is a channel of 16 bits; save each channel as a file of its own")
+            return as_picture(upright(image), source.pixel_size_mm)
         if long_side:  # JPEG can skip most of its work at a half, a quarter or an eighth of its size
             image.draft(None, tuple(max(1, side * long_side // max(width, height)) for side in image.size))
         if image.size == (width, height):

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL.ExifTags import Base as Tag
 
-from tachyvox.formats.units import mm_per
+from tachyvox.formats.units import MM_PER_UNIT, mm_per
 
 UNNAMED_AXES = "its pages run along several axes, but it does not say which are slices; save it as ImageJ or OME-TIFF"
 
@@ -15,7 +15,8 @@ UNNAMED_AXES = "its pages run along several axes, but it does not say which are 
 @dataclass(frozen=True)
 class StackLayout:
     counts: dict[str, int]  # of channels C, slices Z and times T, fastest first; empty if the pages are slices
-    spacing_mm: tuple[float, ...]  # from column to column, row to row and slice to slice
+    spacing_mm: tuple[float, ...]  # from column to column, row to row and slice to slice; empty if it gives none
+    has_unit: bool = False  # without one, the spacing gives only the voxels' proportions
 
 
 def read_layout(image: Any) -> StackLayout:
@@ -26,18 +27,20 @@ def read_layout(image: Any) -> StackLayout:
         if len(pixels) > 1:
             raise ValueError(f"it holds {len(pixels)} images; save each in a file of its own")
         # Pillow decodes the description as Latin-1, and OME's is UTF-8.
-        return _ome(dict(re.findall(r'\b(\w+)="([^"]*)"', pixels[0].encode("latin-1").decode())), image)
+        return _ome(dict(re.findall(r'\b(\w+)="([^"]*)"', pixels[0].encode("latin-1").decode(errors="replace"))), image)
     if shape := re.match(r'\{"shape": \[([\d, ]+)\]', description):
         page_axes = shape[1].split(",")[: -2 if len(image.getbands()) == 1 else -3]
         if sum(int(size) > 1 for size in page_axes) > 1:
             raise ValueError(UNNAMED_AXES)
-    return StackLayout({}, (1.0, 1.0, 1.0))  # a resolution in dots per inch is for printing
+    return StackLayout({}, ())  # a resolution in dots per inch is for printing
 
 
 def imagej_tags(slices: int, spacing_mm: tuple[float, ...]) -> dict[int, Any]:
     """In micrometres where millimetres would overflow TIFF's fractions, or be awkward to read."""
+    if not spacing_mm:
+        return {Tag.ImageDescription: f"ImageJ=1.11a\nimages={slices}\nslices={slices}\n"}
     unit = "micron" if min(spacing_mm) < 0.01 else "mm"
-    width, height, depth = (step / mm_per(unit) for step in spacing_mm)
+    width, height, depth = (step / MM_PER_UNIT[unit] for step in spacing_mm)
     return {
         Tag.ImageDescription: f"ImageJ=1.11a\nimages={slices}\nslices={slices}\nunit={unit}\nspacing={depth!r}\n",
         Tag.XResolution: 1 / width,
@@ -54,15 +57,21 @@ def _imagej(fields: dict[str, str], image: Any) -> StackLayout:
         counts = {"C": 1, "Z": int(fields["images"]), "T": 1} if "images" in fields else {}
     steps = [1 / float(image.tag_v2.get(tag) or 1) for tag in (Tag.XResolution, Tag.YResolution)]
     steps.append(abs(float(fields.get("spacing", 1))) or 1)
-    units = (fields.get(name) or fields.get("unit", "") for name in ("unit", "yunit", "zunit"))
-    return StackLayout(counts, tuple(step * mm_per(unit) for step, unit in zip(steps, units, strict=True)))
+    units = [mm_per(fields.get(name) or fields.get("unit", "")) for name in ("unit", "yunit", "zunit")]
+    return StackLayout(counts, _in_mm(steps, units), bool(units[0]))
 
 
 def _ome(fields: dict[str, str], image: Any) -> StackLayout:
     counts = {axis: int(fields.get(f"Size{axis}", 1)) for axis in fields.get("DimensionOrder", "XYZCT")[2:]}
     counts["C"] = max(1, counts["C"] // len(image.getbands()))  # OME counts a page's colours as channels
-    spacing_mm = tuple(
-        float(fields[name]) * mm_per(fields.get(f"{name}Unit", "um")) if name in fields else 1.0
-        for name in ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ")
-    )
-    return StackLayout(counts, spacing_mm)
+    names = ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ")
+    units = [mm_per(fields.get(f"{name}Unit", "um")) if name in fields else None for name in names]
+    return StackLayout(counts, _in_mm([float(fields.get(name, 1)) for name in names], units), bool(units[0]))
+
+
+def _in_mm(steps: list[float], units: list[float | None]) -> tuple[float, ...]:
+    """Slices of unknown distance count as far apart as the pixels are wide."""
+    if units[0] is None and steps == [1, 1, 1]:
+        return ()
+    sizes = [step * (unit or units[0] or 1) for step, unit in zip(steps, units, strict=True)]
+    return (*sizes[:2], sizes[0] if units[0] and units[2] is None else sizes[2])

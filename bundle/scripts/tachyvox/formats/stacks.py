@@ -36,13 +36,15 @@ def read(source: Source) -> Volume:
     by_axis = pages.reshape(*list(counts.values())[::-1], *pages.shape[1:])
     order = [list(counts)[::-1].index(axis) for axis in ("TCZ" if counts["Z"] > 1 else "ZCT")]
     voxels = by_axis.transpose(*order[:2], 5, 4, 3, order[2])
-    affine = LPS_TO_RAS @ np.diag([*layout.spacing_mm, 1])
-    return Volume(voxels.reshape(-1, *voxels.shape[3:]), affine, placed=False, columns_first=True)
+    affine = LPS_TO_RAS @ np.diag([*(source.voxel_size_mm or layout.spacing_mm or (1.0, 1.0, 1.0)), 1])
+    sized = bool(source.voxel_size_mm) or layout.has_unit
+    return Volume(voxels.reshape(-1, *voxels.shape[3:]), affine, placed=False, sized=sized, columns_first=True)
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     with reading(like.path), open_picture(like.path) as image:
-        tags = imagej_tags(voxels.shape[2], read_layout(image).spacing_mm)
+        layout = read_layout(image)
+    tags = imagej_tags(voxels.shape[2], like.voxel_size_mm or (layout.spacing_mm if layout.has_unit else ()))
     first, *rest = (Image.fromarray(np.ascontiguousarray(page)) for page in voxels.T)
     with atomic_path(path) as partial:
         # Compressed, since ImageJ takes the pages of an uncompressed stack to lie end to end, and Pillow's do not.

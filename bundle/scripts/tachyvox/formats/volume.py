@@ -20,6 +20,8 @@ class Volume:
     picture: bool = False
     full_shape: tuple[int, int, int] | None = None  # if decoded at a reduced scale; the affine is for this shape
     placed: bool = True  # False if the format says nothing of where the voxels lie, though it may give their size
+    sized: bool = True  # False if it does not give their size either, so that they count as 1
+    notes: tuple[str, ...] = ()  # what reading it changed
     columns_first: bool = False  # it is known that i runs along the rows of the picture that a viewer shows
 
     @property
@@ -36,7 +38,8 @@ class Volume:
 def as_picture(pixels: np.ndarray, pixel_size_mm: tuple[float, float] | None) -> Volume:
     """From (rows, columns, channels), and a pixel's (width, height)."""
     width_mm, height_mm = pixel_size_mm or (1.0, 1.0)
-    return Volume(np.moveaxis(pixels, 2, 0)[..., None], np.diag([height_mm, width_mm, 1.0, 1.0]), picture=True)
+    affine = np.diag([height_mm, width_mm, 1.0, 1.0])
+    return Volume(np.moveaxis(pixels, 2, 0)[..., None], affine, picture=True, sized=pixel_size_mm is not None)
 
 
 def check_size(shape: Iterable[int]) -> None:

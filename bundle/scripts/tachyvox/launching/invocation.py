@@ -9,8 +9,8 @@ from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_yaml
 from tachyvox.launching.importing import import_quickly
-from tachyvox.records import Count, convert, to_plain
-from tachyvox.settings import Settings, parse_settings, settings_of
+from tachyvox.records import Count, convert_given, to_plain
+from tachyvox.settings import INCLUDED_MODEL, Settings, parse_settings, settings_of
 from tachyvox.signals import deferring_signals
 from tachyvox.workflows.overrides import apply_override, overridden_nodes, refuse_unknown_ids, shipped_config
 
@@ -27,8 +27,8 @@ class Invocation:
     def of(workflow: str, given: Mapping[str, Any]) -> "Invocation":
         """`given` holds settings, overrides of nodes, and perhaps `args_file`, `config_file` and `processes`."""
         values = with_args_file(given)
-        processes = convert(values.pop("processes", None), Count | None, "processes")
-        overlays = convert(values.pop("config_file", ()), tuple[Path, ...], "config_file")
+        processes = convert_given(values.pop("processes", None), Count | None, "processes")
+        overlays = convert_given(values.pop("config_file", None), tuple[Path, ...] | None, "config_file") or ()
         config, shipped = shipped_config(workflow), shipped_config(workflow)
         for overlay in overlays:
             for id, node in _read_mapping(overlay).items():
@@ -39,11 +39,18 @@ class Invocation:
         names = [entry.name for entry in settings_of(workflow) if entry.name in config]
         known = [name for name in names if name in values or not _is_expression(config[name])]
         settings = parse_settings({name: config[name] for name in known}, workflow)
+        overrides = overridden_nodes(config, workflow)
+        has_model = settings.model or settings.predictions or "model" not in known or "trained" in overrides
+        if workflow != "training" and not has_model:
+            raise UserError(
+                "model is not set: give a run or a bundle as --model RUN. For the hippocampus model that comes with "
+                f"tachyvox, give --model {INCLUDED_MODEL}."
+            )
         # Absolute paths begin with no $ or @.
         values.update({name: to_plain(getattr(settings, name)) for name in names if name in values})
         values["config_file"] = [str(path) for path in (CONFIG_FILES[workflow], *overlays)]
         processes = processes or len(settings.gpu_ids or [0])
-        return Invocation(workflow, settings, overridden_nodes(config, workflow), values, processes)
+        return Invocation(workflow, settings, overrides, values, processes)
 
     def run(self) -> None:
         """A failure is reported on screen and ends in SystemExit, with its status and with its cause chained."""
@@ -61,7 +68,7 @@ class Invocation:
 
 def with_args_file(given: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(given)
-    path = convert(values.pop("args_file", None), Path | None, "args_file")
+    path = convert_given(values.pop("args_file", None), Path | None, "args_file")
     return {**_read_mapping(path), **values} if path else values
 
 

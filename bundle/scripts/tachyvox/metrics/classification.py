@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,18 +16,24 @@ SEPARATOR = "|"  # between the classes of one case
 LEAST_PROBABILITY = float(np.finfo(float).eps)
 WEIGHTS_AT_ONCE = 2**18
 ABSENCE = re.compile(
-    r"(0|no|not|non\w*|false|neg|negative|absent|without|normal|healthy|controls?|benign|others?|na?evus|na?evi|nv)"
+    r"(0|-1|no|not|non\w*|false|neg|negative|absent|without|normal|healthy|controls?|benign|others?|na?evus|na?evi|nv)"
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
+PRESENCE = re.compile("yes|true|pos|positive|present|abnormal|malignant|cancer|tumou?r|diseased?", re.IGNORECASE)
+POSITIVE = "positive_class"  # the column of metrics.csv, where the class was set
 
 Scores = dict[str, np.ndarray]
 Summary = dict[str, dict[str, float | None]]
 
 
-def positive_class(classes: Sequence[str]) -> int:
-    """Of two: the one whose name does not say absence, such as `normal`; else the later in the alphabet."""
-    return max(range(2), key=lambda index: (not ABSENCE.match(classes[index]), classes[index].lower()))
+def positive_class(classes: Sequence[str], name: str | None = None) -> int | None:
+    """Of two: the named one, else the one beside a word such as `normal`. None where the names do not tell."""
+    if name is not None:
+        merits = [int(one.lower() == name.lower()) for one in classes]
+    else:
+        merits = [bool(PRESENCE.fullmatch(one)) - bool(ABSENCE.match(one)) for one in classes]
+    return merits.index(max(merits)) if len(merits) == 2 and merits[0] != merits[1] else None
 
 
 def membership(named: Sequence[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
@@ -46,6 +52,7 @@ class Outcomes:
     true: np.ndarray
     predicted: np.ndarray  # a tie predicts no class, and so is wrong
     probabilities: np.ndarray  # NaN where a tool gave none
+    positive_name: str | None = None  # if it was set
 
     @staticmethod
     def of_rows(rows: Sequence[Mapping[str, Any]]) -> "Outcomes":
@@ -59,7 +66,7 @@ class Outcomes:
         if f"true_{classes[0]}" in rows[0]:
             return Outcomes(classes, True, numbers("true_") > 0, numbers("predicted_") > 0, numbers(PROBABILITY))
         true, predicted = (membership([[row[column]] for row in rows], classes) for column in ("true", "predicted"))
-        return Outcomes(classes, False, true, predicted, numbers(PROBABILITY))
+        return Outcomes(classes, False, true, predicted, numbers(PROBABILITY), rows[0].get(POSITIVE))
 
     def rows(self) -> list[dict[str, Any]]:
         marks = {"true_": self.true.astype(int), "predicted_": self.predicted.astype(int)} if self.multi_label else {}
@@ -68,6 +75,7 @@ class Outcomes:
             "predicted": joined(self.predicted, self.classes),
             "correct": self.correct.astype(int).tolist(),
             "log_loss": self.log_loss.tolist(),
+            **({POSITIVE: [self.positive_name] * len(self.true)} if self.positive_name else {}),
             **{
                 prefix + name: column.tolist()
                 for prefix, table in {PROBABILITY: self.probabilities, **marks}.items()
@@ -77,13 +85,14 @@ class Outcomes:
         return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
     def among(self, cases: Sequence[int] | np.ndarray) -> "Outcomes":
-        tables = (table[cases] for table in (self.true, self.predicted, self.probabilities))
-        return Outcomes(self.classes, self.multi_label, *tables)
+        return replace(
+            self, true=self.true[cases], predicted=self.predicted[cases], probabilities=self.probabilities[cases]
+        )
 
     @property
     def positive(self) -> int | None:
         """With two exclusive classes, the one that sensitivity and specificity are of."""
-        return positive_class(self.classes) if len(self.classes) == 2 and not self.multi_label else None
+        return None if self.multi_label else positive_class(self.classes, self.positive_name)
 
     @cached_property
     def correct(self) -> np.ndarray:

@@ -17,16 +17,23 @@ ROUNDING = 1e-6
 
 
 def surface_scores(
-    predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float], tolerance_mm: float
+    predicted: np.ndarray,
+    reference: np.ndarray,
+    spacing_mm: Sequence[float],
+    tolerance_mm: float,
+    directions: Sequence[Sequence[float]] = (),
 ) -> dict[str, float]:
     """`hd95`, the larger directed 95th percentile in mm, and `surface_dice`, the share of both surfaces in tolerance.
 
     Two empty masks give NaN. One empty mask gives a surface Dice of 0 and the image's diagonal as its distance,
     so that a miss never improves a mean. An axis of length 1 has no surface, and adds nothing to the diagonal.
+    `directions` has the axes as unit columns, where they are not at right angles.
     """
     box = bounding_box(predicted, reference)
     axes = spanned_axes(reference.shape)
     surfaces = [_surface_voxels(mask[box], axes) * np.asarray(spacing_mm, float) for mask in (predicted, reference)]
+    if len(directions):
+        surfaces = [points @ np.transpose(directions) for points in surfaces]
     if not any(map(len, surfaces)):
         return {"hd95": math.nan, "surface_dice": math.nan}
     if not all(map(len, surfaces)):

@@ -190,7 +190,8 @@ class SegmentationLoss(nn.Module):
                 f"{tuple(target.shape)} under {self.activation}. Check the network's output channels and strides."
             )
         # Fake tensors stand for a GPU's while its memory is counted.
-        if logits.is_cpu and self.name.endswith("dice_ce") and self.activation == "softmax" and not is_fake(logits):
+        has_shortcut = self.name in ("dice_ce", "present_dice_ce") and self.activation == "softmax"
+        if has_shortcut and logits.is_cpu and not is_fake(logits):
             widened = logits.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
             return self._from_sums(widened.flatten(2), target.flatten(2))
         return self.fusable(logits, target)

@@ -38,6 +38,7 @@ class Brief:
     processes: int  # an unset batch grows to give each a sample; nothing else depends on them
     base: Plan | None = None  # the plan of the model to fine-tune
     network: Network | None = None  # from an override of `network_def`
+    is_continued: bool = False  # whether the run has begun, with a plan that was accepted then
     patch_share: float = 1.0  # of the usual voxels; below 1 where a step would not fit the GPU
 
     def overridden(self, network: Network) -> Network:

@@ -41,10 +41,6 @@ class Surveyor(ABC):
     def __call__(self, case: Case) -> Findings:
         """Raises UserError for a case that cannot be trained on."""
 
-    def unreduced_fingerprint(self, case: Case) -> str | None:
-        """Of the case read in full, if the survey may read it at a reduced scale. Older runs recorded this one."""
-        return None
-
 
 def survey(cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group: Group) -> dict[str, Any]:
     """Each case's findings, by its name. If any case cannot be used, all such are refused."""

@@ -33,7 +33,12 @@ def write_page(
     """All text is escaped. A section without blocks is left out."""
     filled = [section for section in sections if any(section.blocks)]
     page = render("page", title=title, subtitle=subtitle, sections=filled, warnings=warnings, version=__version__)
-    write_text(path, page.encode("utf-8", "replace").decode())  # a file's name need not be valid Unicode
+    write_text(path, page)
+
+
+def is_our_page(path: Path) -> bool:
+    """For the pages of 0.1.0, which no ledger lists."""
+    return path.is_file() and b"<footer>Made by tachyvox" in path.read_bytes()
 
 
 def render(template: str, **values: Any) -> Markup:

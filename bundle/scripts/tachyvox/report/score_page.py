@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tachyvox.left_out import in_rows
 from tachyvox.report.blocks import OPEN_ROWS, gallery, table, tiles
 from tachyvox.report.charts import interval_chart
 from tachyvox.report.page import Section, write_page
@@ -26,20 +27,29 @@ def write_score_page(
 ) -> None:
     """`summary` is summary.json's, whose "warnings" head the page; `cases` are `worst_first`.
 
-    `sections` follow the worst cases, and `ending` comes last. Scores of several evaluations are pooled so:
-
-        rows = [row for path in files for row in read_scores(path, metrics)]
-        summary = write_results(folder, summarise(rows, metrics, columns), rows)
-        write_score_page(folder / "report.html", title, subtitle, summary, worst_first(rows, metrics))
+    `sections` follow the worst cases, and `ending` comes last.
     """
-    parts = [headline_section(summary), worst_section(examples), *sections, *detail_sections(summary, cases), *ending]
+    parts = [
+        headline_section(summary),
+        worst_section(examples),
+        *sections,
+        *detail_sections(summary, cases),
+        left_out_section(summary.get("left_out", {})),
+        *ending,
+    ]
     write_page(path, title, subtitle, parts, summary.get("warnings", ()))
 
 
 def headline_section(summary: Mapping[str, Any], title: str = "Scores", **further: Any) -> Section:
     """The first few scores, the number of cases, and `further` figures."""
     leading = dict(list(summary["metrics"].items())[:TILES])
-    return Section(title, [tiles({**leading, "cases": summary["cases"], **further})], INTERVALS)
+    has_lengths = "unit" in summary and "hd95" in summary["metrics"]
+    note = f"{INTERVALS} Distances are in {summary['unit']}." if has_lengths else INTERVALS
+    return Section(title, [tiles({**leading, "cases": summary["cases"], **further})], note)
+
+
+def left_out_section(reasons: Mapping[str, str]) -> Section:
+    return Section("Left out", [table(in_rows(reasons), OPEN_ROWS)], "These were not used.")
 
 
 def worst_section(examples: Sequence[Example]) -> Section:

@@ -1,7 +1,9 @@
 """An evaluation's files: metrics.csv with every figure, and summary.json with means and intervals."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +12,89 @@ import numpy as np
 from tachyvox.atomic import write_json
 from tachyvox.case import Case
 from tachyvox.data.split import column_value
-from tachyvox.formats.tables import read_rows, write_rows
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_json
+from tachyvox.formats.tables import write_rows
+from tachyvox.left_out import LEFT_OUT_FILE, in_rows
 from tachyvox.metrics.bootstrap import defined_mean, mean_with_interval
-from tachyvox.settings import Settings
+from tachyvox.outputs import Outputs
+from tachyvox.report.page import is_our_page
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+RESULT_FILES = ("metrics.csv", "summary.json", "confusion_matrix.csv", LEFT_OUT_FILE)
+IN_TRAINING = "in_training"
+LENGTHS = ("hd95", "surface_dice")  # the scores that depend on the unit
 Rows = Sequence[Mapping[str, Any]]
 Scored = Sequence[tuple[Case, Rows]]
 
 
-def write_scores(scored: Scored, metrics: Sequence[str], settings: Settings) -> dict[str, Any]:
+@dataclass(frozen=True)
+class ScoreSheet:
+    """An evaluation's rows, and how its task sums up any part of them."""
+
+    rows: Rows  # as in metrics.csv
+    summarise: Callable[[Rows], dict[str, Any]]  # gives what summary.json holds
+    listed: Callable[[Rows], Rows]  # gives the report's table of cases, worst first
+    sections: Callable[[Mapping[str, Any]], Sequence[Any]] = lambda summary: ()  # further ones, for the report
+
+
+def sheet_of_means(
+    scored: Scored, metrics: Sequence[str], group_by: Sequence[str] | None, listed: Sequence[str] = ()
+) -> ScoreSheet:
     """Each case has the same number of rows: one, or one for each `label`. The first metric is the headline."""
-    columns = group_columns([case for case, _ in scored], settings.group_by)
-    rows = score_rows(scored, columns)
-    return write_results(settings.output, summarise(rows, metrics, columns), rows)
+    columns = group_columns([case for case, _ in scored], group_by)
+    return ScoreSheet(
+        score_rows(scored, columns),
+        lambda rows: summarise(rows, metrics, columns),
+        lambda rows: worst_first(rows, listed or metrics),
+    )
 
 
-def write_results(folder: Path, summary: Mapping[str, Any], rows: Rows) -> dict[str, Any]:
+def unseen(rows: Rows) -> Rows:
+    """Returns the rows of the cases that the model was not trained on; all, if there are no such."""
+    return [row for row in rows if str(row.get(IN_TRAINING, "")) not in ("1", "1.0")] or rows
+
+
+def score_outputs(folder: Path, command: str) -> Outputs:
+    """Returns the folder's outputs. Scores of 0.1.0 count among them, unless one was saved after their summary."""
+    outputs, path = Outputs(folder, command), folder / "summary.json"
+    with suppress(UserError, OSError):
+        if not outputs.has_ledger and path.is_file():
+            match read_json(path):
+                case {"format_version": 1, "cases": _, "metrics": _} as summary if "left_out" not in summary:
+                    tables = (name for name in RESULT_FILES if (folder / name).is_file())
+                    outputs.adopt(name for name in tables if (folder / name).stat().st_mtime <= path.stat().st_mtime)
+                    pages = ["scores.html" if (folder / "run.json").exists() else "report.html"]
+                    outputs.adopt(name for name in pages if is_our_page(folder / name))
+    return outputs
+
+
+def write_results(
+    outputs: Outputs, summary: Mapping[str, Any], rows: Rows, left_out: Mapping[str, str]
+) -> dict[str, Any]:
     """Writes metrics.csv and summary.json, logs the headline, and returns what summary.json holds.
 
     `summary` is {"cases": N, "metrics": {name: {"mean", "low", "high"}}}, the headline first. It may hold more of the
     same shape in "labels": {label: ...} and "groups": {column: {value: ...}}, and anything else under other keys.
     """
-    write_rows(folder / "metrics.csv", rows)
-    summary = write_summary(folder, summary)
+    content = {"format_version": FORMAT_VERSION, **summary, "left_out": dict(left_out)}
+    outputs.remove(outputs.names)  # no page or table of earlier scores may outlive them
+    with outputs.writing() as folder:
+        write_rows(folder / "metrics.csv", rows)
+        write_json(folder / "summary.json", content)
+        if matrix := summary.get("confusion_matrix"):
+            lines = zip(matrix["true"], matrix["counts"], strict=True)
+            table = [
+                {"true \\ predicted": name, **dict(zip(matrix["predicted"], own, strict=True))} for name, own in lines
+            ]
+            write_rows(folder / "confusion_matrix.csv", table)
+        if left_out:
+            write_rows(folder / LEFT_OUT_FILE, in_rows(left_out))
     _announce(summary, next(iter(summary["metrics"])))
-    logger.info("The scores are in %s and summary.json beside it.", folder / "metrics.csv")
-    return summary
-
-
-def write_summary(folder: Path, summary: Mapping[str, Any]) -> dict[str, Any]:
-    content = {"format_version": FORMAT_VERSION, **summary}
-    write_json(folder / "summary.json", content)
+    logger.info("The scores are in %s and summary.json beside it.", outputs.folder / "metrics.csv")
     return content
-
-
-def read_scores(path: Path, metrics: Sequence[str]) -> list[dict[str, Any]]:
-    """The rows of a metrics.csv, with these columns as numbers, so that several files' can be summarised together."""
-    return [{**row, **{name: float(row[name] or "nan") for name in metrics}} for row in read_rows(path)]
 
 
 def group_columns(cases: Sequence[Case], group_by: Sequence[str] | None = None) -> list[str]:
@@ -69,7 +114,10 @@ def score_rows(scored: Scored, columns: Sequence[str]) -> list[dict[str, Any]]:
 
 def summarise(rows: Rows, metrics: Sequence[str], columns: Sequence[str] = ()) -> dict[str, Any]:
     """Means over cases with their intervals: in all, by label, and by each of `columns`. Rows are metrics.csv's."""
-    summary = _summary(rows, metrics)
+    units = sorted({row["unit"] for row in rows if "unit" in row})
+    if len(units) > 1:  # voxels cannot be averaged with millimetres, so only those count
+        rows = [row if row["unit"] == units[0] else {**row, **dict.fromkeys(LENGTHS, np.nan)} for row in rows]
+    summary = {**_summary(rows, metrics), **({"unit": units[0]} if units else {})}
     if "label" in rows[0]:
         summary["labels"] = {label: _summary(own, metrics) for label, own in _grouped(rows, "label").items()}
     if columns:
@@ -125,6 +173,8 @@ def _announce(summary: Mapping[str, Any], headline: str) -> None:
     for name, part in parts.items():
         if headline in part["metrics"]:
             logger.info("  %s: %s", name, _in_words(part, headline))
+    if summary["metrics"].get("auc", {}).get("mean") is not None:
+        logger.info("AUC {mean:.4f} (95% interval {low:.4f} to {high:.4f}).".format(**summary["metrics"]["auc"]))
     logger.info("Mean %s", _in_words(summary, headline))
 
 

@@ -10,11 +10,12 @@ from scipy import ndimage
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats.volume import Volume
+from tachyvox.formats.volume import LPS_TO_RAS, Volume
 
 SAME_GRID_VOXELS = 0.05
 SAME_AFFINE = 1.5e-3
-MOST_LOST_SHARE = 0.1
+MOST_LOST_SHARE = 0.05  # of any one class
+SAMPLED_VOXELS = 2000
 
 
 def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes: list[str]) -> np.ndarray:
@@ -23,16 +24,24 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
     if volume.picture != grid.picture and _lies_across(volume, grid, source, notes):
         volume = replace(volume, voxels=volume.voxels.swapaxes(1, 2))
     in_space = all(one.placed and not one.picture for one in (volume, grid))
+    if is_label and not in_space:
+        _require_same_voxels(volume, grid, source)
     to_own = _volume_map(_in_unit_of(grid, volume), grid) if in_space else _picture_map(volume, grid, source)
     if to_own is None:
         return volume.voxels
     lost = _share_outside(volume, grid, to_own, is_label)
-    if lost == 1 or (is_label and lost > MOST_LOST_SHARE and volume.shape == grid.shape):
+    if lost == 1 or (is_label and lost > MOST_LOST_SHARE):
         raise UserError(
-            f"{source.path} does not overlap its image in space ({lost:.0%} of it lies outside). "
-            "If it was saved without the image's header, copy the header over."
+            f"{source.path} does not overlap its image in space ({lost:.0%} of {'a class' if is_label else 'it'} lies "
+            "outside). If it was saved without the image's header, copy the header over; if the image was cropped, "
+            "crop the label too."
         )
-    outside = f"; {lost:.0%} of its labels lie outside the image" if is_label and lost > 0.005 else ""
+    if is_label and in_space and _has_default_affine(volume, grid):
+        raise UserError(
+            f"{source.path} has its image's shape, but the affine that tools write by default, by which it would be "
+            "shifted or mirrored. Copy the image's header over, or resample it to the image's grid."
+        )
+    outside = f"; {lost:.0%} of a class lies outside the image" if is_label and lost > 0.005 else ""
     notes.append(f"{source.path} is on another grid than its image, and was brought to the image's{outside}.")
     stepwise = is_label and volume.voxels.dtype.kind != "f"
     return np.stack(
@@ -48,6 +57,25 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
             for channel in volume.voxels
         ]
     )
+
+
+def _require_same_voxels(label: Volume, grid: Volume, source: Source) -> None:
+    """A label without a position is paired voxel by voxel, unless its voxel size shows another order of the axes."""
+    if label.picture or grid.picture or label.shape != grid.shape:
+        return
+    own, other = (np.divide(one.spacing_mm, max(one.spacing_mm)) for one in (label, grid))
+    if np.allclose(sorted(own), sorted(other), rtol=0.01) and not np.allclose(own, other, rtol=0.01):
+        raise UserError(
+            f"{source.path} or its image states no position, and their axes seem to be in another order: the voxels "
+            f"are {np.round(label.spacing_mm, 3)} and {np.round(grid.spacing_mm, 3)}. Save both with one header."
+        )
+
+
+def _has_default_affine(label: Volume, grid: Volume) -> bool:
+    """Whether a label was probably saved without its image's header, although it states a position."""
+    is_default = any(np.array_equal(label.affine, usual) for usual in (np.eye(4), LPS_TO_RAS))
+    ends = [np.sort(apply_affine(one.affine, [(0, 0, 0), np.subtract(one.shape, 1)]), axis=0) for one in (label, grid)]
+    return is_default and label.shape == grid.shape and not np.allclose(ends[0], ends[1], atol=SAME_GRID_VOXELS)
 
 
 def _lies_across(volume: Volume, grid: Volume, source: Source, notes: list[str]) -> bool:
@@ -91,11 +119,17 @@ def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | N
 
 
 def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
-    """Of the labelled voxels, or of the whole volume when there are none."""
-    flat = np.flatnonzero(volume.voxels[0]) if is_label else np.empty(0, int)
-    count = len(flat) or volume.voxels[0].size
-    picks = np.random.default_rng(0).integers(count, size=20_000)
-    points = np.transpose(np.unravel_index(flat[picks] if len(flat) else picks, volume.shape))
-    on_grid = apply_affine(np.linalg.inv(to_own), points)
-    reach = 0.5 * np.maximum(1, np.abs(np.linalg.inv(to_own)[:3, :3]).sum(axis=1))  # a voxel's own half-width
-    return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())
+    """Of the class that loses most. Without a class: 1 if the whole volume lies outside, and else 0."""
+    rng, to_grid = np.random.default_rng(0), np.linalg.inv(to_own)
+    reach = 0.5 * np.maximum(1, np.abs(to_grid[:3, :3]).sum(axis=1))  # a voxel's own half-width
+
+    def outside(flat: np.ndarray) -> float:
+        on_grid = apply_affine(to_grid, np.transpose(np.unravel_index(flat, volume.shape)))
+        return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())
+
+    labels = volume.voxels[0] >= 0.5 if is_label and volume.voxels.dtype.kind == "f" else volume.voxels[0]
+    flat = np.flatnonzero(labels) if is_label else np.empty(0, int)
+    if not len(flat):
+        return float(outside(rng.integers(labels.size, size=10 * SAMPLED_VOXELS)) == 1)
+    values = labels[np.unravel_index(flat, labels.shape)]
+    return max(outside(rng.choice(flat[values == value], SAMPLED_VOXELS)) for value in np.unique(values))

@@ -8,11 +8,14 @@ import numpy as np
 
 from tachyvox.case import Declared
 from tachyvox.errors import UserError, listing
+from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.planning.survey import Findings
 from tachyvox.scans.normalization import Channel
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024
 LEAST_WINDOW_HU, WIDE_WINDOW_HU = 200, 1000
+LEAST_FAT_HU = -30  # any CT of a body has darker voxels
+OFFSET_HU, USUAL_SPREAD_HU = 1012, 100  # stored values lie 1,000 or 1,024 above
 MASKED_BELOW_SHARE = 0.75
 IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.225))  # mean and deviation, of white
 
@@ -44,6 +47,43 @@ def require_channels(expected: int, findings: Mapping[str, ImageFindings]) -> No
         raise UserError(listing(f"The plan takes {expected} channel(s), but these cases have other numbers:", odd))
 
 
+def refuse_other_units(declared: Declared, findings: Mapping[str, ImageFindings]) -> None:
+    """Refuses the scans among CT that are not in Hounsfield units: all share one window."""
+    odd: dict[str, str] = {}
+    for index, channel in enumerate(choose_channels(declared, list(findings.values()))):
+        scans = {name: one for name, one in findings.items() if channel.is_ct and index < one.channels}
+        lows = {name: one.ranges[index][0] for name, one in scans.items() if np.ptp(one.ranges[index])}
+        if any(low <= AIR_HU[1] for low in lows.values()):
+            odd |= {name: f"its lowest value is {low:.4g}" for name, low in lows.items() if low >= LEAST_FAT_HU}
+        levels = {name: np.median(one.intensities[index]) for name, one in scans.items() if one.intensities[index]}
+        usual = np.median([*levels.values()] or 0)
+        are_alike = np.median(np.abs(np.subtract([*levels.values()] or 0, usual))) < USUAL_SPREAD_HU
+        for name, level in levels.items():  # padding may hide the offset from the lowest value
+            if are_alike and abs(abs(level - usual) - OFFSET_HU) < USUAL_SPREAD_HU / 2:
+                odd.setdefault(name, f"its tissue lies at {level:.4g}, and that of the others at {usual:.4g}")
+    if odd:
+        heading = "These scans are not in Hounsfield units, as the others are. Apply their rescale slope and intercept:"
+        raise UserError(listing(heading, (f"{name}: {why}" for name, why in sorted(odd.items()))))
+
+
+def require_same_channels(channels: Sequence[Channel], declared: Declared) -> None:
+    """Refuses a dataset that names the model's channels in another order, or names others. A lone one may differ."""
+    taken, given = [channel.name for channel in channels], declared.channels
+    if len(taken) != len(given) or len(taken) == 1:
+        return
+    for own, other in zip(taken, given, strict=True):
+        short, long = sorted((own.lower(), other.lower()), key=len)
+        is_elsewhere = any(are_alike(other, name) for name in taken) or any(are_alike(own, name) for name in given)
+        is_abbreviated = long.startswith(short) and (len(short) == 1 or long == f"{short}w")  # R for red, T1 for T1w
+        if not (
+            are_alike(own, other) or says_nothing(own) or says_nothing(other) or (is_abbreviated and not is_elsewhere)
+        ):
+            raise UserError(
+                f"The model takes the channels {', '.join(taken)}, but the data has {', '.join(given)}. Put them in "
+                "the model's order; if they differ only in name, rename them in dataset.json."
+            )
+
+
 def true_colours() -> tuple[Channel, ...]:
     """Scaled alike in every picture, so that a colour keeps its meaning; and as ImageNet's networks expect."""
     return tuple(Channel(name, "colour", mean=mean, deviation=deviation) for name, mean, deviation in IMAGENET)
@@ -53,7 +93,7 @@ def choose_channels(declared: Declared, scans: Sequence[ImageFindings]) -> tuple
     counts = Counter(scan.channels for scan in scans)
     commonest = max(counts, key=lambda count: (counts[count], count))
     names = declared.channels
-    if not names or (scans[0].picture and len(names) != commonest):
+    if not names or (scans[0].picture and (len(names) < commonest or (len(names), commonest) == (3, 1))):
         names = tuple("image" if commonest == 1 else f"image {index}" for index in range(commonest))
     whole = [scan for scan in scans if scan.channels == len(names)] or scans
     return tuple(_channel(name, index, whole, is_named=names is declared.channels) for index, name in enumerate(names))

@@ -74,6 +74,11 @@ def tissue_levels(volume: np.ndarray) -> tuple[float, float, float]:
     return float(air), float(tissue.mean()) if len(tissue) else 0.0, 1 - len(tissue) / sample.size
 
 
+def least_white(brightest: float) -> int:
+    """Returns the white of the smallest usual bit depth that holds a picture's values."""
+    return next(white for white in (255, 1023, 4095, 16383, 65535) if white >= min(brightest, 65535))
+
+
 def in_own_colours(picture: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
     """A normalized colour picture as bytes again, to be shown. Any other stays as it is."""
     if {channel.normalization for channel in channels} != {"colour"}:

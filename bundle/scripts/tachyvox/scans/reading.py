@@ -1,7 +1,9 @@
 """Reads a case onto one grid: its first image's, turned to RAS order, so that storage order never matters."""
 
 import logging
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from nibabel.orientations import apply_orientation, io_orientation
@@ -13,6 +15,8 @@ from tachyvox.formats.images import read_image, read_labels
 from tachyvox.formats.ordering import copy_into, ordered
 from tachyvox.formats.volume import Volume
 from tachyvox.scans.alignment import aligned
+from tachyvox.scans.edge_shades import without_edge_shades
+from tachyvox.scans.extremes import usual_range
 from tachyvox.scans.pictures import shrunk, shrunk_shape
 from tachyvox.scans.resampling import nearest
 
@@ -33,6 +37,17 @@ class Scan:
     sized: bool  # False for a picture whose pixel size nobody gave
     notes: list[str]
     shape: list[int]  # of the grid, which `spacing_mm` and the labels are for
+    in_mm: bool = True  # False where the file gives no voxel size, so that lengths count voxels
+    directions: list[list[float]] = field(default_factory=list)  # the axes as unit columns, if they are sheared
+    clips: list[list[float]] = field(default_factory=list)  # for each channel; empty unless it has extreme voxels
+
+    @property
+    def usual_image(self) -> np.ndarray:
+        """The image with its extreme voxels clipped."""
+        if not any(self.clips):
+            return self.image
+        pairs = zip(self.image, self.clips, strict=True)
+        return np.stack([channel.clip(*ends).astype(channel.dtype) if ends else channel for channel, ends in pairs])
 
     @property
     def is_shrunk(self) -> bool:
@@ -65,6 +80,24 @@ class Scan:
         return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels})
 
 
+@dataclass(frozen=True)
+class VoxelGrid:
+    """What lengths and volumes on a scan's own grid are measured by."""
+
+    spacing: tuple[float, ...]
+    unit: str = "mm"  # or voxels
+    directions: tuple[tuple[float, ...], ...] = ()  # as in `Scan`
+
+    @staticmethod
+    def of(scan: Scan, axes: Sequence[int] = (0, 1, 2)) -> "VoxelGrid":
+        directions = tuple(tuple(row[axis] for axis in axes) for row in scan.directions)
+        return VoxelGrid(tuple(scan.spacing_mm[axis] for axis in axes), "mm" if scan.in_mm else "voxels", directions)
+
+    @property
+    def voxel_volume(self) -> float:
+        return math.prod(self.spacing) * (abs(float(np.linalg.det(self.directions))) if self.directions else 1)
+
+
 def read_scan(case: Case, long_side: int | None = None) -> Scan:
     """A picture that is longer than `long_side` is shrunk to it. Its labels keep their size."""
     if not case.images:
@@ -95,7 +128,19 @@ def read_scan(case: Case, long_side: int | None = None) -> Scan:
     ]
     spacing = [float(f"{first.spacing_mm[axis]:.6g}") for axis in np.argsort(orientation[:, 0])]
     sized = not first.picture or case.images[0].pixel_size_mm is not None
-    return Scan(image, labels, spacing, orientation.tolist(), first.picture, sized, notes, shape)
+    if not (first.sized or first.picture):
+        notes.append(f"{case.images[0].path} gives no voxel size, so it is measured in voxels.")
+    clips = [[] if image.itemsize == 1 else usual_range(channel) for channel in image]
+    for low, high in filter(None, clips):
+        notes.append(f"{case.name} has a few extreme voxels; its intensities are clipped to {low:.4g} to {high:.4g}.")
+    described = first.picture, sized, notes, shape, first.sized, _directions(first, orientation), clips
+    return Scan(image, labels, spacing, orientation.tolist(), *described)
+
+
+def _directions(volume: Volume, orientation: np.ndarray) -> list[list[float]]:
+    """Returns the axes in RAS order as unit columns; nothing if they are at right angles, as without gantry tilt."""
+    units = (volume.affine[:3, :3] / volume.spacing_mm * orientation[:, 1])[:, np.argsort(orientation[:, 0])]
+    return [] if np.allclose(units.T @ units, np.eye(3), atol=1e-3) else units.tolist()
 
 
 def read_aloud(case: Case, long_side: int | None = None) -> Scan:
@@ -138,7 +183,19 @@ def _finite(volume: Volume, source: Source, notes: list[str]) -> Volume:
 
 
 def _label_volume(source: Source, notes: list[str]) -> Volume:
-    volume = read_labels(source)
+    volume = _with_narrow_values(read_labels(source), source, notes)
+    notes += volume.notes
+    mask = volume.voxels[0]
+    if source.is_soft or mask.dtype.kind == "f" or not (volume.picture or mask.max() == 255):
+        return volume
+    sharp = without_edge_shades(mask, distinct_values(mask), source.class_values)
+    if sharp is None:
+        return volume
+    notes.append(f"{source.path} has smoothed edges; each shade goes to the class that it is most like.")
+    return replace(volume, voxels=sharp[None])
+
+
+def _with_narrow_values(volume: Volume, source: Source, notes: list[str]) -> Volume:
     voxels = volume.voxels
     if voxels.dtype.kind == "f":
         if not np.isfinite([voxels.min(), voxels.max()]).all():

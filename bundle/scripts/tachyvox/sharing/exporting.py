@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tachyvox import __version__
-from tachyvox.atomic import atomic_path, write_json
+from tachyvox.atomic import write_json
 from tachyvox.errors import UserError, listing
+from tachyvox.outputs import Outputs
 from tachyvox.sharing.metadata import usage
 from tachyvox.sharing.runtimes import RUNTIMES
 from tachyvox.tasks.interface import Interface, times
@@ -29,15 +30,16 @@ def export(model: TrainedModel, output: Path) -> str:
     runtime, beside = RUNTIMES.get(output.suffix), output.with_name(f"{output.name}.json")
     if runtime is None:
         raise UserError(f"output must end in one of {', '.join(RUNTIMES)}, which {output.name} does not.")
-    if output.suffix == ".pt" and output.exists() and not beside.exists():
-        raise UserError(f"{output} exists, and may hold weights rather than an earlier export. Choose another name.")
+    outputs = Outputs(output.parent, "export")
+    outputs.require_free([output.name, beside.name])
     if not take_one_input(interfaces(model.task)):
         raise UserError("This ensemble's members each need another preprocessing. Export them one by one.")
     interface = interface_of(model.task)
     runtime.check(interface)
     network, trials = model.load_into(model.network()).eval().requires_grad_(False), interface.trials()
     description = _description(model, interface)
-    with atomic_path(output) as partial:
+    with outputs.writing() as stage:
+        partial = stage / output.name
         with _explaining(runtime.name):
             expected = [network(*inputs.values()) for inputs in trials]
             runtime.write(network, trials[0], partial, json.dumps(description), len(interface.multiples))
@@ -47,7 +49,7 @@ def export(model: TrainedModel, output: Path) -> str:
                 f"Nothing was written: as {runtime.name}, the network's output differs from the original's by "
                 f"{worst:.2g} of its largest value. Does the network branch on its input, or have bad weights?"
             )
-        write_json(beside, {**description, "largest_relative_difference": worst})
+        write_json(stage / beside.name, {**description, "largest_relative_difference": worst})
     batches = ", ".join(str(len(one)) for one in expected)
     return "\n".join(
         [

@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tachyvox.atomic import atomic_path
 from tachyvox.bundle_files import BUNDLE_ROOT, CODE_LICENCE, CONFIG_FILES, PACKAGE, code_licence
 from tachyvox.draws import file_digest
 from tachyvox.engine.run_folder import save_tensors
@@ -17,6 +16,7 @@ from tachyvox.errors import UserError
 from tachyvox.formats.documents import write_yaml
 from tachyvox.formats.refusal import reading
 from tachyvox.networks.vetting import require_vetted
+from tachyvox.outputs import Outputs
 from tachyvox.sharing.card import model_card
 from tachyvox.sharing.configs import inference_config, inference_yaml, network_config
 from tachyvox.sharing.credit import Credit
@@ -107,7 +107,7 @@ def _json(content: Any) -> bytes:
 
 
 def _write_zip(output: Path, files: Mapping[str, bytes]) -> None:
-    with atomic_path(output) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with Outputs(output.parent, "pack").writing() as stage, zipfile.ZipFile(stage / output.name, "w") as archive:
         for name, content in sorted(files.items()):
             member = zipfile.ZipInfo(f"{output.stem}/{name}")  # dated 1980
             member.create_system, member.external_attr = 3, (stat.S_IFREG | 0o644) << 16  # as on Unix, everywhere

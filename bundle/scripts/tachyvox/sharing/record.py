@@ -53,7 +53,7 @@ def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | N
         return None
     return _finite({name: score["mean"] for name, score in summary["metrics"].items()}), (
         f"Out-of-fold scores on {summary['cases']} case(s), each predicted by the one member that was not trained on "
-        f"it. The ensemble itself was not scored. {OPTIMISTIC}"
+        f"it. The ensemble itself was not scored."
     )
 
 
@@ -74,7 +74,8 @@ def _finite(scores: Mapping[str, Any]) -> dict[str, float]:
 
 def public_plan(model: TrainedModel) -> Plan:
     """Without the file that the encoder started from. Any other path could not be left out, so it is refused."""
-    plan = model.plan
+    defaults = {name: value for name, value in model.plan.defaults.items() if name != "subject_pattern"}
+    plan = replace(model.plan, defaults=defaults)  # the pattern tells of the cases' names
     if (plan.training.pretrained or "").endswith(".safetensors"):
         plan = replace(plan, training=replace(plan.training, pretrained=None))
     for key, text in _texts(plan.network.arguments, "network.arguments"):

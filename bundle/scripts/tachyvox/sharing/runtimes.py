@@ -1,5 +1,7 @@
 """Writes a network for another runtime, and loads it there again."""
 
+import io
+import zipfile
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,8 +27,12 @@ class TorchScript:
 
     def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
         traced = torch.jit.trace(network, tuple(example.values()), check_trace=False)
-        with path.open("wb") as file:  # or the temporary name would become part of it
-            torch.jit.save(traced, file, _extra_files={"metadata.json": description})
+        saved = io.BytesIO()  # or the file's name would become part of it
+        torch.jit.save(traced, saved, _extra_files={"metadata.json": description})
+        with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as archive:
+            for member in whole.infolist():
+                if not member.filename.endswith(".debug_pkl"):  # which holds the paths of the source files
+                    archive.writestr(zipfile.ZipInfo(member.filename), whole.read(member))
 
     def load(self, path: Path) -> Loaded:
         network = torch.jit.load(path)

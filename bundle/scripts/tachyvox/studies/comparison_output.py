@@ -7,6 +7,7 @@ from typing import Any
 from markupsafe import Markup
 
 from tachyvox.formats.tables import write_rows
+from tachyvox.outputs import Outputs
 from tachyvox.report.blocks import OPEN_ROWS, table
 from tachyvox.report.charts import interval_chart
 from tachyvox.report.page import Section, shown, write_page
@@ -18,8 +19,9 @@ Row = Mapping[str, Any]
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:
-    write_rows(folder / TABLE, comparison.rows)
-    write_comparison_page(comparison, folder / PAGE)
+    with Outputs(folder, "compare").writing() as stage:
+        write_rows(stage / TABLE, comparison.rows)
+        write_comparison_page(comparison, stage / PAGE)
 
 
 def write_comparison_page(comparison: Comparison, path: Path) -> None:

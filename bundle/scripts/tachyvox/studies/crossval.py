@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tachyvox.atomic import require_writable, write_json, write_text
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
-from tachyvox.formats.documents import read_yaml
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
 from tachyvox.settings import settings_of
 from tachyvox.signals import deferring_signals, raise_if_stop_requested
 from tachyvox.studies.crossval_folder import CrossvalFolder, CrossvalRecord, as_recorded, changed_settings
+from tachyvox.workflows.overrides import as_changes
+
+if TYPE_CHECKING:
+    from tachyvox.studies.folds import Folds
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +27,10 @@ SCORING -= {"predictions", "subset"}
 PLANNED = (
     *("model", "plan", "epochs", "steps_per_epoch", "max_minutes", "batch_size", "learning_rate", "patience"),
     "min_improvement",
+    "subject_pattern",
 )
+EACH_CASE = ".+"
 SHARED = ("dataset_dir", "task", "trust", "amp", "gpu_ids", "num_workers", "class_column")
-UNTUNED = {"keep_largest": False, "remove_small_mm3": 0}  # a fold chose its clean-up on the cases that it is scored on
 
 
 def cross_validate(given: Mapping[str, Any]) -> Path:
@@ -52,7 +57,9 @@ class CrossValidation:
         require_writable(self.folder.path)
         self._earlier = self.folder.earlier_record()
         if self._earlier:
-            self.folder.refuse_if_any(list(changed_settings(self._earlier.settings, self._shaping_settings())))
+            self.folder.refuse_if_any(
+                list(changed_settings(*map(as_changes, (self._earlier.settings, self._shaping_settings()))))
+            )
 
     def run(self) -> None:
         from tachyvox.studies.pooling import pool
@@ -70,20 +77,38 @@ class CrossValidation:
 
     def _begin(self) -> int:
         """Gives the number of folds."""
-        from tachyvox.studies.folds import find_folds
+        from tachyvox.studies.pooling import require_same_data
 
-        folds = find_folds(self._first.settings, self._evaluation(0).settings)
+        folds = self._find_folds()
         splits = [split.to_json() for split in folds.splits]
         if self._only not in (None, *range(len(splits))):
             raise UserError(f"fold is {self._only}, but the folds are 0 to {len(splits) - 1}.")
-        if self._earlier and self._earlier.splits != digest(splits):
+        if self._earlier and self._earlier.splits != folds.digest:
             self.folder.refuse_if_any(["the dataset has other cases, or they fall into other folds"])
+        require_same_data(self.folder, len(splits), folds.fingerprints)
         names = tuple(self.folder.run(fold).name for fold in range(len(splits)))
-        self.folder.write_record(CrossvalRecord(names, self._shaping_settings(), digest(splits)))
+        self.folder.write_record(CrossvalRecord(names, self._shaping_settings(), folds.digest))
         if folds.replace_own_split:
             write_json(self.folder.splits, splits)
             self._training["split"] = self.folder.splits
         return len(splits)
+
+    def _find_folds(self) -> "Folds":
+        """A cross-validation of 0.1.0 keeps its folds, for which no subject was taken from a name or a header."""
+        from tachyvox.data.prefetch import attempt
+        from tachyvox.studies.folds import find_folds
+
+        settings, scoring = self._first.settings, self._evaluation(0).settings
+        folds = attempt(find_folds, settings, scoring)
+        if self._earlier and not settings.subject_pattern and getattr(folds, "digest", "") != self._earlier.splits:
+            first = attempt(find_folds, replace(settings, subject_pattern=EACH_CASE), scoring)
+            if not isinstance(first, UserError) and first.digest == self._earlier.splits:
+                logger.warning("The folds are kept, but some subjects are in several, which flatters the scores.")
+                self._training["subject_pattern"] = EACH_CASE
+                return first
+        if isinstance(folds, UserError):
+            raise folds
+        return folds
 
     def _shaping_settings(self) -> dict[str, Any]:
         from tachyvox.workflows.provenance import without_secrets
@@ -104,9 +129,13 @@ class CrossValidation:
             raise
 
     def _score(self, fold: int) -> None:
+        from tachyvox.studies.pooling import discard_pooled, save_last_weights
+
         if not self._is_scored(fold):
-            self.folder.discard_scores(fold)
+            self.folder.stamp(fold).unlink(missing_ok=True)
+            discard_pooled(self.folder)
             raise_if_stop_requested()
+            save_last_weights(self.folder, fold)
             self._evaluation(fold).run()
             write_text(self.folder.stamp(fold), self._stamp(fold))
 
@@ -114,9 +143,11 @@ class CrossValidation:
         first = self._first
         shared = {name: to_plain(getattr(first.settings, name)) for name in SHARED}
         device = {"device": first.overrides["device"]} if "device" in first.overrides else {}
-        own = {"model": [self.folder.run(fold)], "subset": "validation", "output_dir": self.folder.scores(fold)}
-        plan = self.folder.run(fold) / "plan.yaml"
-        own |= UNTUNED if plan.is_file() and read_yaml(plan).get("tuned") else {}
+        own = {
+            "model": [self.folder.last_weights(fold)],
+            "subset": "validation",
+            "output_dir": self.folder.scores(fold),
+        }
         return Invocation.of("evaluation", {**self._scoring, **shared, **device, **own, "processes": first.processes})
 
     def _is_scored(self, fold: int) -> bool:
@@ -124,6 +155,7 @@ class CrossValidation:
         files = (
             self.folder.stamp(fold),
             self.folder.run(fold) / "run.json",
+            self.folder.last_weights(fold),
             scores / "metrics.csv",
             scores / "summary.json",
         )

@@ -35,6 +35,9 @@ class CrossvalFolder:
     def run(self, fold: int) -> Path:
         return self.path / f"fold_{fold}"
 
+    def last_weights(self, fold: int) -> Path:
+        return self.run(fold) / "models" / "last.pt"
+
     def scores(self, fold: int) -> Path:
         return self.run(fold) / "validation"
 
@@ -65,11 +68,6 @@ class CrossvalFolder:
 
     def write_record(self, record: CrossvalRecord) -> None:
         write_json(self.record, {"format_version": FORMAT_VERSION, **to_plain(record)})
-
-    def discard_scores(self, fold: int) -> None:
-        """They, and what was pooled from them, are of an earlier state of the run."""
-        for path in (self.stamp(fold), *(self.path / name for name in POOLED)):
-            path.unlink(missing_ok=True)
 
     def discard_if_unused(self) -> None:
         """A refused command leaves nothing."""

@@ -1,7 +1,7 @@
 """Paired differences between two results on the same cases, with 95% bootstrap intervals over subjects."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,6 +69,7 @@ def _of_classifiers(
 ) -> Iterator[Difference]:
     """These scores are no means over cases, so both are worked out anew on each resample."""
     first, second = (_outcomes(table, cases, baseline.labels) for table in (baseline, other))
+    second = replace(second, positive_name=first.positive_name)
     if first.multi_label != second.multi_label or (first.true != second.true).any():
         differing = [
             case for case, *pair in zip(cases, first.true, second.true, strict=True) if (pair[0] != pair[1]).any()

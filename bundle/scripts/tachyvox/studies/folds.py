@@ -2,23 +2,23 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from tachyvox.case import Case
-from tachyvox.data.split import Split, hold_out, require_column
+from tachyvox.case import Collection
+from tachyvox.data.split import Split, own_sets, require_column
 from tachyvox.distributed import Group
+from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.logs import log_levels
-from tachyvox.planning.survey import twins
 from tachyvox.settings import Settings
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.groundwork import Groundwork
-from tachyvox.workflows.splitting import choose_split
+from tachyvox.workflows.splitting import split_file
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,12 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Folds:
     splits: tuple[Split, ...]
+    fingerprints: Mapping[str, str]  # of the cases' content, by name
     replace_own_split: bool = False  # training would take the dataset's one split, unless it is handed these
+
+    @property
+    def digest(self) -> str:
+        return digest([split.to_json() for split in self.splits])
 
 
 def find_folds(given: Settings, scoring: Settings) -> Folds:
@@ -37,7 +42,7 @@ def find_folds(given: Settings, scoring: Settings) -> Folds:
     if folds.replace_own_split:
         logger.warning("The dataset's own training and validation sets are joined, and divided into folds.")
     if len(folds.splits) != given.folds and "folds" in given.given():
-        logger.warning("folds is %d, but the data or its file of splits gives %d.", given.folds, len(folds.splits))
+        logger.warning("folds is %d, but the data has subjects for only %d.", given.folds, len(folds.splits))
     return folds
 
 
@@ -51,23 +56,29 @@ def _find(given: Settings, scoring: Settings) -> Folds:
         require_column(collection.cases, column)
     groundwork.survey()
     groundwork.require_usable()
-    cases, test = hold_out(collection.cases, settings.hold_out) if settings.hold_out else (collection.cases, [])
-    same_images = twins(groundwork.findings)
+    prints = {name: found.fingerprint for name, found in groundwork.findings.items()}
 
-    def split_of(among: Sequence[Case]) -> Callable[[int], Split]:
-        return lambda fold: choose_split(collection, among, test, same_images, replace(settings, fold=fold))
+    def split_of(among: Collection) -> Callable[[int], Split]:
+        return lambda fold: groundwork.split_of(among, replace(settings, fold=fold))
 
-    beside_data = collection.roots[0] / "splits_final.json"
-    if file := settings.split or (beside_data if len(collection.roots) == 1 and beside_data.is_file() else None):
-        return Folds(tuple(map(split_of(cases), range(_count_in(file)))))
-    splits = _until_all_are_validated(split_of(cases), settings.folds)
-    if len(set(splits)) == len(splits):
-        return Folds(splits)
-    used = {*splits[0].train, *splits[0].validation}
-    joined = [replace(case, columns={**case.columns, "set": ""}) for case in cases if case.name in used]
+    if file := split_file(collection, settings):
+        count = _count_in(file)
+        if "folds" in given.given() and given.folds != count:
+            raise UserError(f"folds is {given.folds}, but {file} lists {count}. Leave folds out.")
+        return Folds(tuple(map(split_of(collection), range(count))), prints)
+    if not {"train", "validation"} <= set(own_sets(collection.cases).values()):
+        return Folds(_until_all_are_validated(split_of(collection), settings.folds), prints)
+
+    own = groundwork.split_of(collection, replace(settings, fold=0, stratify_by=None))
+    used = {*own.train, *own.validation}
+    joined = [replace(case, columns={**case.columns, "set": ""}) for case in collection.cases if case.name in used]
     others = tuple(case.name for case in collection.cases if case.name not in used)
-    splits = _until_all_are_validated(split_of(joined), settings.folds)
-    return Folds(tuple(replace(split, test=others) for split in splits), replace_own_split=True)
+    unheld = replace(settings, hold_out=None)
+    splits = _until_all_are_validated(
+        lambda fold: groundwork.split_of(replace(collection, cases=tuple(joined)), replace(unheld, fold=fold)),
+        settings.folds,
+    )
+    return Folds(tuple(replace(split, test=others) for split in splits), prints, replace_own_split=True)
 
 
 def _count_in(file: Path) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tachyvox.formats.tables import read_rows
 
-TEXT_COLUMNS = ("case", "subject", "label", "true", "predicted", "empty")
+TEXT_COLUMNS = ("case", "subject", "label", "true", "predicted", "empty", "positive_class")
 
 
 def read_as_written(path: Path, further_texts: Iterable[str] = ()) -> list[dict[str, Any]]:

@@ -4,25 +4,50 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tachyvox.engine.procedure import Review
-from tachyvox.errors import listing
+from tachyvox.engine.run_folder import RunFolder, save_tensors
 from tachyvox.formats.documents import read_json
 from tachyvox.report.blocks import table
 from tachyvox.report.charts import interval_chart
 from tachyvox.report.page import Section, shown
 from tachyvox.report.score_page import write_score_page
-from tachyvox.report.scores import summarise, worst_first, write_results
-from tachyvox.studies.crossval_folder import CrossvalFolder
+from tachyvox.report.scores import IN_TRAINING, ScoreSheet, score_outputs, summarise, unseen, worst_first, write_results
+from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder
 from tachyvox.studies.own_tables import read_as_written
-from tachyvox.tasks.classification import scoring as classification
-from tachyvox.tasks.classification.review import review_of
+from tachyvox.tasks.classification.scoring import sheet_of_rows
+from tachyvox.workflows.leakage import leak_warning
 
 logger = logging.getLogger(__name__)
 
 
+def save_last_weights(folder: CrossvalFolder, fold: int) -> None:
+    """Those in model.pt were picked on the cases that the fold is scored on."""
+    weights = RunFolder(folder.run(fold)).read_checkpoint().network
+    save_tensors(folder.last_weights(fold), {name: tensor.contiguous() for name, tensor in weights.items()})
+
+
+def discard_pooled(folder: CrossvalFolder) -> None:
+    """For when they are of an earlier state of a run."""
+    outputs = score_outputs(folder.path, "crossval")
+    outputs.require_free(POOLED)
+    outputs.remove(outputs.names)
+
+
+def require_same_data(folder: CrossvalFolder, count: int, now: Mapping[str, str] | None = None) -> None:
+    """Refuses folds that were trained on other content than each other, or than the dataset has `now`."""
+    runs = [RunFolder(folder.run(fold)) for fold in range(count)]
+    known, changes = {name: (own, "the dataset") for name, own in (now or {}).items()}, []
+    for run in (run for run in runs if run.record.is_file() and run.checkpoint.is_file()):
+        for name, own in run.read_record().cases.items():
+            if (first := known.setdefault(name, (own, run.path.name)))[0] != own:
+                changes.append(f"the case {name} differs between {first[1]} and {run.path.name}")
+    folder.refuse_if_any(changes)
+
+
 def pool(folder: CrossvalFolder, count: int) -> None:
+    require_same_data(folder, count)
     summaries = {folder.run(fold).name: read_json(folder.scores(fold) / "summary.json") for fold in range(count)}
-    metrics = list(next(iter(summaries.values()))["metrics"])
+    first = summaries[folder.run(0).name]
+    metrics = list(first["metrics"])
     columns = list(dict.fromkeys(column for one in summaries.values() for column in one.get("groups", {})))
     rows = [
         {**dict.fromkeys(columns, "n/a"), **row, "fold": fold}
@@ -30,32 +55,33 @@ def pool(folder: CrossvalFolder, count: int) -> None:
         for row in read_as_written(folder.scores(fold) / "metrics.csv", columns)
     ]
     rows.sort(key=lambda row: row["case"])
-    if "confusion_matrix" in summaries[folder.run(0).name]:  # a classifier's scores are no means over cases
-        summary = classification.summarise(rows, columns)
-        classification.write_confusion(folder.path, summary)
-        review = review_of(rows, summary)
+    if "confusion_matrix" in first:  # a classifier's scores are no means over cases
+        sheet = sheet_of_rows(rows, columns)
     else:
-        summary = summarise(rows, metrics, columns)
-        review = Review(summary, worst_first(rows, metrics))
+        sheet = ScoreSheet(rows, lambda own: summarise(own, metrics, columns), lambda own: worst_first(own, metrics))
+    summary = sheet.summarise(unseen(rows))
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
-    if leaked := sorted(case for one in summaries.values() for case in one.get("in_training", ())):
-        warning = listing(f"{len(leaked)} case(s) were in the training data, so the scores flatter the model:", leaked)
+    if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
+        warning = leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))
         logger.warning(warning)
         summary.update(warnings=[warning], in_training=leaked)
     logger.info("Out-of-fold scores:")
     for name, one in summaries.items():
         logger.info("  %s: %s %s", name, metrics[0], shown(one["metrics"][metrics[0]]["mean"]))
-    summary = write_results(folder.path, summary, rows)
+    outputs = score_outputs(folder.path, "crossval")
+    outputs.require_free(POOLED)
+    summary = write_results(outputs, summary, rows, RunFolder(folder.run(0)).read_record().left_out)
     subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
-    sections = [_fold_section(summary["folds"], metrics), *review.sections]
-    write_score_page(folder.path / "report.html", "Cross-validation", subtitle, summary, review.cases, (), sections)
+    parts = sheet.listed(unseen(rows)), (), [_fold_section(summary["folds"], metrics), *sheet.sections(summary)]
+    with outputs.writing() as stage:
+        write_score_page(stage / "report.html", "Cross-validation", subtitle, summary, *parts)
 
 
 def _fold_section(folds: Mapping[str, Any], metrics: Sequence[str]) -> Section:
     chart = interval_chart(metrics[0], {name: fold["metrics"][metrics[0]] for name, fold in folds.items()})
     rows = [{"fold": name, "cases": fold["cases"], **fold["metrics"]} for name, fold in folds.items()]
     note = (
-        "Each fold keeps the weights that did best on these same cases, which flatters the scores a little. "
+        "Each fold is scored with its last weights, which these cases had no say in. "
         "Its worst cases are pictured in FOLD/validation/report.html."
     )
     return Section("By fold", [chart, table(rows)], note)

@@ -11,6 +11,7 @@ from typing import Any
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import read_rows
 from tachyvox.metrics import classification
+from tachyvox.report.scores import unseen
 from tachyvox.settings import CLASSIFICATION, RECONSTRUCTION, SEGMENTATION
 
 HIGHER, LOWER, NEITHER = 1, -1, 0
@@ -51,7 +52,7 @@ class ScoreTable:
 
 def read_score_table(result: Path) -> ScoreTable:
     path = _find(result)
-    rows = [{_column(name): cell for name, cell in row.items()} for row in read_rows(path)]
+    rows = [{_column(name): cell for name, cell in row.items()} for row in unseen(read_rows(path))]
     if not rows or "case" not in rows[0]:
         raise UserError(f"{path} is not an evaluation's metrics.csv: it has no rows with a column 'case'.")
     classes = [name.removeprefix(classification.PROBABILITY) for name in rows[0] if _is_probability(name)]
@@ -83,6 +84,8 @@ def _find(result: Path) -> Path:
 def _column(name: str) -> str:
     """A metric may have been retitled in words, such as `surface dice`. A class's name stays as it is."""
     joined = re.sub("[ -]", "_", name)
+    if name == "reference_voxels":
+        return REFERENCE[SEGMENTATION]
     return joined if any(joined in metrics for metrics in METRICS.values()) else name
 
 

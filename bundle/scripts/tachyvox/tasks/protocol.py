@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,11 +15,13 @@ from tachyvox.data.sampling import Weigh, balancing_weights
 from tachyvox.data.split import column_value, require_column
 from tachyvox.data.store import Store
 from tachyvox.distributed import Group
+from tachyvox.engine.inference import Origins
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
+from tachyvox.planning.outliers import refuse_wrong_spacings
 from tachyvox.planning.survey import Surveyor
 from tachyvox.report.pictures import Panel
 from tachyvox.settings import Settings
@@ -33,7 +35,7 @@ class Assignment:
     collection: Collection
     settings: Settings
     group: Group
-    origin: str = ""  # a digest of the model and of the settings, so that no stale prediction is kept
+    origins: Origins = field(default_factory=Origins)
 
 
 class Task(ABC):
@@ -61,6 +63,11 @@ class Task(ABC):
         """Refuses, all at once, cases that no plan could fit."""
 
     @classmethod
+    def refuse_strangers(cls, declared: Declared, findings: Mapping[str, Any]) -> None:
+        """Refuses the cases that cannot belong with the others, whatever the plan."""
+        refuse_wrong_spacings(findings)
+
+    @classmethod
     @abstractmethod
     def make_plan(cls, brief: Brief) -> Plan: ...
 
@@ -71,6 +78,10 @@ class Task(ABC):
     @abstractmethod
     def describe(self) -> list[str]:
         """What the plan chose, in words."""
+
+    def with_augmentation(self, factor: float) -> Plan:
+        """Returns the plan with the probability of every augmentation multiplied."""
+        return self.plan
 
     def classes(self) -> Any:
         """What the network's outputs mean. Where two plans differ in it, fine-tuning replaces the last layer."""
@@ -153,6 +164,9 @@ class Task(ABC):
     def query(self, query: Query) -> Query:
         """Adds what a layout must know of the model."""
         return replace(query, task=self.plan.task)
+
+    def require_fitting(self, declared: Declared) -> None:  # noqa: B027
+        """Refuses a dataset that says it has other channels than the model takes."""
 
     @abstractmethod
     def inferer(self, settings: Settings | None = None) -> Callable:

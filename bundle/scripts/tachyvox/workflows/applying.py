@@ -12,27 +12,39 @@ from tachyvox.case import Collection
 from tachyvox.data.split import require_column
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep
+from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep, require_no_failure
+from tachyvox.engine.inference import Origins
 from tachyvox.engine.notes import sparing_results
-from tachyvox.engine.procedure import Procedure, Review
+from tachyvox.engine.procedure import Procedure
 from tachyvox.engine.run_folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
+from tachyvox.left_out import LEFT_OUT_FILE, in_rows
+from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.planning.traits import oddities, trait_ranges
 from tachyvox.report.blocks import facts
 from tachyvox.report.page import Section
 from tachyvox.report.score_page import write_score_page
-from tachyvox.report.scores import write_summary
+from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, ScoreSheet, score_outputs, unseen, write_results
 from tachyvox.tasks import task_named
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.workflows.cases import collect
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.leakage import leak_warning, leaks, seen_by
-from tachyvox.workflows.provenance import provenance, provenance_in_words, without_secrets
-from tachyvox.workflows.screening import SHEET_CASES, flag_warning, write_contact_sheet, write_flags
+from tachyvox.workflows.provenance import provenance, provenance_in_words, without_folders
+from tachyvox.workflows.screening import (
+    SHEET_CASES,
+    SHEET_FILE,
+    flag_warning,
+    write_contact_sheet,
+    write_flags,
+    write_list,
+)
 from tachyvox.workflows.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
+
+NOT_SHAPING = ("probabilities", "nifti")  # they add files, and change none
 
 
 class ApplyingJob(ABC):
@@ -45,14 +57,28 @@ class ApplyingJob(ABC):
         self.result: dict[str, Any] | None = None
         self.settings = given.inheriting(trained.plan.defaults) if trained else given
         self.task = trained and trained.task
-        _ = self.settings.output  # refused before any work if it is not set
-        self.collection = collect(given, self.settings, labelled, group, *([trained.task.query] if trained else []))
+        self._lock = FolderLock(self.settings.output)
+        self.collection = collect(
+            given, self.settings, labelled, group, trained.task.query if trained else lambda query: query
+        )
         if trained and trained.plan.task != self.collection.task:
             baselines = "".join(f" or {name}" for name in task_named(self.collection.task).untrained_models)
             raise UserError(
                 f"The model {trained.name} is for {trained.plan.task}, but the data is for "
                 f"{self.collection.task}. Give a run{baselines} as --model."
             )
+
+        if trained and not self.settings.predictions:
+            trained.task.require_fitting(self.collection.declared)
+        try:
+            group.by_lead(self._lock.take)
+            self._begin()
+        except BaseException:
+            self.close()
+            raise
+
+    def check_nodes(self) -> None:  # noqa: B027
+        pass
 
     def run(self, evaluator: SupervisedEvaluator) -> None:
         if self._trained and not self.settings.predictions:
@@ -65,8 +91,12 @@ class ApplyingJob(ABC):
         evaluator.run()
         self.result = {**self._conclude(evaluator), "seconds": self._seconds(evaluator.stopwatch.seconds)}
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def close(self) -> None:
+        self._lock.release()
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Makes the procedure, once no other command can write to the folder."""
 
     @abstractmethod
     def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
@@ -87,22 +117,37 @@ class InferenceJob(ApplyingJob):
 
     def __init__(self, request: Request, group: Group, trained: TrainedModel) -> None:
         super().__init__(request, group, trained, labelled=False)
-        origin = digest(trained.fingerprint, self.settings.given(free=False), request.overrides)
-        if group.is_lead:
+
+    def _begin(self) -> None:
+        trained, settings = self._trained, self.settings
+        assert trained is not None
+        if self.group.is_lead:
             logger.info("Model: %s", trained.name)
-        self.procedure = trained.task.inference(Assignment(self.collection, self.settings, group, origin))
-        self.procedure.show(SHEET_CASES if self.settings.contact_sheet else 0)
-        self._model_name = without_secrets(trained.name)
+        given = settings.given(free=False)
+        shaping = {name: value for name, value in given.items() if name not in NOT_SHAPING}
+        now, first = (digest(trained.fingerprint, own, self._request.overrides) for own in (shaping, given))
+        origins = Origins(trained.fingerprint, now, first)
+        self.group.by_lead(
+            lambda: Outputs(settings.output, "predict").require_free([SHEET_FILE] * settings.contact_sheet)
+        )
+        self.procedure = trained.task.inference(Assignment(self.collection, settings, self.group, origins))
+        self.procedure.show(SHEET_CASES if settings.contact_sheet else 0)
 
     def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
-        return self.group.by_lead(lambda: {**evaluator.state.metrics, "flagged": self._screen()})
+        return self.group.by_lead(lambda: {**evaluator.state.metrics, "flagged": self._screen(evaluator.latest)})
 
-    def _screen(self) -> dict[str, list[str]]:
-        notes, folder = self.procedure.notes, self.settings.output
-        write_flags(folder, notes.flags)
+    def _screen(self, sweep: Sweep | None) -> dict[str, list[str]]:
+        assert sweep is not None and self._trained is not None
+        notes, outputs = self.procedure.notes, Outputs(self.settings.output, "predict")
+        failed = {name: without_folders(problem, self.settings.roots) for name, problem in sweep.failed.items()}
+        write_flags(outputs, notes.flags)
+        write_list(outputs, LEFT_OUT_FILE, in_rows({**self.collection.left_out, **failed}))
         if self.settings.contact_sheet:
             with sparing_results("The contact sheet"):
-                write_contact_sheet(folder, notes, len(self.collection.cases), self._model_name)
+                write_contact_sheet(outputs, notes, len(self.collection.cases), self._trained.public_name)
+        elif sweep.results:
+            outputs.remove([SHEET_FILE])  # it shows earlier predictions
+        require_no_failure(self.procedure, sweep.failed)
         return dict(sorted(notes.flags.items()))
 
 
@@ -111,20 +156,25 @@ class EvaluationJob(ApplyingJob):
 
     def __init__(self, request: Request, group: Group, trained: TrainedModel | None) -> None:
         super().__init__(request, group, trained, labelled=True)
-        settings = self.settings
+
+    def _begin(self) -> None:
+        settings, trained, group = self.settings, self._trained, self.group
         collection = _subset(self.collection, settings.subset, trained) if settings.subset else self.collection
         for column in settings.group_by or ():
             require_column(collection.cases, column)
+        if settings.predictions and (idle := settings.given().keys() & {"mirror", "overlap"}):
+            raise UserError(f"{' and '.join(sorted(idle))} can have no effect on predictions that exist. Leave it out.")
         require_writable(settings.output)
         if (settings.output / CROSSVAL_RECORD).exists():
             raise UserError(f"{settings.output} holds a cross-validation's scores. Choose another output_dir.")
+        self._page = "scores.html" if RunFolder(settings.output).record.exists() else "report.html"  # a run has its own
         self._scored = collection
+        group.by_lead(lambda: score_outputs(settings.output, "evaluate").require_free([*RESULT_FILES, self._page]))
         self._seen = group.by_lead(lambda: seen_by([member.folder for member in trained.members] if trained else []))
         assignment = Assignment(collection, settings, group)
         if trained is None or settings.predictions:
-            self.procedure = task_named(collection.task).evaluation_of_files(
-                assignment, trained.plan if trained else None
-            )
+            plan = trained.plan if trained else None
+            self.procedure = task_named(collection.task).evaluation_of_files(assignment, plan)
         else:
             self.procedure = trained.task.evaluation(assignment)
             if group.is_lead:
@@ -138,28 +188,33 @@ class EvaluationJob(ApplyingJob):
 
     def _report(self, sweep: Sweep | None, leaked: dict[str, str], made: dict[str, Any]) -> dict[str, Any]:
         assert sweep is not None
-        summary, flags, folder = sweep.conclusion, sweep.notes.flags, self.settings.output
+        sheet: ScoreSheet = self.procedure.score_sheet(sweep.results, self.settings.group_by)
+        rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in sheet.rows] if leaked else sheet.rows
+        summary, flags = sheet.summarise(unseen(rows)), sweep.notes.flags
         warnings = [leak_warning(leaked, len(self._scored.cases))] if leaked else []
         warnings += [flag_warning(flags, f"{len(flags)} case(s) are unlike the training data:")] if flags else []
         for warning in warnings:
             logger.warning(warning)
         if warnings:
-            warnings = [*summary.get("warnings", ()), *warnings]
-            summary = write_summary(folder, {**summary, "warnings": warnings, "in_training": list(leaked)})
-        path = folder / ("scores.html" if RunFolder(folder).record.exists() else "report.html")  # a run has its own
-        with sparing_results(str(path)):
-            path.unlink(missing_ok=True)  # a page of earlier scores must not outlive them
-            review = self.procedure.review(sweep.results, summary) or Review(summary)
+            summary |= {"warnings": warnings, IN_TRAINING: list(leaked)}
+        if len(unseen(rows)) < len(rows):
+            summary["with_cases_in_training"] = {
+                "cases": len(self._scored.cases),
+                "metrics": sheet.summarise(rows)["metrics"],
+            }
+        outputs = Outputs(self.settings.output, "evaluate")
+        summary = write_results(outputs, summary, rows, self.collection.left_out)
+        with sparing_results(str(outputs.folder / self._page)), outputs.writing() as folder:
             ending = [Section("Provenance", [facts(provenance_in_words(made))])]
-            parts = review.cases, sweep.notes.examples, review.sections, ending
-            write_score_page(path, folder.absolute().name, self._subtitle(), summary, *parts)
-            logger.info("The report is %s", path)
+            parts = sheet.listed(unseen(rows)), sweep.notes.examples, sheet.sections(summary), ending
+            write_score_page(folder / self._page, outputs.folder.name, self._subtitle(), summary, *parts)
+            logger.info("The report is %s", outputs.folder / self._page)
         return summary
 
     def _subtitle(self) -> str:
-        settings, model = self.settings, self._trained and without_secrets(self._trained.name)
-        scored = f"the predictions in {settings.predictions}" if settings.predictions else f"the model {model}"
-        return f"Evaluation of {scored} on {', '.join(map(str, settings.roots))}"
+        settings, model = self.settings, self._trained and self._trained.public_name
+        scored = f"the predictions in {settings.predictions.name}" if settings.predictions else f"the model {model}"
+        return f"Evaluation of {scored} on {', '.join(root.name for root in settings.roots)}"
 
 
 def planned_inferer(job: ApplyingJob) -> Any:

@@ -13,10 +13,12 @@ from tachyvox.distributed import Group
 from tachyvox.draws import spread
 from tachyvox.errors import listed_at_most, listing
 from tachyvox.machine import GB
+from tachyvox.outputs import Outputs
 from tachyvox.planning.outliers import outliers, trait_table
 from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example
+from tachyvox.report.score_page import left_out_section
 from tachyvox.tasks.fitting import plan_memory
 from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.announcements import announce_plan
@@ -34,6 +36,7 @@ class CheckingJob:
         self._group, folder = group, request.settings.output_dir
         if folder:
             require_writable(folder)
+            Outputs(folder, "check").require_free([PAGE])
         limit = listed_at_most.set(None)
         try:
             self._work = Groundwork(request, group)
@@ -74,10 +77,11 @@ class CheckingJob:
                     "Cases", [gallery(self._examples(task, odd), odd, compact=True)], "As training would see them."
                 ),
                 Section("Classes", [table(classes)]),
+                left_out_section(work.left_out),
                 Section("Sizes, spacings and intensities", [table(traits)]),
             ]
             subtitle = f"{len(work.findings)} case(s); at most {MOST_SHOWN} are shown, the unusual ones first"
-            self._group.by_lead(lambda: write_page(folder / PAGE, "Labels over their images", subtitle, sections))
+            self._group.by_lead(lambda: _write(folder, subtitle, sections))
             self._say(f"The labels are shown over their images in {folder / PAGE}")
         self._say("Nothing stands in the way of training.")
 
@@ -102,3 +106,8 @@ class CheckingJob:
     def _say(self, text: str) -> None:
         if self._group.is_lead:
             logger.info("%s", text)
+
+
+def _write(folder: Path, subtitle: str, sections: Sequence[Section]) -> None:
+    with Outputs(folder, "check").writing() as stage:
+        write_page(stage / PAGE, "Labels over their images", subtitle, sections)

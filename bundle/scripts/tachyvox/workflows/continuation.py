@@ -1,54 +1,26 @@
 """Decides whether a command starts a run, continues it or is refused, and keeps other commands out meanwhile."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from tachyvox.case import Collection
 from tachyvox.data.split import Split
 from tachyvox.draws import digest
 from tachyvox.engine.run_folder import RunFolder, RunRecord, read_plan
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
+from tachyvox.records import convert
 from tachyvox.settings import Settings
 from tachyvox.workflows.config import Request
+from tachyvox.workflows.overrides import as_changes
 from tachyvox.workflows.provenance import without_secrets
+from tachyvox.workflows.splitting import split_changes
 
-LOCK_SECONDS = 5  # the processes of a run that was just killed need a moment to end
+GIVEN_PLAN = "plan.given.yaml"  # the user's own file, if it lay where the run's plan goes
 LIMITS = ("epochs", "max_minutes")
-
-
-class Claim:
-    """The system releases the lock when its process dies, however it dies."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
-
-    def take(self) -> None:
-        if self._lock.is_locked:
-            return
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise UserError(
-                f"Another run is using {self._folder} now. Wait for it, or choose another output_dir."
-            ) from None
-        except OSError as error:
-            raise UserError(f"Cannot write to output_dir {self._folder}: {error.strerror}.") from error
-
-    def release(self) -> None:
-        if self._lock.is_locked:
-            if [path.name for path in self._folder.iterdir()] == [".lock"]:  # a refused command leaves nothing
-                with suppress(OSError):
-                    (self._folder / ".lock").unlink()
-                    self._folder.rmdir()
-            self._lock.release()
 
 
 def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
@@ -59,7 +31,15 @@ def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
             return record
         if not folder.weights.exists():
             return None
-    ours = (folder.weights, folder.checkpoint, folder.history, folder.plan, folder.split, folder.log)
+    ours = (
+        folder.weights,
+        folder.checkpoint,
+        folder.history,
+        folder.plan,
+        folder.split,
+        folder.log,
+        *(folder.path / name for name in ("tracking.json", GIVEN_PLAN)),
+    )
     if present := [str(path) for path in ours if path.exists() and path != given_plan]:
         raise UserError(listing("output_dir holds another run, which cannot be continued. Choose a new one:", present))
     return None
@@ -70,7 +50,7 @@ def require_same_command(folder: RunFolder, earlier: RunRecord, request: Request
     cache = request.settings.cache
     lines = [
         *_differences(earlier.settings, request.settings.given(free=False)),
-        *_differences(without_secrets(earlier.overrides), without_secrets(request.overrides)),
+        *_differences(as_changes(without_secrets(earlier.overrides)), as_changes(without_secrets(request.overrides))),
     ]
     if earlier.fine_tuned_from != fine_tuned_from:
         lines.append("model: the run started from other weights")
@@ -79,13 +59,20 @@ def require_same_command(folder: RunFolder, earlier: RunRecord, request: Request
     _refuse_if_any(folder, lines)
 
 
-def require_same_work(
-    folder: RunFolder, earlier: RunRecord, cases: Mapping[str, str], split: Split, plan: Plan
-) -> None:
+def stored_split(folder: RunFolder, earlier: RunRecord, collection: Collection, settings: Settings) -> Split:
+    """Returns the run's own split, if the dataset still has its cases and no others."""
+    split = convert(read_json(folder.split), Split, str(folder.split))
+    if {*split.train, *split.validation} != earlier.cases.keys() or {*split.train} != {
+        *(earlier.images or split.train)
+    }:
+        _refuse_if_any(folder, ["split.json was edited after the run began"])
+    _refuse_if_any(folder, split_changes(split, earlier.left_out, collection, settings))
+    return split
+
+
+def require_same_work(folder: RunFolder, earlier: RunRecord, cases: Mapping[str, str], plan: Plan) -> None:
     stored = read_plan(folder.plan)
     lines = _case_differences(earlier.cases, cases)
-    if not lines and read_json(folder.split) != split.to_json():
-        lines.append("split: the cases fall on other sides than in split.json")
     if plan_fingerprint(stored) != earlier.plan:
         lines.append("plan.yaml was edited after the run began")
     _refuse_if_any(folder, lines + _plan_differences(stored, plan))

@@ -4,25 +4,28 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from tachyvox.case import Query
+from tachyvox.case import Collection, Query
 from tachyvox.data.caching import open_store
 from tachyvox.data.entries import Item
-from tachyvox.data.split import hold_out
+from tachyvox.data.split import Split, hold_out
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
-from tachyvox.engine.run_folder import RunRecord, read_plan
+from tachyvox.engine.run_folder import read_plan
 from tachyvox.errors import UserError, listing, require_all
+from tachyvox.left_out import gathering_left_out
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief, device_kind
 from tachyvox.planning.refusals import require_none
 from tachyvox.planning.survey import survey_what_is_usable, twins
 from tachyvox.planning.traits import trait_ranges
+from tachyvox.settings import Settings
 from tachyvox.tasks import task_named
 from tachyvox.tasks.fitting import fitted_plan
 from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.cases import collect, layout_defaults
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.continuation import with_schedule
+from tachyvox.workflows.leakage import known_to
 from tachyvox.workflows.splitting import choose_split
 from tachyvox.workflows.trained import model_to_fine_tune
 
@@ -32,18 +35,19 @@ logger = logging.getLogger(__name__)
 class Groundwork:
     """Building it reads no voxels. Then come `survey`, `require_usable`, `choose_split` and `make_plan`."""
 
-    def __init__(self, request: Request, group: Group) -> None:
-        given, self._request, self._group = request.settings, request, group
+    def __init__(self, request: Request, group: Group, earlier: Plan | None = None) -> None:
+        """`earlier` is the plan of the run being continued. What was accepted then is not refused now."""
+        given, self._request, self._group, self._earlier = request.settings, request, group, earlier
         self.given_plan = read_plan(given.plan) if given.plan else None
         self.base = model_to_fine_tune(given)
         self.settings = settings = given.inheriting(self.given_plan.defaults) if self.given_plan else given
         self._models = [plan for plan in (self.given_plan, self.base and self.base.plan) if plan]
-        self.collection = collect(given, settings, True, group, self._refined)
+        self.collection = collect(given, settings, True, group, self._refined, earlier is not None)
         for other in {plan.task for plan in self._models} - {self.collection.task}:
             raise UserError(f"The given plan or model is for {other}, but the data is for {self.collection.task}.")
         self.kind = task_named(self.collection.task)
-        cases = self.collection.cases
-        self._rest, self._test = hold_out(cases, settings.hold_out) if settings.hold_out else (list(cases), [])
+        self._test = hold_out(self.collection.cases, settings.hold_out)[1] if settings.hold_out and not earlier else []
+        self.left_out = dict(self.collection.left_out)
 
     def survey(self) -> None:
         self.store = open_store(self.settings)
@@ -55,21 +59,30 @@ class Groundwork:
     def require_usable(self) -> None:
         """Names every problem at once. A given plan or model has its own say on labels and channels, later."""
         held = {case.name for case in self._test}
-        findings = {name: found for name, found in self.findings.items() if name not in held and not self._models}
+        findings = {name: found for name, found in self.findings.items() if name not in held and not self._earlier}
+        declared = self.collection.declared
         require_all(
             lambda: require_none(self.refused),
-            lambda: findings and self.kind.check_data(self.collection.declared, findings, self.settings),
+            lambda: findings and not self._models and self.kind.check_data(declared, findings, self.settings),
+            lambda: findings and self.kind.refuse_strangers(declared, findings),
         )
 
     def choose_split(self) -> None:
-        self.split = self._group.by_lead(
-            lambda: choose_split(self.collection, self._rest, self._test, twins(self.findings), self.settings)
-        )
+        def chosen() -> tuple[Split, dict[str, str]]:
+            with gathering_left_out() as left_out:
+                return self.split_of(self.collection, self.settings), left_out
 
-    def make_plan(self, earlier: Plan | None = None) -> Plan:
-        """`earlier` is that of the run being continued. The plan is not checked yet."""
+        self.split, left_out = self._group.by_lead(chosen)
+        self.left_out |= left_out
+
+    def split_of(self, collection: Collection, settings: Settings) -> Split:
+        seen = known_to(self.base.folder, collection.cases, self.findings) if self.base else set()
+        return choose_split(collection, twins(self.findings), settings, seen)
+
+    def make_plan(self) -> Plan:
+        """The plan is not checked yet."""
         brief = self.brief()
-        plan = self.given_plan or earlier or fitted_plan(self.kind, brief, self._group.hardware)
+        plan = self._given_as_asked() or self._earlier or fitted_plan(self.kind, brief, self._group.hardware)
         kept = self._request.settings.inheriting(plan.defaults).given(kept=True)
         defaults = {**kept, **layout_defaults(self.collection, self.settings)}
         traits = trait_ranges(found.traits for found in (*brief.train.values(), *brief.validation.values()))
@@ -80,7 +93,17 @@ class Groundwork:
         train, validation = (self._findings_of(names) for names in (self.split.train, self.split.validation))
         device, base = device_kind(self._group.hardware), self.base.plan if self.base else None
         declared, network = self.collection.declared, self._request.network
-        return Brief(self.settings, declared, train, validation, device, self._group.size, base, network)
+        return Brief(
+            self.settings,
+            declared,
+            train,
+            validation,
+            device,
+            self._group.size,
+            base,
+            network,
+            is_continued=self._earlier is not None,
+        )
 
     def items(self, task: Task) -> tuple[list[Item], list[Item]]:
         """To train on, and to score after each epoch."""
@@ -94,19 +117,20 @@ class Groundwork:
     def fingerprints(self) -> dict[str, str]:
         return {name: self.findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
 
-    def fingerprints_as_in(self, record: RunRecord) -> dict[str, str]:
-        """A run without a data fingerprint is from a release that read every picture in full."""
-        fingerprints, surveyor = self.fingerprints(), self.kind.surveyor(self.collection.declared, None)
-        for case in () if record.data_fingerprint else self.collection.cases:
-            now = fingerprints.get(case.name)
-            if now and record.cases.get(case.name, now) != now:
-                fingerprints[case.name] = surveyor.unreduced_fingerprint(case) or now
-        return fingerprints
+    def _given_as_asked(self) -> Plan | None:
+        """Returns the given plan with the augmentation asked for. A run that began with it unchanged keeps it."""
+        plan, factor = self.given_plan, self.settings.augmentation
+        if plan is None or factor is None or (self._earlier and self._earlier.recipe == plan.recipe):
+            return plan
+        return self.kind(plan).with_augmentation(factor)
 
     def _refined(self, query: Query) -> Query:
         """A given plan says how its data is to be read; a model to fine-tune, only for which task."""
         if self.given_plan and query.task in ("", self.given_plan.task):
             return task_named(self.given_plan.task)(self.given_plan).query(query)
+        as_begun = task_named(self._earlier.task)(self._earlier).query(query) if self._earlier else query
+        if not as_begun.stack_sidecars:  # a run of 0.1.0, whose data must be read as it was then
+            return as_begun
         return replace(query, task=query.task or (self.base.plan.task if self.base else ""))
 
     def _findings_of(self, names: tuple[str, ...]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tachyvox.case import Case, Collection
+from tachyvox.data.layouts.subjects import person_in
 from tachyvox.data.prefetch import attempt, divide
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
@@ -43,12 +44,29 @@ def seen_by(runs: Sequence[RunFolder]) -> Seen:
     subjects: dict[str, str] = {}
     hints = []
     for run in runs:
+        inherited = run.read_record().inherited if run.record.is_file() else {}
         for name, image in _trained_on(run).items():
             fingerprints[image.fingerprint] = min(name, fingerprints.get(image.fingerprint, name))
-            subjects[image.subject] = min(name, subjects.get(image.subject, name))
+            subject = image.subject or (person_in(name) if name not in inherited else "")
+            subjects[subject] = min(name, subjects.get(subject, name))
             hints.append(image.hints)
     subjects.pop("", None)
     return Seen(fingerprints, subjects, {hint for own in hints for hint in own} if all(hints) else None)
+
+
+def known_to(base: RunFolder, cases: Sequence[Case], findings: Mapping[str, Findings]) -> set[str]:
+    """Returns the cases that a model was trained on, by their images, or by their subjects' ids.
+
+    Where every id is known but no image, this is another dataset that counts its subjects alike.
+    """
+    seen = seen_by([base])
+    images = {
+        name
+        for name, found in findings.items()
+        if {found.fingerprint, found.image_fingerprint} & seen.fingerprints.keys()
+    }
+    namesakes = {case.name for case in cases if case.subject in seen.subjects and case.subject != case.name}
+    return images | namesakes if len(namesakes) < len(cases) else images
 
 
 def leaks(seen: Seen, collection: Collection, traits: Mapping[str, Traits], group: Group) -> dict[str, str]:
@@ -64,16 +82,28 @@ def leaks(seen: Seen, collection: Collection, traits: Mapping[str, Traits], grou
     found = {
         case.name: f"has the subject id of the training case {seen.subjects[case.subject]}"
         for case in collection.cases
-        if case.subject in seen.subjects
+        # Two datasets may both call their first case patient001.
+        if case.subject in seen.subjects and not case.subject == case.name == seen.subjects[case.subject]
     }
     for case, own in zip(suspects, prints, strict=True):
         if twin := next((seen.fingerprints[one] for one in own if one in seen.fingerprints), None):
             found[case.name] = f"is the same image as the training case {twin}"
-    return dict(sorted(found.items()))
+    examples = {case.subject: case.name for case in collection.cases if case.name in found}
+    others = {
+        case.name: f"has the subject of {examples[case.subject]}"
+        for case in collection.cases
+        if case.subject in examples
+    }
+    return dict(sorted((others | found).items()))
 
 
 def leak_warning(found: Mapping[str, str], cases: int) -> str:
-    heading = f"{len(found)} of the {cases} test case(s) were in the training data, so the scores flatter the model:"
+    effect = (
+        "They are left out of the scores"
+        if len(found) < cases
+        else "There are no others, so the scores flatter the model"
+    )
+    heading = f"{len(found)} of the {cases} test case(s) were in the training data. {effect}:"
     return listing(heading, (f"{name} {how}" for name, how in found.items()))
 
 

@@ -13,6 +13,10 @@ SEPARATOR = "::"
 TARGET = "_target_"
 MONAI_IDS = ("_meta_", "imports", "initialize", "finalize", "save_execute_config")
 NUMBER = re.compile(r"[-+]?\d*\.?\d+e[-+]?\d+", re.IGNORECASE)
+FIRST_WIRING = {  # as in the runs that 0.1.0 stored
+    "optimizer": {TARGET: "tachyvox.engine.optimizer.AdamW", "params": "$@network.parameters()"},
+    "network": {"recompute": "$@job.settings.recompute"},
+}
 WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -56,6 +60,19 @@ def overridden_nodes(config: Mapping[str, Any], workflow: str) -> dict[str, Any]
     return dict(
         _differences({id: node for id, node in config.items() if id not in skipped}, shipped_config(workflow), "")
     )
+
+
+def as_changes(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a run's overrides without the wiring that the user left as it was, which differs between releases."""
+    wiring = dict(_differences(shipped_config("training"), {"train": {}, "validate": {}, "datasets": {}}, ""))
+
+    def changed(id: str, node: dict[str, Any]) -> dict[str, Any]:
+        shipped = [own for own in (wiring.get(id), FIRST_WIRING.get(id)) if isinstance(own, dict)]
+        return {key: value for key, value in node.items() if all(own.get(key, ...) != value for own in shipped)}
+
+    return {
+        id: changed(id, node) if isinstance(node, dict) and TARGET in node else node for id, node in overrides.items()
+    }
 
 
 def as_meant(value: Any) -> Any:

@@ -1,11 +1,13 @@
 """What made a result: the command, the versions and the hardware."""
 
 import json
+import os
 import platform
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ignite
@@ -45,7 +47,7 @@ def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
 def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
     hardware = made["hardware"]
     return {
-        "Command": made["command"],
+        "Command": shlex.join(map(_without_path, shlex.split(made["command"]))),
         "Versions": ", ".join(f"{name} {version}" for name, version in made["versions"].items()),
         "Hardware": f"{hardware['devices']}; {hardware['cores']} core(s); {hardware['system']}",
     }
@@ -58,6 +60,23 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, list):
         return [without_secrets(one) for one in value]
     return URL.sub(r"://\g<place>", value) if isinstance(value, str) else value
+
+
+def without_folders(text: str, roots: Sequence[Path]) -> str:
+    """Returns a message with the paths in it made relative to the datasets."""
+    for root in roots:
+        text = text.replace(f"{root if root.is_dir() else root.parent}{os.sep}", "")
+    return text
+
+
+def last_part(location: str) -> str:
+    """Returns an absolute path's own name, and any other text as it is. Pages are passed on to others."""
+    return Path(location).name if Path(location).is_absolute() else location
+
+
+def _without_path(word: str) -> str:
+    """A word of a command is a value, or JSON that holds several."""
+    return re.sub(r'"((?:[^"\\]|\\.)*)"', lambda text: f'"{last_part(text[1])}"', last_part(word))
 
 
 def _command(verb: str, request: Request) -> str:

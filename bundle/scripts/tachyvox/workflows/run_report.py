@@ -11,11 +11,12 @@ from tachyvox.data.split import Split
 from tachyvox.engine.notes import sparing_results
 from tachyvox.engine.progress import Progress
 from tachyvox.engine.run_folder import RunFolder, RunRecord
+from tachyvox.outputs import Outputs
 from tachyvox.planning.traits import range_in_words
 from tachyvox.report.blocks import facts, tiles
 from tachyvox.report.page import Section, write_page
 from tachyvox.report.run_page import curve_sections
-from tachyvox.report.score_page import detail_sections, headline_section, worst_section
+from tachyvox.report.score_page import detail_sections, headline_section, left_out_section, worst_section
 from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.announcements import plan_in_words, split_in_words
 from tachyvox.workflows.final_validation import Validated
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 def write_run_report(
     folder: RunFolder, task: Task, split: Split, record: RunRecord, progress: Progress, validated: Validated
 ) -> None:
-    with sparing_results(str(folder.report)):
+    with sparing_results(str(folder.report)), Outputs(folder.path, "train").writing() as stage:
         figures = {
             "best epoch": f"{progress.best_epoch} of {progress.epochs}",
             "training time": tqdm.format_interval(progress.seconds),
@@ -38,12 +39,18 @@ def write_run_report(
         ranges = "\n".join(f"{name}: {range_in_words(ends)}" for name, ends in task.plan.traits.items())
         plan = {"Recipe": "\n".join(plan_in_words(task))}
         sections = [
-            *(top, learning, *rest, speed),
+            *(top, learning, *rest, left_out_section(record.left_out), speed),
             Section("Plan", [facts({**plan, **({"Training scans": ranges} if ranges else {})})]),
             Section("Provenance", [facts(_provenance(record))]),
         ]
         subtitle = f"Training for {task.plan.task}: {split_in_words(task, split)}"
-        write_page(folder.report, folder.path.absolute().name, subtitle, sections, task.shortcomings(validated.scores))
+        write_page(
+            stage / folder.report.name,
+            folder.path.absolute().name,
+            subtitle,
+            sections,
+            task.shortcomings(validated.scores),
+        )
         logger.info("The report is %s", folder.report)
 
 

@@ -45,6 +45,7 @@ def run(engine: str) -> dict[str, Any]:
             _announce_devices(group)
             with closing(parser.get_parsed_content("job")) as job:
                 if job.result is None:
+                    job.check_nodes()
                     for id in request.overrides:
                         _build_override(parser, id)
                     job.run(parser.get_parsed_content(engine))

@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from tachyvox.engine.notes import Notes
 from tachyvox.errors import listing
 from tachyvox.formats.tables import write_rows
+from tachyvox.outputs import Outputs
 from tachyvox.report.blocks import gallery
 from tachyvox.report.page import Section, write_page
 
 logger = logging.getLogger(__name__)
 
 SHEET_CASES = 200
-FLAGS_FILE, FLAGS_HEADER = "flags.csv", b"case,flag\n"
+FLAGS_FILE, SHEET_FILE = "flags.csv", "contact_sheet.html"
 Flags = Mapping[str, Sequence[str]]
 
 
@@ -21,24 +21,28 @@ def flag_warning(flags: Flags, heading: str) -> str:
     return listing(heading, (f"{case}: {'; '.join(flags[case])}" for case in sorted(flags)))
 
 
-def write_flags(folder: Path, flags: Flags) -> None:
-    """A row for each reason. With nothing to flag there is no file, and one from an earlier command goes."""
-    path = folder / FLAGS_FILE
-    is_ours = path.is_file() and path.read_bytes().startswith(FLAGS_HEADER)
-    may_write = is_ours or not path.exists()
+def write_flags(outputs: Outputs, flags: Flags) -> None:
+    """A row for each reason."""
     if flags:
-        where = f"they are listed in {path}" if may_write else f"{path} is another's file, and was left alone"
-        logger.warning(flag_warning(flags, f"Check {len(flags)} case(s) by eye; {where}:"))
-    if flags and may_write:
-        write_rows(path, [{"case": case, "flag": reason} for case in sorted(flags) for reason in flags[case]])
-    elif is_ours:
-        path.unlink()
+        logger.warning(flag_warning(flags, f"Check {len(flags)} case(s) by eye; see {outputs.folder / FLAGS_FILE}:"))
+    write_list(outputs, FLAGS_FILE, [{"case": case, "flag": one} for case in sorted(flags) for one in flags[case]])
 
 
-def write_contact_sheet(folder: Path, notes: Notes, cases: int, model: str) -> None:
-    path, examples = folder / "contact_sheet.html", notes.examples
+def write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) -> None:
+    """With nothing to list there is no file, and one from an earlier command goes. Someone's own stays as it is."""
+    outputs.remove([name])
+    if rows and (outputs.folder / name).exists():
+        logger.warning("%s is not ours, or was edited, so it was left alone.", outputs.folder / name)
+    elif rows:
+        with outputs.writing() as folder:
+            write_rows(folder / name, rows)
+
+
+def write_contact_sheet(outputs: Outputs, notes: Notes, cases: int, model: str) -> None:
+    examples = notes.examples
     count = f"{cases} case(s)" if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
     flagged = f"{len(notes.flags)} flagged, which come first" if notes.flags else "none is flagged"
     section = Section("Predictions", [gallery(examples, notes.flags, compact=True)])
-    write_page(path, "Contact sheet", f"Model {model}. {count}; {flagged}.", [section])
-    logger.info("The contact sheet is %s", path)
+    with outputs.writing() as folder:
+        write_page(folder / SHEET_FILE, "Contact sheet", f"Model {model}. {count}; {flagged}.", [section])
+    logger.info("The contact sheet is %s", outputs.folder / SHEET_FILE)

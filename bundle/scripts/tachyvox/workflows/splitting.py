@@ -2,42 +2,121 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import replace
+from pathlib import Path
 
 from tachyvox.case import Case, Collection
-from tachyvox.data.split import SETS, Split, make_split, own_sets, read_split
+from tachyvox.data.split import SETS, Split, hold_out, inseparable, make_split, own_sets, read_split
+from tachyvox.engine.run_folder import CROSSVAL_RECORD
 from tachyvox.errors import UserError, listing
+from tachyvox.formats.documents import read_json
+from tachyvox.left_out import leave_out
+from tachyvox.logs import log_levels
 from tachyvox.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
+def split_file(collection: Collection, settings: Settings) -> Path | None:
+    """Returns the file that the user names; else nnU-Net's beside the data."""
+    beside_data = collection.roots[0] / "splits_final.json"
+    return settings.split or (beside_data if len(collection.roots) == 1 and beside_data.is_file() else None)
+
+
 def choose_split(
-    collection: Collection, cases: Sequence[Case], test: Sequence[Case], twins: list[list[str]], settings: Settings
+    collection: Collection, twins: list[list[str]], settings: Settings, seen: AbstractSet[str] = frozenset()
 ) -> Split:
-    """The file that the user names; else nnU-Net's beside the data; else the layout's own sets; else a new one."""
+    """From the file of splits; else the layout's own sets; else a new one. No case is `seen` and validated on."""
     if twins:
         logger.warning(listing("These cases hold the same image:", (" = ".join(names) for names in twins)))
-    beside_data = collection.roots[0] / "splits_final.json"
-    file = settings.split or (beside_data if len(collection.roots) == 1 and beside_data.is_file() else None)
-    if file is not None:
+    cases, test = hold_out(collection.cases, settings.hold_out) if settings.hold_out else (collection.cases, [])
+    if file := split_file(collection, settings):
         logger.info("The split is from %s.", file)
+        if not (file.parent / CROSSVAL_RECORD).exists():  # whose folds were made by the settings
+            _refuse_idle(settings, ("stratify_by",), f"the split is from {file}")
         split = read_split(file, collection.cases, settings.fold)
     else:
         stratify_by = settings.stratify_by or ("class" if collection.declared.classes else None)
         split = _own_or_new(cases, twins, stratify_by, settings)
     held = {case.name for case in test}
     train, validation = (tuple(name for name in names if name not in held) for names in (split.train, split.validation))
-    if not train:
+    split = Split(train, validation, tuple(sorted(held.union(split.test))))
+    split = _without_copies(_validating_on_unseen(split, collection, twins, seen, settings), twins)
+    if not split.train:
         raise UserError("The split leaves no case to train on.")
-    split = replace(split, train=train, validation=validation, test=tuple(sorted(held.union(split.test))))
-    trained, scored = set(train), {*validation, *split.test}
-    if leaks := [" = ".join(names) for names in twins if trained & set(names) and scored & set(names)]:
-        logger.warning(listing("These images are both trained on and scored, which flatters the scores:", leaks))
     is_fold = file is None and not any(case.columns.get("set") == "validation" for case in cases)
     _note_rare_classes(collection, split, settings.folds if is_fold else 0)
     return split
+
+
+def split_changes(stored: Split, left_out: Container[str], collection: Collection, settings: Settings) -> list[str]:
+    """Returns what keeps a run from continuing with its own split, which stands whatever is now known of subjects."""
+    known, names = {*stored.train, *stored.validation, *stored.test}, {case.name for case in collection.cases}
+    if gone := sorted({*stored.train, *stored.validation} - names):
+        return [f"the case {name} is gone" for name in gone]
+    if settings.split:
+        strangers = [replace(case, subject=case.name) for case in collection.cases]
+        with log_levels({"tachyvox": logging.ERROR}):
+            listed = read_split(settings.split, strangers, settings.fold if _lists_folds(settings.split) else 0)
+        used = {*listed.train, *listed.validation}
+        if not ({*stored.validation} <= {*listed.validation} and {*stored.train} <= used):
+            return ["split: the cases fall on other sides than in split.json"]
+    elif split_file(collection, settings):
+        used = set()
+    else:
+        has_sets = any(case.columns.get("set") == "validation" for case in collection.cases) and stored.validation
+        used = {case.name for case in collection.cases if not has_sets or case.columns.get("set") in SETS}
+    sides = [
+        {case.subject for case in collection.cases if case.name in side} for side in map(set, vars(stored).values())
+    ]
+    if parted := sorted(sides[0] & (sides[1] | sides[2])):
+        if settings.subject_pattern:
+            return [f"subject_pattern: the run's split has {parted[0]} on both sides"]
+        heading = "The run keeps its split, which has these subjects on both sides, so its validation flatters it:"
+        logger.warning(listing(heading, parted))
+    return [f"the case {name} is new" for name in sorted(used - known) if name not in left_out]
+
+
+def _lists_folds(file: Path) -> bool:
+    return isinstance(read_json(file), list)
+
+
+def _refuse_idle(settings: Settings, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if name in settings.given():
+            raise UserError(f"{name} can have no effect, as {reason}. Leave it out.")
+
+
+def _validating_on_unseen(
+    split: Split, collection: Collection, twins: list[list[str]], seen: AbstractSet[str], settings: Settings
+) -> Split:
+    """Moves the subjects that a model to fine-tune was trained on to the training side."""
+    used = {*split.train, *split.validation}
+    groups = inseparable([case for case in collection.cases if case.name in used], twins) if seen else []
+    known = {case.name for group in groups if any(case.name in seen for case in group) for case in group}
+    if known.isdisjoint(split.validation):
+        return split
+    validation = set(split.validation) - known
+    unseen = [group for group in groups if group[0].name not in known]
+    validation = validation or {case.name for group in unseen[:: settings.folds] for case in group}
+    moved = len(set(split.validation) & known)
+    rest = f"{len(validation)} are validated on" if validation else "none is left to validate on"
+    logger.warning("The model to fine-tune knows %d validation case(s), so they are trained on; %s.", moved, rest)
+    return replace(split, train=tuple(sorted(used - validation)), validation=tuple(sorted(validation)))
+
+
+def _without_copies(split: Split, twins: list[list[str]]) -> Split:
+    scored, trained = {*split.validation, *split.test}, set(split.train)
+    copies = {
+        name: f"a copy of {min(scored.intersection(names))}, which is scored"
+        for names in twins
+        if not scored.isdisjoint(names)
+        for name in trained.intersection(names)
+    }
+    leave_out(dict(sorted(copies.items())))
+    return replace(split, train=tuple(name for name in split.train if name not in copies))
 
 
 def _own_or_new(cases: Sequence[Case], twins: list[list[str]], stratify_by: str | None, settings: Settings) -> Split:
@@ -50,10 +129,8 @@ def _own_or_new(cases: Sequence[Case], twins: list[list[str]], stratify_by: str 
         logger.info("The dataset's own test set, of %d case(s), is held out.", len(test))
     if train and validation and settings.fold != "all":
         logger.info("The split is the dataset's own.")
-        if settings.fold:
-            logger.warning("fold has no effect, as the dataset has its own validation set.")
-        if unlisted := [case.name for case in cases if case.name not in sets]:
-            logger.warning(listing("Left out, as they are in none of the dataset's sets:", unlisted))
+        _refuse_idle(settings, ("fold", "stratify_by"), "the dataset has its own validation set")
+        leave_out({case.name: "it is in none of the dataset's sets" for case in cases if case.name not in sets})
         return Split(train, validation, test)
     rest = [case for case in cases if not test or sets.get(case.name) != "test"]
     return replace(make_split(rest, settings.folds, settings.fold, settings.seed, stratify_by, twins), test=test)

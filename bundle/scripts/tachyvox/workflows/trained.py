@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.draws import digest
 from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import to_channels_last
@@ -17,14 +18,14 @@ from tachyvox.engine.run_folder import RunFolder
 from tachyvox.errors import UserError
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Network, Plan
-from tachyvox.settings import Settings
+from tachyvox.settings import INCLUDED_MODEL, Settings
 from tachyvox.tasks import TASKS, task_named
 from tachyvox.tasks.standalone import Averaging
 from tachyvox.workflows.models.archives import require_plain_tensors
 from tachyvox.workflows.models.contents import Weights, joined_weights, read_members
 from tachyvox.workflows.models.sources import Source, checked_checksum, expanded, opened
 from tachyvox.workflows.models.trust import is_own, require_fit, require_harmless
-from tachyvox.workflows.provenance import without_secrets
+from tachyvox.workflows.provenance import last_part, without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ class TrainedModel:
     def fingerprint(self) -> str:
         tensors = (tensor.detach().reshape(-1).view(torch.uint8).numpy() for tensor in self.weights.values())
         return digest(self.plan.to_plain()["network"], self.plan.recipe, *tensors, *self.plan.tuned.values())
+
+    @property
+    def public_name(self) -> str:
+        """For pages, which name no absolute path."""
+        return ", ".join(last_part(member.name) for member in self.members)
 
     def network(self, **changes: Any) -> nn.Module:
         """Without its weights. `changes` replace the plan's arguments."""
@@ -107,13 +113,17 @@ def _models_at(location: str, checksum: str | None, trust: bool) -> list[Trained
     baselines = {name: plan for task in TASKS.values() for name, plan in task.untrained_models.items()}
     if path.parent == Path.cwd() and path.name in baselines and not folder.weights.exists():
         return [TrainedModel(Source(path.name, folder, folder.plan, folder.weights), baselines[path.name], {})]
+    if path == Path.cwd() / INCLUDED_MODEL and not (folder.plan.exists() or folder.log.exists()):
+        location = str(BUNDLE_ROOT)
     with opened(location, checksum) as source:
-        if not (trust or source.is_run):
+        if not trust:
             require_plain_tensors(source.weights)
         members = read_members(source.plan, source.weights)
         for plan, weights in members:
-            if not (trust or is_own(source, plan)):
+            if not (trust or is_own(source.folder, plan)):
                 require_harmless(source, plan, weights)
+        if source.weights == source.folder.last_weights:  # the clean-up was chosen for the best ones
+            members = [(replace(plan, tuned={}), weights) for plan, weights in members]
         return [TrainedModel(source, *member) for member in members]
 
 

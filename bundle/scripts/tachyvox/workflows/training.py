@@ -1,6 +1,7 @@
 """What training gathers for its nodes, new or from an earlier sitting, and what it writes around its steps."""
 
 import logging
+import shutil
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from tachyvox.engine.optimizer import parameter_groups
 from tachyvox.engine.progress import Limits, Progress
 from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.engine.trainer import SupervisedTrainer
+from tachyvox.errors import UserError
 from tachyvox.logs import write_log_to
 from tachyvox.networks.pretrained import load_encoder, read_pretrained
+from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.plan import Plan
 from tachyvox.records import to_plain
+from tachyvox.report.page import is_our_page
 from tachyvox.tasks.fitting import plan_memory
 from tachyvox.tasks.protocol import Task
 from tachyvox.workflows import continuation
@@ -27,6 +31,7 @@ from tachyvox.workflows.config import Request, built_node
 from tachyvox.workflows.final_validation import FinalValidation, Validated
 from tachyvox.workflows.groundwork import Groundwork
 from tachyvox.workflows.leakage import inherited_from, training_image
+from tachyvox.workflows.models.trust import is_own, require_modest, signature
 from tachyvox.workflows.provenance import provenance, without_secrets
 from tachyvox.workflows.run_report import write_run_report
 
@@ -44,7 +49,7 @@ class TrainingJob:
     def __init__(self, request: Request, group: Group) -> None:
         self.group, self._request = group, request
         self.folder = RunFolder(request.settings.output)
-        self._claim = continuation.Claim(self.folder.path)
+        self._claim = FolderLock(self.folder.path)
         self.result: dict[str, Any] | None = None
         self.checkpoint: Checkpoint | None = None
         try:
@@ -80,6 +85,21 @@ class TrainingJob:
             logger.info("Fine-tuning %s%s.", self._base.name, head)
         return self._base.load_into(network, frozenset() if same_classes else self._base.last_layer())
 
+    def check_nodes(self) -> None:
+        """Refuses an override of the preprocessing, which inference would know nothing of."""
+        for side in ("train", "validate") if not self._earlier else ():
+            if not self._request.overrides.keys() & {
+                "train::preprocessing",
+                f"{side}::preprocessing",
+                f"{side}::dataset",
+            }:
+                continue
+            if repr(built_node(f"{side}::dataset::transform")) != repr(self.preparation):
+                raise UserError(
+                    f"The override of {side}'s preprocessing would not reach inference, which follows the plan. "
+                    "Edit a copy of a run's plan.yaml instead, and give it as --plan."
+                )
+
     def run(self, trainer: SupervisedTrainer) -> None:
         self._sitting = provenance("train", self._request, self.group)
         self.group.by_lead(self._write_start)
@@ -106,14 +126,21 @@ class TrainingJob:
 
     def _gather(self) -> None:
         group = self.group
-        self._work = work = Groundwork(self._request, group)
+        self._earlier, earlier_plan = group.by_lead(self._find_earlier_run)
+        self._work = work = Groundwork(self._request, group, earlier_plan)
         self.settings, self._base = work.settings, work.base
         self._base_fingerprint = self._base.fingerprint if self._base else None
-        self._earlier = group.by_lead(self._find_earlier_run)
+        if self._earlier is not None:
+            continuation.require_same_command(self.folder, self._earlier, self._request, self._base_fingerprint)
         self._inherited = group.by_lead(lambda: inherited_from(self._base.folder) if self._base else {})
         work.survey()
         work.require_usable()
-        work.choose_split()
+        if earlier := self._earlier:
+            given = self._request.settings
+            work.split = group.by_lead(lambda: continuation.stored_split(self.folder, earlier, work.collection, given))
+            work.left_out |= earlier.left_out
+        else:
+            work.choose_split()
         self.split, self.plan = work.split, group.by_lead(self._make_plan)
         self.task = task = work.kind(self.plan)
         training = self.plan.training
@@ -141,23 +168,36 @@ class TrainingJob:
         self.cache = choose_cache(settings, items, self.preparation, store, self.group, task.worth_caching, earlier)
         discard_unused(self.cache, self._work.findings.values(), items)
 
-    def _find_earlier_run(self) -> RunRecord | None:
-        """A finished run is only looked at. What can be refused without a survey is refused here."""
+    def _find_earlier_run(self) -> tuple[RunRecord | None, Plan | None]:
+        """A finished run is only looked at."""
         if not (self.folder.record.exists() and self.folder.read_record().result):
             self._claim.take()
-        earlier = continuation.earlier_run(self.folder, self.settings.plan)
-        if earlier is not None:
-            continuation.require_same_command(self.folder, earlier, self._request, self._base_fingerprint)
-        return earlier
+        earlier = continuation.earlier_run(self.folder, self._request.settings.plan)
+        return earlier, read_plan(self.folder.plan) if earlier else None
 
     def _make_plan(self) -> Plan:
         work = self._work
-        plan = work.make_plan(read_plan(self.folder.plan) if self._earlier else None)
+        plan = work.make_plan()
         if self._earlier:
-            cases = work.fingerprints_as_in(self._earlier)
-            continuation.require_same_work(self.folder, self._earlier, cases, work.split, plan)
+            continuation.require_same_work(self.folder, self._earlier, work.fingerprints(), plan)
+            if not (self._names_the_network(plan) or self.settings.trust or is_own(self.folder, plan)):
+                require_modest(plan, str(self.folder.path))  # the folder may be a stranger's
         work.kind(plan).check(work.brief())
         return plan
+
+    def _names_the_network(self, plan: Plan) -> bool:
+        """Whether the command itself asks for the plan's network."""
+        given = self._work.given_plan or (self._base and self._base.plan)
+        asked = (
+            self._request.network if self._request.network and self._request.network.name else given and given.network
+        )
+        if not asked:
+            return False
+        return asked.name == plan.network.name and all(
+            asked.arguments.get(name) == value
+            for name, value in plan.network.arguments.items()
+            if isinstance(value, str | dict | list)
+        )
 
     def _read_earlier_state(self) -> tuple[dict[str, Any] | None, Checkpoint | None]:
         if self._earlier and self._earlier.result.get("limits") == to_plain(self.limits):
@@ -165,6 +205,10 @@ class TrainingJob:
             announce_result(self._earlier.result, self.task.key_score, self.folder.weights)
             return self._earlier.result, None
         self._claim.take()
+        outputs = Outputs(self.folder.path, "train")
+        if self._earlier and not outputs.has_ledger and is_our_page(self.folder.report):
+            outputs.adopt([self.folder.report.name])
+        outputs.require_free([self.folder.report.name])
         checkpoint = self.folder.read_checkpoint() if self._earlier else None
         if checkpoint:
             logger.info("Continuing the run from step %d.", checkpoint.progress.steps)
@@ -189,12 +233,15 @@ class TrainingJob:
                 if case.name in trained_on
             },
             inherited={**(self._earlier.inherited if self._earlier else {}), **self._inherited},
+            left_out=self._work.left_out,
+            signature=signature(self.plan),
         )
 
     def _write_start(self) -> None:
         self.folder.remove_partial_files()
-        if self._earlier:
-            self.folder.report.unlink(missing_ok=True)  # it tells of weights that may be replaced now
+        Outputs(self.folder.path, "train").remove([self.folder.report.name])  # it tells of weights that may be replaced
+        if self.settings.plan == self.folder.plan and not self.folder.record.exists():
+            shutil.copyfile(self.folder.plan, self.folder.path / continuation.GIVEN_PLAN)
         self.folder.write_record(self._record())
         self.folder.write_plan(self.plan)
         write_json(self.folder.split, self.split.to_json())

@@ -1,16 +1,17 @@
 """Makes a collection for one task from images that have masks, classes, or both."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tachyvox.case import Case, Collection, Declared, Query
+from tachyvox.data.layouts.case_tables import described
 from tachyvox.data.layouts.class_columns import CLASS_COLUMN, read_classes
 from tachyvox.data.layouts.classes import Classes
 from tachyvox.data.layouts.pairing import report_left_out
 from tachyvox.data.layouts.sheet import Sheet
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Collec
     if labels.with_masks is None or query.task == "classification":
         classes = _classes(labels, query)
         if classes is not None:
-            return _classification(layout, root, sheet, classes)
+            return described(_classification(layout, root, sheet, classes), sheet, query, classes)
     if labels.with_masks is None:
         return None
     cases = labels.with_masks()
@@ -44,7 +45,7 @@ def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Collec
         classes, origin = None, sheet.title
     if origin and not query.task:
         note_both_tasks(root, origin)
-    return Collection(layout, "segmentation", (root,), _described(cases, sheet, classes), labels.declared)
+    return described(Collection(layout, "segmentation", (root,), tuple(cases), labels.declared), sheet, query, classes)
 
 
 def note_both_tasks(root: Path, origin: str) -> None:
@@ -57,8 +58,7 @@ def _classes(labels: Labels, query: Query) -> Classes | None:
     folders = labels.folder_classes
     fallback = folders if folders and not folders.is_doubtful else None
     try:
-        if labels.sheet.problems:
-            raise labels.sheet.problems[0]
+        labels.sheet.require_readable()
         listed = read_classes(labels.sheet, query)
     except UserError:
         if fallback is None or query.class_column or any(map(CLASS_COLUMN.fullmatch, labels.sheet.columns)):
@@ -72,32 +72,9 @@ def _classes(labels: Labels, query: Query) -> Classes | None:
 def _classification(layout: str, root: Path, sheet: Sheet, classes: Classes) -> Collection:
     images = sheet.index.images
     cases = [Case(name, name, (images[name],), classes=classes.of[name]) for name in images if name in classes.of]
-    left_out = [f"{source.path}: no class" for name, source in images.items() if name not in classes.of]
-    report_left_out(root, cases, [*left_out, *sheet.absent], "")
+    left_out = {str(source.path): "no class" for name, source in images.items() if name not in classes.of}
+    report_left_out(root, cases, left_out | sheet.absent, "")
     kind = "any number of" if classes.multi_label else "one of"
     logger.info("Each case has %s the classes %s, from %s.", kind, ", ".join(classes.names), classes.origin)
     declared = Declared(classes=classes.names, multi_label=classes.multi_label)
-    return Collection(layout, "classification", (root,), _described(cases, sheet, classes), declared)
-
-
-def _described(cases: Sequence[Case], sheet: Sheet, classes: Classes | None) -> tuple[Case, ...]:
-    """The cases with the sheet's columns, and its subjects."""
-    for problem in sheet.problems:
-        logger.warning("A table is not used, so no patient column in it governs the split. %s", problem)
-    columns = [column for column in sheet.subject_columns() if not classes or column not in classes.columns]
-    subjects: dict[str, str] = {}
-    for column in reversed(columns):  # a patient's id replaces a lesion's
-        prefix = "" if column == columns[0] else f"{column} "
-        subjects.update((name, prefix + value) for name, value in sheet.column(column).items())
-    if columns:
-        logger.info("Cases with the same %s stay on one side of the split.", columns[0])
-        if unknown := [case.name for case in cases if case.name not in subjects]:
-            logger.warning(listing(f"These have no {columns[0]}, so each counts as a subject of its own:", unknown))
-    sheet.column("set")  # refuses an image that is in two sets
-    described = []
-    for case in cases:
-        cells = {column: cell for row in reversed(sheet.rows.get(case.name, [])) for column, cell in row.items()}
-        own = {column: cells[column] for column in sheet.columns if column in cells}
-        case = replace(case, subject=subjects.get(case.name, case.subject), columns={**own, **case.columns})
-        described.append(classes.described(case) if classes else case)
-    return tuple(described)
+    return Collection(layout, "classification", (root,), tuple(cases), declared)

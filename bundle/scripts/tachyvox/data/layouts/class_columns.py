@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tachyvox.case import Query
 from tachyvox.data.layouts.classes import Classes, class_names
-from tachyvox.data.layouts.sheet import SET_COLUMNS, Sheet
+from tachyvox.data.layouts.sheet import SET_COLUMNS, UNKNOWN, Sheet
 from tachyvox.data.split import is_number, plain_value
 from tachyvox.errors import UserError, listing, suggestion
 
@@ -17,6 +17,7 @@ NOT_CLASSES = re.compile(
     r"|fold|notes?|comments?)|(age|anatom)[\W_].*|unnamed.*"
 )
 FLAGS: dict[float | str, bool] = {0: False, 1: True, "false": False, "true": True, "no": False, "yes": True}
+NUMBERS_FOR_UNKNOWN = {-1, -9, -99, -999, 99, 999, 9999}
 FRACTION = re.compile(r"-?\d*[.]\d+")
 
 
@@ -77,7 +78,7 @@ def _most_flags_in_a_row(sheet: Sheet, columns: Sequence[str]) -> int:
 
 
 def _named(sheet: Sheet, column: str, origin: str, query: Query) -> Classes:
-    cells = sheet.column(column)
+    cells = _without_unknown(sheet.column(column))
     separators = "[;|,]" if _commas_separate(set(cells.values())) else "[;|]"
     of = {name: class_names([_parts(cell, separators)]) for name, cell in cells.items()}
     multi_label = query.multi_label or any(len(classes) != 1 for classes in of.values())
@@ -88,6 +89,16 @@ def _named(sheet: Sheet, column: str, origin: str, query: Query) -> Classes:
     if alike := [name for name in names if len(name) > 1 and spellings[name.lower()] > 1]:
         raise UserError(listing(f"These classes of {origin} differ only in capitals. Spell each one way:", alike))
     return Classes(origin, of, names, multi_label, (column,))
+
+
+def _without_unknown(cells: dict[str, str]) -> dict[str, str]:
+    """Drops the marks for missing and uncertain, such as NA, or -1 beside 0 and 1. Beside 1 alone, -1 is a class."""
+    cells = {name: cell for name, cell in cells.items() if not UNKNOWN.fullmatch(cell)}
+    numbers = {cell: float(cell) for cell in set(cells.values()) if is_number(cell)}
+    marks = {cell for cell, number in numbers.items() if number in NUMBERS_FOR_UNKNOWN}
+    others = [number for cell, number in numbers.items() if cell not in marks]
+    are_marks = len(set(cells.values()) - marks) > 1 and all(0 <= number < 50 for number in others)
+    return {name: cell for name, cell in cells.items() if not (are_marks and cell in marks)}
 
 
 def _parts(cell: str, separators: str) -> tuple[str, ...]:

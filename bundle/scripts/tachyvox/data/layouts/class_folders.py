@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from tachyvox.atomic import as_written
 from tachyvox.case import Source
 from tachyvox.data.layouts.classes import Classes, class_names
 from tachyvox.data.layouts.masks import is_named_as_mask
@@ -26,7 +27,7 @@ def read_classes(folder: Path, images: Mapping[str, Source], doubtful: bool) -> 
         if folders and folders[0].lower() in SET_WORDS:
             sets[name] = SET_WORDS[folders.pop(0).lower()]
         if folders and not IMAGE_FOLDER.fullmatch(folders[0]):
-            of[name] = (folders[0],)
+            of[name] = (as_written(folders[0]),)
     names = class_names(of.values())
     # Images outside the class folders are expected of a test set, and of little else.
     strays = sum(name not in of and sets.get(name) != "test" for name in images)

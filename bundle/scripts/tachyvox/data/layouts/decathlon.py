@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tachyvox.case import Case, Collection, Query, Source
+from tachyvox.data.layouts.case_tables import with_tables_beside
 from tachyvox.data.layouts.channels import unlabelled_cases
 from tachyvox.data.layouts.dataset_json import FILE_NAME, Description, Entry, read_description
 from tachyvox.data.layouts.file_index import only_image
@@ -26,7 +27,8 @@ def recognises(root: Path) -> bool:
 def read(root: Path, query: Query) -> Collection:
     description = read_description(root)
     cases = _labelled(root, description) if query.labelled else _unlabelled(root, description, query)
-    return Collection("decathlon", "segmentation", (root,), tuple(cases), description.declared)
+    collection = Collection("decathlon", "segmentation", (root,), tuple(cases), description.declared)
+    return with_tables_beside(collection, root, query)
 
 
 def _labelled(root: Path, description: Description) -> list[Case]:
@@ -57,21 +59,21 @@ def _images(root: Path, name: str) -> dict[str, Source]:
 
 
 def _listed(root: Path, entries: Sequence[Entry], labelled: bool) -> list[Case]:
-    cases, left_out = [], []
+    cases, left_out = [], {}
     for entry in entries:
         absent = [str(path) for path in entry.images if not os.path.lexists(path)]
         if len(absent) == len(entry.images):
-            left_out.append(f"{absent[0]}: listed in {FILE_NAME}, but absent")
+            left_out[absent[0]] = f"listed in {FILE_NAME}, but absent"
         elif labelled and absent:
             raise UserError(listing(f"Channels that {root / FILE_NAME} lists are missing:", absent))
         elif labelled and not (entry.label and os.path.lexists(entry.label)):
-            left_out.append(f"{entry.images[0]}: no label")
+            left_out[str(entry.images[0])] = "no label"
         else:
             name = entry.name or _name(root, entry)
             labels = ((_source(entry.label),),) if labelled and entry.label else ()
             cases.append(Case(name, name, tuple(map(_source, entry.images)), labels))
     listed = {path for entry in entries for path in entry.images}
-    left_out += [f"{s.path}: not in {FILE_NAME}" for s in _images(root, "imagesTr").values() if s.path not in listed]
+    left_out |= {str(s.path): f"not in {FILE_NAME}" for s in _images(root, "imagesTr").values() if s.path not in listed}
     if repeated := [name for name, count in Counter(case.name for case in cases).items() if count > 1]:
         raise UserError(listing(f"{root / FILE_NAME} lists these cases more than once:", repeated))
     report_left_out(root, cases, left_out)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from tachyvox.case import Case, Collection, Declared, Query, Source
+from tachyvox.data.layouts.case_tables import with_tables_beside
 from tachyvox.data.layouts.choosing import note_both_tasks
 from tachyvox.data.layouts.classes import Classes
 from tachyvox.data.layouts.deephealth_yaml import Sample, read_samples
 from tachyvox.data.layouts.file_index import FileIndex
 from tachyvox.data.layouts.pairing import report_left_out
-from tachyvox.data.layouts.sheet import BLANKS, SUBJECT_COLUMNS
+from tachyvox.data.layouts.sheet import BLANKS, PATIENT_COLUMN, SUBJECT_COLUMNS
 from tachyvox.data.split import SETS
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import YAML_LIMIT_MB
@@ -38,22 +39,37 @@ def read(root: Path, query: Query) -> Collection:
     images, masks = FileIndex(path.parent, {}), FileIndex(path.parent, {})
     cases: dict[str, Case] = {}
     sets: dict[str, set[str]] = {}
-    left_out = []
+    left_out = {}
     for sample in samples:
         case = _case(path, sample, images, masks if query.labelled else None)
         if isinstance(case, str):
-            left_out.append(case)
+            left_out[sample.planes[0]] = case
         elif replace(cases.setdefault(case.name, case), columns=case.columns) != case:
             raise UserError(f"{path} lists {sample.planes[0]} twice, with different labels or planes.")
         else:
             sets.setdefault(case.name, set()).update(sample.sets)
     found = _in_sets(path, list(cases.values()), sets)
     report_left_out(path, found, left_out, "")
+    collection = Collection(
+        "deephealth", "segmentation", (root,), tuple(found), subjects_from=_origin(path, found, query)
+    )
     if not query.labelled or task == "segmentation":
-        return Collection("deephealth", "segmentation", (root,), tuple(found))
+        return with_tables_beside(collection, path.parent, query)
     classes = Classes(str(path), {case.name: case.classes for case in found}, names)
     declared = Declared(classes=names, multi_label=query.multi_label or any(len(c.classes) != 1 for c in found))
-    return Collection("deephealth", task, (root,), tuple(map(classes.described, found)), declared)
+    collection = replace(collection, task=task, cases=tuple(map(classes.described, found)), declared=declared)
+    return with_tables_beside(collection, path.parent, query)
+
+
+def _origin(path: Path, cases: Sequence[Case], query: Query) -> str:
+    """Returns the feature that gives the subjects, in words. Every case needs its patient, if any has one."""
+    for column in dict.fromkeys(column for case in cases for column in case.columns):
+        if PATIENT_COLUMN.fullmatch(column):
+            unknown = [case.name for case in cases if case.subject == case.name and column not in case.columns]
+            if unknown and query.labelled and not query.is_continued:
+                raise UserError(listing(f"{path} gives no {column} for these, so they could leak. Add it:", unknown))
+            return f"the feature {column} of {path.name}"
+    return ""
 
 
 def _files(root: Path) -> list[Path]:
@@ -83,17 +99,17 @@ def _case(path: Path, sample: Sample, images: FileIndex, masks: FileIndex | None
     """The case, or why there is none. Without `masks` no label is needed."""
     names = [images.at(plane) for plane in sample.planes]
     if not any(names):
-        return f"{sample.planes[0]}: listed, but absent"
+        return "listed, but absent"
     if None in names:
         raise UserError(f"{path} lists the plane {sample.planes[names.index(None)]}, which is absent.")
     name, *_ = found = [name for name in names if name]
     labels: tuple[tuple[Source, ...], ...] = ()
     if masks is not None and sample.mask:
         if (mask := masks.at(sample.mask)) is None:
-            return f"{sample.planes[0]}: its mask {sample.mask} is absent"
+            return f"its mask {Path(sample.mask).name} is absent"
         labels = ((masks.images[mask],),)
     elif masks is not None and sample.classes is None:
-        return f"{sample.planes[0]}: no label"
+        return "no label"
     columns = {column: value for column, value in sample.columns.items() if value.lower() not in BLANKS}
     subjects = (value for pattern in SUBJECT_COLUMNS for column, value in columns.items() if pattern.fullmatch(column))
     classes = sample.classes if masks is not None else None

@@ -1,15 +1,14 @@
 """A folder of fastMRI HDF5 files, perhaps divided into `*_train`, `*_val` and `*_test` folders, or one such file."""
 
-import logging
 import re
 from pathlib import Path, PurePosixPath
 
 from tachyvox.case import Case, Collection, Query, Source
+from tachyvox.data.layouts.case_tables import with_tables_beside
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceLabels, read_labels
 from tachyvox.formats.listing import find_images, walk
-
-logger = logging.getLogger(__name__)
+from tachyvox.left_out import leave_out
 
 SETS = {"train": "train", "val": "validation", "validation": "validation", "test": "test", "challenge": "test"}
 SET_FOLDER = re.compile(rf"(?:.*[_-])?({'|'.join(SETS)})(?:_v2|_full)?", re.IGNORECASE)
@@ -28,11 +27,11 @@ def read(root: Path, query: Query) -> Collection:
         files = _without_test_folders(root, files)
         _refuse_mixed_coils(root, files)
     cases = tuple(_case(name, path) for name, path in sorted(files.items()))
-    return Collection("fastmri", "reconstruction", (root,), cases)
+    return with_tables_beside(Collection("fastmri", "reconstruction", (root,), cases), root, query)
 
 
 def _files(root: Path) -> dict[str, Path]:
-    folders = walk(root, "", frozenset()) if root.is_dir() else [(root.parent, "", [root.name])]
+    folders = walk(root, "", frozenset(), results=False) if root.is_dir() else [(root.parent, "", [root.name])]
     files: dict[str, Path] = {}
     for folder, prefix, names in folders:
         for path in (folder / name for name in names if name.lower().endswith(EXTENSIONS)):
@@ -70,8 +69,7 @@ def _without_test_folders(root: Path, files: dict[str, Path]) -> dict[str, Path]
     kept = {name: path for name, path in files.items() if _set_of(name) != "test"}
     if not kept:
         raise UserError(listing(f"{root} has only test folders. To use one, give it as dataset_dir:", folders))
-    if folders:
-        logger.info(listing("Left out as test folders; to score one, give it as dataset_dir:", folders))
+    leave_out(dict.fromkeys(folders, "a test folder; to score it, give it as dataset_dir"))
     return kept
 
 

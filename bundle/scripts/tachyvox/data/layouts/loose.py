@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Query
+from tachyvox.case import Case, Collection, Declared, Query
 from tachyvox.data.layouts import class_folders
 from tachyvox.data.layouts.bids.tree import NEVER_INPUT
 from tachyvox.data.layouts.channels import input_cases
@@ -17,6 +17,7 @@ from tachyvox.data.layouts.sheet import Sheet, is_table, tables_in
 from tachyvox.data.layouts.table_masks import listed_masks, with_listed_masks
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
+from tachyvox.left_out import leave_out
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def recognises(root: Path) -> bool:
 
 def read(root: Path, query: Query) -> Collection | None:
     folder = root.parent if is_table(root) else root
-    found = _without_derivatives(folder, find_images(folder))
+    found = _without_derivatives(find_images(folder))
     inputs, masks = separate(found)
     inputs = {name: source for name, source in inputs.items() if not in_mask_folder(name)}
     others = {name: source for name, source in found.items() if name not in inputs}
@@ -55,10 +56,9 @@ def read(root: Path, query: Query) -> Collection | None:
     return collection
 
 
-def _without_derivatives(root: Path, found: Images) -> Images:
+def _without_derivatives(found: Images) -> Images:
     images = {name: source for name, source in found.items() if NEVER_INPUT.isdisjoint(name.split("/")[:-1])}
-    if skipped := sorted(found.keys() - images.keys()):
-        logger.warning(listing(f"Left out of {root}, as they lie in derivatives/ or sourcedata/:", skipped))
+    leave_out(dict.fromkeys(sorted(found.keys() - images.keys()), "it lies in derivatives/ or sourcedata/"))
     return images
 
 
@@ -70,12 +70,13 @@ def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Colle
     images = sheet.index.images
     if not images:
         raise UserError(f"Found no images in {root}. Looked for NIfTI, DICOM, NRRD, MetaImage and pictures.")
-    if is_table(root) and sheet.absent:
-        logger.warning(listing(f"Left out of {root} ({len(sheet.absent)}):", sheet.absent))
+    leave_out(sheet.absent if is_table(root) else {})
     if others and not is_table(root):
         logger.info(listing(f"Left out of {root}, as they are masks or superpixels:", others))
     if sheet.tables:  # a row is a case, whatever number its file's name ends in
         cases = [Case(name, name, (source,)) for name, source in images.items()]
     else:
         cases = input_cases(images, query)
-    return Collection("images", "segmentation", (root,), tuple(cases))
+    is_part = root.is_dir() and root.name.lower() in ("images", "imagestr", "imagests")
+    declared = read_description(root.parent).declared if is_part else Declared()
+    return Collection("images", "segmentation", (root,), tuple(cases), declared)

@@ -25,6 +25,7 @@ def merge(parts: Sequence[Collection]) -> Collection:
         roots=tuple(root for part in parts for root in part.roots),
         cases=tuple(sorted(cases, key=lambda case: case.name)),
         declared=_declared(parts),
+        subjects_from="; ".join(dict.fromkeys(part.subjects_from for part in parts if part.subjects_from)),
     )
 
 

@@ -1,6 +1,5 @@
 """Pairs a folder of images with a folder of labels by name."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
@@ -9,8 +8,7 @@ from pathlib import Path
 from tachyvox.case import Case, Source
 from tachyvox.data.layouts.channels import by_number, file_names, require_all_channels
 from tachyvox.errors import UserError, listing
-
-logger = logging.getLogger(__name__)
+from tachyvox.left_out import in_lines, leave_out
 
 # A suffix starts with a letter: what follows case_1 in case_10 or case_1_2 is part of another case's name.
 SUFFIX_START = re.compile(r"(?<![-_. ])[-_. ]+(?=[^\W\d_][^/]*$)")
@@ -32,20 +30,19 @@ def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source],
         Case(name, name, tuple(groups[name].values()) if name in groups else (images[name],), ((labels[label],),))
         for name, label in label_of.items()
     ]
-    left_out = [f"{images[name].path}: no label" for name in sorted(images.keys() - label_of.keys() - grouped)]
-    left_out += [f"{labels[name].path}: no image" for name in sorted(labels.keys() - set(label_of.values()))]
+    left_out = {str(images[name].path): "no label" for name in sorted(images.keys() - label_of.keys() - grouped)}
+    left_out |= {str(labels[name].path): "no image" for name in sorted(labels.keys() - set(label_of.values()))}
     report_left_out(root, cases, left_out)
     return cases
 
 
-def report_left_out(root: Path, cases: Sequence[Case], left_out: Sequence[str], advice: str = NAMING) -> None:
+def report_left_out(root: Path, cases: Sequence[Case], left_out: Mapping[str, str], advice: str = NAMING) -> None:
     """One warning for all that could not be used, or a refusal when nothing could."""
     if not cases and not left_out:
         raise UserError(f"{root} has no usable case: found no images in it.")
     if not cases:
-        raise UserError(listing(f"{root} has no usable case{advice}:", left_out))
-    if left_out:
-        logger.warning(listing(f"Left out of {root} ({len(left_out)}):", left_out))
+        raise UserError(listing(f"{root} has no usable case{advice}:", in_lines(left_out)))
+    leave_out(left_out)
 
 
 def _labels_by_owner(root: Path, labels: Mapping[str, Source], names: Container[str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from tachyvox.data.split import is_number, plain_value
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_extension
 from tachyvox.formats.tables import read_table
+from tachyvox.outputs import own_results
 
 EXTENSIONS = (".csv", ".tsv")
 RESULTS = re.compile(r"predictions|metrics|history|.*submission.*", re.IGNORECASE)  # they hold guesses, not the truth
@@ -23,6 +24,14 @@ SUBJECT_COLUMNS = [
     re.compile(rf"({words})[\W_]?(u?id|no|nr|num|number|code|name)?")
     for words in ("patient|pat|pid|mrn", "subject|subj", "participant", "lesion")
 ]
+PATIENT_COLUMN = re.compile("|".join(pattern.pattern for pattern in SUBJECT_COLUMNS[:-1]))
+CASE_COLUMN = re.compile(r"(case|image|img|file|scan|path)[\W_]?(id|name|path)?")
+# What people write where a class or a subject is not known.
+UNKNOWN = re.compile(
+    r"n\.?[ad]\.?|-+|[–—]|\?+|\.|#\w+[!?]|unknown|uncertain|unsure|missing|unlabell?ed|tbd"
+    r"|not[ _](available|known|reported|assessed)",
+    re.IGNORECASE,
+)
 SET_COLUMNS = ("set", "split", "subset", "partition")
 
 Row = dict[str, str]
@@ -34,7 +43,8 @@ def is_table(path: Path) -> bool:
 
 def tables_in(folder: Path) -> list[Path]:
     found = (path for path in folder.iterdir() if is_table(path) and not path.name.startswith((".", "~$")))
-    return sorted(path for path in found if not RESULTS.fullmatch(path.stem))
+    is_result = own_results(folder)
+    return sorted(path for path in found if not (RESULTS.fullmatch(path.stem) or is_result(path.name)))
 
 
 class Sheet:
@@ -46,14 +56,15 @@ class Sheet:
         self.columns: list[str] = []  # all but those of files
         self.spellings: dict[str, str] = {}  # a column's name, which is in lower case here, as its table has it
         self.mask_column: str | None = None
-        self.absent: list[str] = []  # a line for each row whose image was not found
-        self.problems: list[UserError] = []  # of tables that cannot be used, and that may not be needed
+        self.absent: dict[str, str] = {}  # the rows whose image was not found
+        self.strangers: list[Path] = []  # tables of cases and their subjects that name none of the images
+        self.problems: dict[Path, UserError] = {}  # of tables that cannot be used, and that may not be needed
         self._given = list(tables)
         for path in self._given:
             try:
                 self._add(path)
             except UserError as error:
-                self.problems.append(error)
+                self.problems[path] = error
 
     @property
     def title(self) -> str:
@@ -70,10 +81,13 @@ class Sheet:
         """The same tables, read for other images."""
         return Sheet(self._given, FileIndex(self.index.folder, images))
 
+    def require_readable(self) -> None:
+        for problem in self.problems.values():
+            raise problem
+
     def keep_listed(self) -> None:
         """For a table that is the dataset: forgets the images that it does not list."""
-        if self.problems:
-            raise self.problems[0]
+        self.require_readable()
         if not self.rows:
             raise UserError(f"No column of {self._given[0]} names an image in or below its folder, or the path of one.")
         self.index.images = {name: source for name, source in self.index.images.items() if name in self.rows}
@@ -98,6 +112,8 @@ class Sheet:
         mask_column = next((c for c in _columns(rows) if MASK_COLUMN.search(c) and _holds_paths(rows, c)), None)
         file_column = self._file_column(rows, mask_column)
         if file_column is None:
+            if all(any(map(pattern.fullmatch, _columns(rows))) for pattern in (CASE_COLUMN, PATIENT_COLUMN)):
+                self.strangers.append(path)
             return
         if self.index.fits(file_column) and not FILE_COLUMN.fullmatch(file_column):
             rows, file_column = _with_header_as_row(rows, file_column), "file"
@@ -112,7 +128,7 @@ class Sheet:
                 cells = ((column, cell) for column, cell in row.items() if column != file_column)
                 self.rows[names[0]].append({c: plain_value(cell) for c, cell in cells if cell.lower() not in BLANKS})
             else:
-                self.absent.append(f"{row[file_column] or 'a row with no file'}: listed in {path.name}, but absent")
+                self.absent[row[file_column] or "a row with no file"] = f"listed in {path.name}, but absent"
         self.tables.append(path)
         self.spellings = {**spellings, **self.spellings}
         self.mask_column = self.mask_column or mask_column

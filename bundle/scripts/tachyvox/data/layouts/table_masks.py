@@ -31,6 +31,6 @@ def listed_masks(sheet: Sheet, others: Mapping[str, Source]) -> dict[str, Source
 def with_listed_masks(root: Path, sheet: Sheet, masks: Mapping[str, Source]) -> list[Case]:
     images = sheet.index.images
     cases = [Case(name, name, (images[name],), ((mask,),)) for name, mask in masks.items()]
-    left_out = [f"{source.path}: no mask" for name, source in images.items() if name not in masks]
-    report_left_out(root, cases, [*left_out, *sheet.absent], "")
+    left_out = {str(source.path): "no mask" for name, source in images.items() if name not in masks}
+    report_left_out(root, cases, left_out | sheet.absent, "")
     return cases

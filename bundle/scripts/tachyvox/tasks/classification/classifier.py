@@ -27,6 +27,7 @@ class Decision:
     classes: tuple[str, ...]
     multi_label: bool
     threshold: float | None = None
+    positive: str | None = None
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not self.multi_label and len(self.classes) > 2:
@@ -34,6 +35,13 @@ class Decision:
                 f"threshold is for two classes, or for cases that may have several. Of these {len(self.classes)} "
                 "the likeliest is predicted; leave it out."
             )
+        has_positive = not self.multi_label and positive_class(self.classes, self.positive) is not None
+        if self.positive is not None and not has_positive:
+            raise UserError(
+                f"positive_class must be one of two exclusive classes, and these are {', '.join(self.classes)}."
+            )
+        if self.threshold is not None and not (self.multi_label or has_positive):
+            raise UserError(f"threshold needs positive_class: set it to {' or '.join(self.classes)}.")
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """Marks the predicted ones among (cases, classes)."""
@@ -41,7 +49,7 @@ class Decision:
             return probabilities >= (self.threshold or 0.5)
         chosen = probabilities.argmax(axis=1)
         if self.threshold is not None:
-            positive = positive_class(self.classes)
+            positive = positive_class(self.classes, self.positive) or 0
             chosen = np.where(probabilities[:, positive] >= self.threshold, positive, 1 - positive)
         return chosen[:, None] == np.arange(len(self.classes))
 
@@ -50,7 +58,7 @@ class Classifier:
     def __init__(self, recipes: Sequence[Recipe], settings: Settings) -> None:
         """A recipe for each member of the model. They agree in their classes."""
         self._recipes, self._mirror = recipes, settings.mirror
-        self.decide = Decision(recipes[0].classes, recipes[0].multi_label, settings.threshold)
+        self.decide = Decision(recipes[0].classes, recipes[0].multi_label, settings.threshold, settings.positive_class)
         if settings.mirror and not any(map(mirrored_axes, recipes)):
             logger.warning("mirror has no effect: training mirrored no axis, since a class could depend on the side.")
 
@@ -61,7 +69,9 @@ class Classifier:
         prepared = {one: one.image(scans[one.long_side], case.name) for one in set(preparations)}
         image, *others = (prepared[one] for one in preparations)
         scan = scans[min(scans)]
-        return Entry({"image": image}, {"others": others, "traits": scan.traits(), "panels": panels_of_scan(scan)})
+        return Entry(
+            {"image": image}, {"others": others, "traits": preparations[0].traits(scan), "panels": panels_of_scan(scan)}
+        )
 
     def predict(self, entry: Entry, model: Model) -> np.ndarray:
         members = zip([entry.arrays["image"], *entry.meta["others"]], self._recipes, model.members, strict=True)

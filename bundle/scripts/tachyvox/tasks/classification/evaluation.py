@@ -13,6 +13,7 @@ from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.errors import UserError, listing
 from tachyvox.metrics.classification import Outcomes, membership
 from tachyvox.report.pictures import Example, Panel
+from tachyvox.report.scores import ScoreSheet
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.classification.classifier import Classifier, Decision, probabilities
@@ -20,7 +21,7 @@ from tachyvox.tasks.classification.prediction_table import read_predictions
 from tachyvox.tasks.classification.preparation import Preparation
 from tachyvox.tasks.classification.recipe import Recipe
 from tachyvox.tasks.classification.review import caption, merits, panels_of_prepared, panels_of_scan, review_of
-from tachyvox.tasks.classification.scoring import case_rows, summarise, write_scores
+from tachyvox.tasks.classification.scoring import case_rows, sheet_of_outcomes, summarise
 from tachyvox.tasks.protocol import Assignment
 
 logger = logging.getLogger(__name__)
@@ -46,22 +47,21 @@ class Scoring(Procedure):
     def outcomes(self, results: Results) -> Outcomes:
         classes = tuple(self.decide.classes[index] for index in self._scored)
         true, table = membership([item.case.classes for item, _ in results], classes), np.array([r for _, r in results])
-        return Outcomes(
-            classes, self.decide.multi_label, true, *(t[:, self._scored] for t in (self.decide(table), table))
-        )
+        predicted, table = self.decide(table)[:, self._scored], table[:, self._scored]
+        return Outcomes(classes, self.decide.multi_label, true, predicted, table, self.decide.positive)
 
     def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review | None:
         if not results:
             return None
         rows = case_rows([item.case for item, _ in results], self.outcomes(results))
-        return review_of(rows, conclusion if "metrics" in conclusion else summarise(rows))
+        return review_of(rows, summarise(rows))
 
 
 class Validation(Scoring):
     title = "Validation"
 
-    def __init__(self, recipe: Recipe, threshold: float | None, items: Sequence[Item]) -> None:
-        super().__init__(Decision(recipe.classes, recipe.multi_label, threshold), items, range(len(recipe.classes)))
+    def __init__(self, recipe: Recipe, decide: Decision, items: Sequence[Item]) -> None:
+        super().__init__(decide, items, range(len(recipe.classes)))
         self.recipe = recipe
 
     def load(self, item: Item) -> Entry:
@@ -83,7 +83,7 @@ class ModelScoring(Scoring):
     title = "Evaluation"
 
     def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
-        self._classifier, self._settings, collection = classifier, assignment.settings, assignment.collection
+        self._classifier, collection = classifier, assignment.collection
         scored = assignment.group.by_lead(lambda: _scored_classes(classifier.decide, collection))
         super().__init__(classifier.decide, [Item(case) for case in collection.cases], scored)
 
@@ -93,8 +93,8 @@ class ModelScoring(Scoring):
     def predict(self, entry: Entry, model: Model) -> Prediction:
         return self._classifier.predict(entry, model), lambda: entry.meta["panels"]
 
-    def conclude(self, results: Results) -> dict[str, Any]:
-        return write_scores([item.case for item, _ in results], self.outcomes(results), self._settings)
+    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
+        return sheet_of_outcomes([item.case for item, _ in results], self.outcomes(results), group_by)
 
 
 class TableScoring(Procedure):
@@ -121,10 +121,10 @@ class TableScoring(Procedure):
         scores = merits(self._outcomes)
         for index in np.argsort(scores, kind="stable")[: self.notes.room].tolist():
             self.notes.offer(self._cases[index].name, float(scores[index]), partial(self._example, index))
-        return write_scores(self._cases, self._outcomes, self._settings)
+        return {}
 
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        return review_of(case_rows(self._cases, self._outcomes), conclusion)
+    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
+        return sheet_of_outcomes(self._cases, self._outcomes, group_by)
 
     def _example(self, index: int) -> Example:
         case = self._cases[index]

@@ -27,6 +27,7 @@ class ClassFindings(ImageFindings):
     spacing_mm: tuple[float, ...]
     levels: tuple[float, ...]  # each channel's mean; in a picture, as a share of white
     deviations: tuple[float, ...]  # likewise
+    has_16_bits: bool
     pose: tuple[float, ...]  # of a picture: figures that change when it is turned or mirrored
 
 
@@ -34,7 +35,7 @@ class ClassFindings(ImageFindings):
 class ClassSurveyor(Surveyor):
     findings = ClassFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
-    revision: int = 1
+    revision: int = 2
 
     def __call__(self, case: Case) -> ClassFindings:
         started = time.perf_counter()
@@ -71,6 +72,7 @@ def _findings(case: Case, scan: Scan) -> ClassFindings:
         spacing_mm=tuple(scan.spacing_mm),
         levels=tuple((sample.mean(axis=1) / white).tolist()),
         deviations=tuple((sample.std(axis=1) / white).tolist()),
+        has_16_bits=scan.image.dtype == np.uint16,
         pose=_pose(scan.image[..., 0].mean(axis=0, dtype=np.float32)) if scan.picture else (),
     )
 

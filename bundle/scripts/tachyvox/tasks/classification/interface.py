@@ -2,11 +2,12 @@
 
 from tachyvox.metrics.classification import positive_class
 from tachyvox.records import to_plain
+from tachyvox.tasks.classification.classifier import Decision
 from tachyvox.tasks.classification.recipe import Recipe
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 
 
-def describe(recipe: Recipe, threshold: float | None) -> Interface:
+def describe(recipe: Recipe, decide: Decision) -> Interface:
     channels, images = tuple(one.name for one in recipe.channels), "volumes" if recipe.spacing_mm else "2D images"
     return Interface(
         summary=f"classifies {images} as {'any' if recipe.multi_label else 'one'} of: {', '.join(recipe.classes)}",
@@ -14,7 +15,7 @@ def describe(recipe: Recipe, threshold: float | None) -> Interface:
         output=Port("probabilities", "classes" if recipe.multi_label else "labels", recipe.classes, ()),
         preprocessing=tuple(_steps(recipe)),
         activation="sigmoid" if recipe.multi_label else "softmax",
-        postprocessing=(_decision(recipe, threshold),),
+        postprocessing=(_decision(recipe, decide.threshold, decide.positive),),
         facts={name: to_plain(getattr(recipe, name)) for name in ("frame", "spacing_mm", "channels", "classes")},
     )
 
@@ -27,12 +28,21 @@ def _steps(recipe: Recipe) -> list[str]:
     else:
         read, resize = "Read the picture as (channels, rows, columns); turn a single slice to RAS.", f"Resize it, {fit}"
     pad = f"Pad each channel on both sides to {times(recipe.frame)}, with the median of its border."
-    return [read, *normalization_steps(recipe.channels), resize, pad]
+    white = recipe.white or "the least of 255, 1023, 4095, 16383 and 65535 that holds its values"
+    is_scaled = recipe.white != 65535 and recipe.channels[0].normalization == "colour"
+    return [
+        read,
+        *[f"Scale a 16-bit picture so that {white} becomes 65535."] * is_scaled,
+        *normalization_steps(recipe.channels),
+        resize,
+        pad,
+    ]
 
 
-def _decision(recipe: Recipe, threshold: float | None) -> str:
+def _decision(recipe: Recipe, threshold: float | None, positive: str | None) -> str:
     if recipe.multi_label:
         return f"Take each class whose probability is {threshold or 0.5} or more."
     if threshold:
-        return f"Take {recipe.classes[positive_class(recipe.classes)]} from a probability of {threshold} up."
+        name = recipe.classes[positive_class(recipe.classes, positive) or 0]
+        return f"Take {name} from a probability of {threshold} up."
     return "Take the likeliest class."

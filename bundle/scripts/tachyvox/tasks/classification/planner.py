@@ -17,7 +17,7 @@ from tachyvox.planning.brief import Brief, clamp
 from tachyvox.planning.geometry import coarse_axes, shrunk
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.channels import are_colour_pictures, choose_channels, true_colours
-from tachyvox.scans.normalization import Channel
+from tachyvox.scans.normalization import Channel, least_white
 from tachyvox.settings import CLASSIFICATION
 from tachyvox.tasks.classification.cues import depend_on_brightness, depend_on_direction
 from tachyvox.tasks.classification.findings import ClassFindings, spread_axes
@@ -80,7 +80,14 @@ def make_plan(brief: Brief) -> Plan:
     strength = 1.0 if settings.augmentation is None else settings.augmentation
     augmentation = _choose_augmentation(scans, classes, len(channels), spacing).scaled(strength)
     recipe = Recipe(
-        classes, brief.declared.multi_label, frame, spacing, channels, augmentation, SHIFT * min(1.0, strength)
+        classes,
+        brief.declared.multi_label,
+        frame,
+        spacing,
+        channels,
+        augmentation,
+        SHIFT * min(1.0, strength),
+        _choose_white(scans),
     )
     network = brief.overridden(_choose_network(brief, recipe, budget))
     return Plan(CLASSIFICATION, network, _choose_training(brief, budget), to_plain(recipe))
@@ -97,9 +104,6 @@ def _choose_budget(brief: Brief, dimensions: int) -> Budget:
 def _choose_classes(brief: Brief, base: Recipe | None) -> tuple[str, ...]:
     """The dataset's, so that all folds have the same. A model to fine-tune keeps its order of the same classes."""
     classes = brief.declared.classes
-    seen = {name for scan in brief.train.values() for name in scan.classes}
-    if unseen := [name for name in classes if name not in seen]:
-        logger.warning("No training case has these classes, so they cannot be learnt: %s.", ", ".join(unseen))
     if base and sorted(map(str.lower, base.classes)) == sorted(map(str.lower, classes)):
         return base.classes
     return classes
@@ -134,6 +138,14 @@ def _choose_channels(brief: Brief, classes: Sequence[str]) -> tuple[Channel, ...
     return tuple(
         _fixed(one, index, scans) if one.normalization == "zscore" else one for index, one in enumerate(channels)
     )
+
+
+def _choose_white(scans: Sequence[ClassFindings]) -> int:
+    """Pictures that all have 16 bits share one white, so that a dark one stays dark."""
+    deep = [scan for scan in scans if scan.has_16_bits]
+    if not are_colour_pictures(scans):
+        return 65535 if deep else 0  # as the survey measured their levels
+    return least_white(max(high for scan in deep for _, high in scan.ranges)) if len(deep) == len(scans) else 0
 
 
 def _fixed(channel: Channel, index: int, scans: Sequence[ClassFindings]) -> Channel:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from tachyvox.atomic import as_written
 from tachyvox.case import Case, Collection
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.tables import read_rows
@@ -46,10 +47,10 @@ def read_predictions(collection: Collection, multi_label: bool, settings: Settin
         found = columns.probabilities(collection, multi_label)
     classes = tuple(sorted(found))
     probabilities = np.transpose([found[name] for name in classes])
-    decide = Decision(classes, multi_label, settings.threshold)
+    decide = Decision(classes, multi_label, settings.threshold, settings.positive_class)
     predicted = _named(named, decide, columns) if named else _without_ties(decide, probabilities)
     true = membership([case.classes for case in collection.cases], classes)
-    return Outcomes(classes, multi_label, true, predicted, probabilities)
+    return Outcomes(classes, multi_label, true, predicted, probabilities, decide.positive)
 
 
 class _Columns:
@@ -130,7 +131,8 @@ def _rows_of(cases: Sequence[Case], table: Sequence[Row], key: str, path: Path) 
     loose: dict[str, list[Row]] = {}
     for row in table:
         name = row[key].replace("\\", "/")
-        exact.setdefault(name, []).append(row)
+        for spelling in {name, row[key]}:
+            exact.setdefault(spelling, []).append(row)
         loose.setdefault(PurePosixPath(name).name, []).append(row)
     found = {}
     for case in cases:
@@ -138,7 +140,7 @@ def _rows_of(cases: Sequence[Case], table: Sequence[Row], key: str, path: Path) 
         alike = [*loose.get(stem, []), *(loose.get(file.name, []) if file.name != stem else [])]
         ends = (f"/{case.name}", f"/{file.parent.name}/{file.name}")
         within = [row for row in alike if ("/" + row[key].replace("\\", "/")).endswith(ends)]
-        found[case.name] = exact.get(case.name) or within or alike
+        found[case.name] = exact.get(as_written(case.name)) or within or alike
     if missing := [name for name, rows in found.items() if not rows]:
         raise UserError(listing(f"predictions: the column '{key}' of {path} lacks these cases:", missing))
     taken: dict[int, str] = {}

@@ -11,7 +11,8 @@ from tachyvox.data.stamps import require_unchanged
 from tachyvox.data.store import Store
 from tachyvox.errors import UserError
 from tachyvox.metrics.classification import membership
-from tachyvox.scans.normalization import Channel, normalized, with_channels
+from tachyvox.planning.traits import HIGH, LOW
+from tachyvox.scans.normalization import Channel, least_white, normalized, with_channels
 from tachyvox.scans.pictures import PREVIEW_SIDE, fitted
 from tachyvox.scans.reading import Scan, read_scan
 from tachyvox.scans.resampling import resize
@@ -26,12 +27,15 @@ class Preparation(Transform):
     spacing_mm: tuple[float, ...] | None
     channels: tuple[Channel, ...]
     long_side: int
+    white: int
     store: Store | None = field(default=None, repr=False)
-    revision: int = 2  # raise it with any change to an entry's content
+    revision: int = 3  # raise it with any change to an entry's content
 
     @staticmethod
     def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
-        return Preparation(recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, store)
+        return Preparation(
+            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0, store
+        )
 
     def __call__(self, item: Item) -> Entry:
         """A training case: its `image`, and a `target` that marks its classes."""
@@ -46,7 +50,9 @@ class Preparation(Transform):
     def image(self, scan: Scan, name: str) -> np.ndarray:
         """(channels, *frame), in half precision."""
         self.require_fit(name, scan.shape, len(scan.image), scan.picture)
-        voxels = with_channels(scan.image, len(self.channels)).astype(scan.image.dtype, copy=False)
+        voxels = with_channels(scan.usual_image, len(self.channels)).astype(scan.image.dtype, copy=False)
+        if (white := self._white(scan)) != 65535:
+            voxels = np.rint(voxels * np.float32(65535 / white)).clip(max=65535).astype(np.uint16)
         axes = spread_axes(scan.shape)
         extent = np.multiply(scan.shape, scan.spacing_mm)[axes]
         shape = self._shape(extent)
@@ -60,6 +66,12 @@ class Preparation(Transform):
             image[index] = _framed(values, self.frame)
         return image
 
+    def traits(self, scan: Scan) -> dict[str, float]:
+        """Returns the scan's, with a 16-bit picture's intensities as 8 bits where the model was trained on such."""
+        is_converted = self.white == 0 and self._has_white(scan)
+        factor = 255 / self._white(scan) if is_converted else 1
+        return {name: value * (factor if name in (LOW, HIGH) else 1) for name, value in scan.traits().items()}
+
     def require_fit(self, name: str, shape: Sequence[int], channels: int, picture: bool) -> None:
         if len(spread_axes(shape)) != len(self.frame):
             kinds = ("a volume", "2D images") if len(self.frame) == 2 else ("a 2D image", "volumes")
@@ -67,6 +79,13 @@ class Preparation(Transform):
         expected = len(self.channels)
         if channels != expected and not (picture and {channels, expected} == {1, 3}):
             raise UserError(f"{name} has {channels} channel(s), but the model takes {expected}.")
+
+    def _has_white(self, scan: Scan) -> bool:
+        return scan.picture and scan.image.dtype == np.uint16 and self.channels[0].normalization == "colour"
+
+    def _white(self, scan: Scan) -> int:
+        """Cameras fill only 8, 10, 12 or 14 bits of a 16-bit file."""
+        return max(self.white, least_white(scan.usual_image.max())) if self._has_white(scan) else 65535
 
     def _shape(self, extent: np.ndarray) -> tuple[int, ...]:
         """Volumes share one spacing where they can, since the size of an organ may be what tells the class."""

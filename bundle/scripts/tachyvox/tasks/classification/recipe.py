@@ -21,6 +21,7 @@ class Recipe:
     channels: tuple[Channel, ...]
     augmentation: Augmentation
     shift: Annotated[float, Range(0, 0.5)]  # how far training moves an image at most, as a share of the frame
+    white: Annotated[int, Range(0, 65535)] | None = None  # in a 16-bit picture; 0 takes each one's own depth
 
     def __post_init__(self) -> None:
         if (len(self.frame), len(self.spacing_mm or ())) not in ((2, 0), (3, 3)):

@@ -20,9 +20,12 @@ SHOWN_COLUMNS = ("case", "true", "predicted", "log_loss")
 
 def review_of(rows: Rows, summary: Mapping[str, Any]) -> Review:
     """From the rows of metrics.csv, and their summary."""
+    return Review(summary, worst_cases(rows), [confusion(summary)])
+
+
+def worst_cases(rows: Rows) -> Rows:
     order = np.argsort(merits(Outcomes.of_rows(rows)), kind="stable")
-    cases = [{name: rows[index][name] for name in SHOWN_COLUMNS} for index in order]
-    return Review(summary, cases, [_confusion(summary)])
+    return [{name: rows[index][name] for name in SHOWN_COLUMNS} for index in order]
 
 
 def merits(outcomes: Outcomes) -> np.ndarray:
@@ -54,7 +57,7 @@ def panels_of_prepared(image: np.ndarray, recipe: Recipe) -> list[Panel]:
     return [picture_panel(in_own_colours(image, recipe.channels), side=THUMBNAIL_SIDE)]
 
 
-def _confusion(summary: Mapping[str, Any]) -> Section:
+def confusion(summary: Mapping[str, Any]) -> Section:
     matrix = summary["confusion_matrix"]
     names, counts = matrix["predicted"], np.array(matrix["counts"])
     if matrix["true"] == names[: len(counts)]:

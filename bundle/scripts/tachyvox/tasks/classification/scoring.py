@@ -1,31 +1,25 @@
-"""An evaluation's files: metrics.csv, summary.json and confusion_matrix.csv."""
+"""An evaluation's rows, their summary and the confusion matrix."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.formats.tables import write_rows
 from tachyvox.metrics.classification import Outcomes, scores_with_intervals
-from tachyvox.report.scores import Rows, group_columns, score_rows, write_results
-from tachyvox.settings import Settings
-
-logger = logging.getLogger(__name__)
+from tachyvox.report.scores import Rows, ScoreSheet, group_columns, score_rows
+from tachyvox.tasks.classification.review import confusion, worst_cases
 
 UNDECIDED = "(tie)"
 
 
-def write_scores(cases: Sequence[Case], outcomes: Outcomes, settings: Settings) -> dict[str, Any]:
-    columns = group_columns(cases, settings.group_by)
-    rows = case_rows(cases, outcomes, columns)
-    summary = summarise(rows, columns)
-    write_confusion(settings.output, summary)
-    if (auc := summary["metrics"]["auc"])["mean"] is not None:
-        logger.info("AUC {mean:.4f} (95% interval {low:.4f} to {high:.4f}).".format(**auc))
-    return write_results(settings.output, summary, rows)
+def sheet_of_outcomes(cases: Sequence[Case], outcomes: Outcomes, group_by: Sequence[str] | None) -> ScoreSheet:
+    columns = group_columns(cases, group_by)
+    return sheet_of_rows(case_rows(cases, outcomes, columns), columns)
+
+
+def sheet_of_rows(rows: Rows, columns: Sequence[str]) -> ScoreSheet:
+    return ScoreSheet(rows, lambda own: summarise(own, columns), worst_cases, lambda summary: [confusion(summary)])
 
 
 def case_rows(cases: Sequence[Case], outcomes: Outcomes, columns: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -73,15 +67,6 @@ def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
         "predicted": [*classes, UNDECIDED][: counts.shape[1]],
         "counts": counts.astype(int).tolist(),
     }
-
-
-def write_confusion(folder: Path, summary: Mapping[str, Any]) -> None:
-    matrix = summary["confusion_matrix"]
-    rows = [
-        {"true \\ predicted": name, **dict(zip(matrix["predicted"], counts, strict=True))}
-        for name, counts in zip(matrix["true"], matrix["counts"], strict=True)
-    ]
-    write_rows(folder / "confusion_matrix.csv", rows)
 
 
 def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> dict[str, Any]:

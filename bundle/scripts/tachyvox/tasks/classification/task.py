@@ -1,8 +1,10 @@
 """Classification, as the workflows see it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +20,15 @@ from tachyvox.data.sampling import Weigh
 from tachyvox.data.store import Store
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, require_all
+from tachyvox.metrics.classification import positive_class
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
+from tachyvox.planning.outliers import refuse_wrong_spacings
 from tachyvox.planning.survey import Surveyor
-from tachyvox.records import convert
+from tachyvox.planning.traits import HIGH
+from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.scans.channels import choose_channels, require_channels
+from tachyvox.scans.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification import interface, planner
 from tachyvox.tasks.classification.classifier import Classifier, Decision, mirrored_axes
@@ -45,6 +50,8 @@ class Classification(Task):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
+        if self.recipe.white is None:  # a plan of 0.1.0, whose traits show whether its pictures had 8 bits
+            self.recipe = replace(self.recipe, white=0 if max(plan.traits.get(HIGH, [math.inf])) <= 255 else 65535)
 
     @classmethod
     def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
@@ -58,6 +65,10 @@ class Classification(Task):
         )
 
     @classmethod
+    def refuse_strangers(cls, declared: Declared, findings: Mapping[str, Any]) -> None:
+        require_all(lambda: refuse_wrong_spacings(findings), lambda: refuse_other_units(declared, findings))
+
+    @classmethod
     def make_plan(cls, brief: Brief) -> Plan:
         _require_one_kind({**brief.train, **brief.validation}, brief.base)
         return planner.make_plan(brief)
@@ -66,7 +77,9 @@ class Classification(Task):
         recipe, findings, preparation = self.recipe, {**brief.train, **brief.validation}, Preparation.of(self.recipe)
         for name, found in findings.items():
             preparation.require_fit(name, found.shape, found.channels, found.picture)
-        Decision(recipe.classes, recipe.multi_label, brief.settings.threshold)
+        if not brief.is_continued:
+            Decision(recipe.classes, recipe.multi_label, brief.settings.threshold, brief.settings.positive_class)
+        self.require_fitting(brief.declared)
         self._check_settings(brief.settings)
         self._check_network()
 
@@ -78,8 +91,12 @@ class Classification(Task):
             "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
             f"{'any number' if recipe.multi_label else 'one'} of the classes: {', '.join(recipe.classes)}",
             f"mirrored axes: {', '.join(map(str, mirrored_axes(recipe))) or 'none'}",
-            *([f"the encoder starts from {start}"] if start else []),
+            *([f"the encoder starts from {Path(start).name if Path(start).is_absolute() else start}"] if start else []),
         ]
+
+    def with_augmentation(self, factor: float) -> Plan:
+        augmentation, shift = to_plain(self.recipe.augmentation.scaled(factor)), self.recipe.shift * min(1.0, factor)
+        return replace(self.plan, recipe={**self.plan.recipe, "augmentation": augmentation, "shift": shift})
 
     def classes(self) -> Any:
         return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
@@ -121,10 +138,13 @@ class Classification(Task):
         return ClassificationLoss(self.recipe.multi_label)
 
     def validation(self, items: Sequence[Item]) -> Procedure:
-        return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
+        return Validation(self.recipe, self._classifier(Settings().inheriting(self.plan.defaults)).decide, items)
 
     def query(self, query: Query) -> Query:
         return replace(super().query(query), channels=len(self.recipe.channels), multi_label=self.recipe.multi_label)
+
+    def require_fitting(self, declared: Declared) -> None:
+        require_same_channels(self.recipe.channels, declared)
 
     def inferer(self, settings: Settings | None = None) -> Callable:
         return SimpleInferer()
@@ -140,9 +160,14 @@ class Classification(Task):
         return TableScoring(assignment, cls(plan).recipe if plan else None)
 
     def interface(self) -> Interface:
-        return interface.describe(self.recipe, self.plan.defaults.get("threshold"))
+        return interface.describe(self.recipe, self._classifier(Settings().inheriting(self.plan.defaults)).decide)
 
     def _classifier(self, settings: Settings) -> Classifier:
+        classes = self.recipe.classes
+        is_binary = len(classes) == 2 and not self.recipe.multi_label
+        if is_binary and "threshold" in self.plan.defaults and positive_class(classes) is None:
+            # Only 0.1.0 stored a threshold without its class, and it took the later in the alphabet.
+            settings = replace(settings, positive_class=settings.positive_class or max(classes, key=str.lower))
         return Classifier([member.recipe for member in self.members], settings)
 
     def _check_settings(self, settings: Settings) -> None:

@@ -20,11 +20,11 @@ from tachyvox.tasks.reconstruction.slices import read_entry, traits_of
 
 class ReconstructionWriter(Writer):
     def __init__(self, settings: Settings) -> None:
-        self._masking, self._folder = Masking.of(settings), settings.output
+        self._masking = Masking.of(settings)
         self._extensions = (".h5", ".nii.gz") if settings.nifti else (".h5",)
 
-    def paths(self, case: Case) -> list[Path]:
-        return [self._folder / f"{case.name}{extension}" for extension in self._extensions]
+    def names(self, case: Case) -> list[str]:
+        return [case.name + extension for extension in self._extensions]
 
     def load(self, case: Case) -> Entry:
         header = read_header(case.images[0].path)
@@ -42,8 +42,8 @@ class ReconstructionWriter(Writer):
     def example(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader]) -> Example:
         return Example(case.name, "", volume_panels(*prediction))
 
-    def write(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader]) -> None:
-        (volume, header), (submission, *nifti) = prediction, self.paths(case)
+    def write(self, case: Case, prediction: tuple[np.ndarray, KspaceHeader], folder: Path) -> None:
+        (volume, header), (submission, *nifti) = prediction, (folder / name for name in self.names(case))
         write_reconstruction(submission, volume)
         for path in nifti:  # the files hold voxel sizes, but no position in the patient
             spacing_mm = (*(header.pixel_size_mm or (1, 1)), header.slice_thickness_mm or 1)

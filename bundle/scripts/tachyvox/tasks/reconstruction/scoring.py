@@ -21,7 +21,7 @@ from tachyvox.metrics.reconstruction import SliceSums, slice_sums, volume_scores
 from tachyvox.networks.reconstruction import SsimLoss, ZeroFilled
 from tachyvox.report.page import shown
 from tachyvox.report.pictures import Example
-from tachyvox.report.scores import reviewed, score_rows, worst_first, write_scores
+from tachyvox.report.scores import ScoreSheet, reviewed, sheet_of_means
 from tachyvox.settings import Settings
 from tachyvox.tasks.reconstruction.masking import Masking, Measurement
 from tachyvox.tasks.reconstruction.pictures import comparison_panels
@@ -85,17 +85,16 @@ class ModelScoring(Validation):
 
     def __init__(self, items: Sequence[Item], settings: Settings) -> None:
         super().__init__(items, Masking.of(settings))
-        self.settings = settings
 
     def load(self, item: Item) -> Entry:
         entry = super().load(item)
         return Entry(entry.arrays, {**entry.meta, "traits": item.findings.traits})
 
     def conclude(self, results: Results) -> dict[str, Any]:
-        return write_scores(_scored(results), METRICS, self.settings)
+        return {}
 
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        return Review(conclusion, worst_first(score_rows(_scored(results), ()), METRICS))
+    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
+        return sheet_of_means(_scored(results), METRICS, group_by)
 
 
 class FileScoring(ModelScoring):

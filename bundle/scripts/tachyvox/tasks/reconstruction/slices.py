@@ -12,7 +12,7 @@ from tachyvox.data.entries import Entry, Item
 from tachyvox.data.stamps import require_unchanged
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
-from tachyvox.formats.fastmri import KspaceHeader, read_header, read_slice, read_target
+from tachyvox.formats.fastmri import KspaceHeader, check_stored_target, read_header, read_slice, read_target
 from tachyvox.planning.survey import Findings, Surveyor
 from tachyvox.planning.traits import COILS
 from tachyvox.records import to_plain
@@ -32,7 +32,7 @@ class KspaceSurveyor(Surveyor):
     """Reads the target and one slice of k-space: all of it would be over a terabyte."""
 
     findings = KspaceFindings
-    revision: int = 2
+    revision: int = 3
 
     def __call__(self, case: Case) -> KspaceFindings:
         path = case.images[0].path
@@ -41,6 +41,7 @@ class KspaceSurveyor(Surveyor):
             raise UserError(f"{path} is already undersampled and has no target, so only inference can use it.")
         if min(header.crop) < SSIM_WINDOW:
             raise UserError(f"{path} has images of {header.crop}; SSIM needs {SSIM_WINDOW} pixels each way.")
+        check_stored_target(path)
         image = digest(read_target(path), read_slice(path, header.slices // 2).kspace)
         notes = () if header.maximum > 0 else (f"{path} is empty: its target is 0 everywhere.",)
         return KspaceFindings(

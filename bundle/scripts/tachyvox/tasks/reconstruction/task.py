@@ -115,7 +115,7 @@ class Reconstruction(Task):
 
     def inference(self, assignment: Assignment) -> Procedure:
         cases, settings = assignment.collection.cases, assignment.settings
-        return Inference(ReconstructionWriter(settings), cases, settings.output, assignment.origin, assignment.group)
+        return Inference(ReconstructionWriter(settings), cases, settings.output, assignment.origins, assignment.group)
 
     def evaluation(self, assignment: Assignment) -> Procedure:
         return ModelScoring(slice_items(assignment.collection.cases, _index(assignment)), assignment.settings)

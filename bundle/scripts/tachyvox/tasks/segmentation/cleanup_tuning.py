@@ -1,6 +1,5 @@
 """Chooses each class's clean-up: one that helps on the validation cases, and would spare the labels themselves."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,7 +69,7 @@ class CleanupTuning(ModelScoring):
         for index, true in enumerate(
             self.labels.hard_planes([one.transpose(geometry.axes) for one in meta["reference"]])
         ):
-            objects = Objects(math.prod(geometry.spacing_mm), components(true)[1])
+            objects = Objects(geometry.grid.voxel_volume, components(true)[1])
             found.append(objects if masks is None else _with_prediction(objects, masks.plane(index), true))
         return found
 

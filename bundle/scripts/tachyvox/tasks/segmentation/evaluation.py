@@ -1,20 +1,19 @@
 """Scores segmentations on each scan's own grid, whether a model makes them now or files hold them."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case
 from tachyvox.data.entries import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results, Review
+from tachyvox.engine.procedure import Model, Procedure, Results
 from tachyvox.errors import UserError
 from tachyvox.metrics.lesions import lesion_scores
 from tachyvox.metrics.overlap import overlap_scores
 from tachyvox.metrics.surface import surface_scores
-from tachyvox.report.scores import score_rows, worst_first, write_scores
-from tachyvox.scans.reading import as_fractions, distinct_values
+from tachyvox.report.scores import ScoreSheet, sheet_of_means
+from tachyvox.scans.reading import VoxelGrid, as_fractions, distinct_values
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.tasks.segmentation.label_choice import check_names
 from tachyvox.tasks.segmentation.labels import Labels
@@ -59,33 +58,31 @@ class Scoring(Procedure):
         errors: CaseErrors,
         predicted: Callable[[int], np.ndarray],
         files: list[np.ndarray],
-        spacing_mm: Sequence[float],
+        grid: VoxelGrid,
     ) -> list[dict[str, Any]]:
         counted = None if self._ignore is None else files[0] != self._ignore
         rows = []
         for index, reference in enumerate(self.labels.hard_planes(files)):
             found, true = (plane if counted is None else plane & counted for plane in (predicted(index), reference))
             one = self.labels.classes[index]
-            rows.append({"label": one.name, "label_value": one.written, **self.scores(found, true, spacing_mm)})
+            rows.append({"label": one.name, "label_value": one.written, **self.scores(found, true, grid)})
             errors.add(one.name, rows[-1]["dice"], found, true)
         errors.offer(self.notes)
         return rows
 
-    def scores(self, predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float]) -> dict[str, Any]:
+    def scores(self, predicted: np.ndarray, reference: np.ndarray, grid: VoxelGrid) -> dict[str, Any]:
         empty = {(False, False): "both", (True, False): "reference", (False, True): "prediction", (True, True): ""}
+        overlap = overlap_scores(predicted, reference, grid.voxel_volume)
         return {
-            **overlap_scores(predicted, reference, math.prod(spacing_mm)),
-            **surface_scores(predicted, reference, spacing_mm, self.settings.tolerance_mm),
+            **{name if grid.unit == "mm" else name.replace("mm3", grid.unit): one for name, one in overlap.items()},
+            **surface_scores(predicted, reference, grid.spacing, self.settings.tolerance_mm, grid.directions),
             **lesion_scores(predicted, reference, self.settings.lesion_overlap),
             "empty": empty[bool(predicted.any()), bool(reference.any())],
+            "unit": grid.unit,
         }
 
-    def conclude(self, results: Results) -> dict[str, Any]:
-        return write_scores([(item.case, rows) for item, rows in results], SUMMARISED, self.settings)
-
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        rows = score_rows([(item.case, rows) for item, rows in results], ())
-        return Review(conclusion, worst_first(rows, LISTED))
+    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
+        return sheet_of_means([(item.case, rows) for item, rows in results], SUMMARISED, group_by, LISTED)
 
 
 class ModelScoring(Scoring):
@@ -110,4 +107,4 @@ class ModelScoring(Scoring):
         geometry, files = prediction[1]["geometry"], prediction[1]["reference"]
         masks = self._segmenter.cleaned(prediction[0], geometry)
         errors = CaseErrors(item.case.name, prediction[1]["backdrop"])
-        return self.rows(errors, masks.plane, [file.transpose(geometry.axes) for file in files], geometry.spacing_mm)
+        return self.rows(errors, masks.plane, [file.transpose(geometry.axes) for file in files], geometry.grid)

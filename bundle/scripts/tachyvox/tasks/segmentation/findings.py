@@ -59,7 +59,7 @@ class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
-    revision: int = 5
+    revision: int = 6
 
     def __call__(self, case: Case) -> ScanFindings:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
@@ -77,9 +77,6 @@ class ScanSurveyor(Surveyor):
     def _is_too_fine(self, found: ScanFindings) -> bool:
         classes = sum(1 if _are_grey_levels(own) else len({*own} - {self.ignore}) for own in found.values)
         return found.thinnest_share < THINNEST_IN_PREVIEW or len(found.structures) < classes
-
-    def unreduced_fingerprint(self, case: Case) -> str:
-        return _findings(case, read_scan(case), self.ignore).fingerprint
 
 
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:

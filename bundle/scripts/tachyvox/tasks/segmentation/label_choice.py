@@ -8,6 +8,7 @@ from dataclasses import replace
 from tachyvox.case import Declared
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.formats.pictures import COLOUR
+from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES
 from tachyvox.tasks.segmentation.findings import ScanFindings
 from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
@@ -86,17 +87,23 @@ def _refuse_unknown_values(labels: Labels, declared: Declared, findings: Mapping
         raise UserError(listing(heading, problems))
 
 
-def check_names(labels: Labels, declared: Declared) -> None:
-    """A dataset may spell a class otherwise than a model does, but not number it otherwise."""
-    theirs = {name.lower(): set(values) for name, values in declared.labels.items()}
-    for one in () if labels.file_per_class else labels.classes:
-        values = theirs.get(one.name.lower())
-        if values and values != set(one.values) and not labels.are_masks:
-            raise UserError(f"'{one.name}' is {list(one.values)} to the model, but {sorted(values)} in dataset.json.")
-        others = [name for name, own in declared.labels.items() if set(own) == set(one.values)]
-        if values is None and others and not one.name.isdigit():
-            logger.warning(
-                "The model's '%s' is taken to be the dataset's '%s': they share a value.", one.name, others[0]
+def check_names(labels: Labels, declared: Declared, where: str = "the dataset") -> None:
+    """Refuses a dataset that numbers one of the model's classes otherwise, or has another class under its number."""
+    if labels.file_per_class:
+        own, theirs = [one.name for one in labels.classes], _suffix_names(declared.suffixes)
+        if own != theirs and sorted(own) == sorted(theirs):
+            raise UserError(f"The model's classes are {', '.join(own)}. Give label_suffix in that order.")
+        return
+    for one in labels.classes:
+        same = next((set(values) for name, values in declared.labels.items() if are_alike(name, one.name)), None)
+        if same and same != set(one.values) and not (labels.are_masks and len(declared.labels) == 1):
+            raise UserError(f"'{one.name}' is {list(one.values)} to the model, but {sorted(same)} in {where}.")
+        lone = labels.are_masks and len(declared.labels) == 1  # a mask is a mask, whether it has 1 or 255
+        others = [name for name, own in declared.labels.items() if lone or set(own) == set(one.values)]
+        if not same and others and not (says_nothing(one.name) or says_nothing(others[0])):
+            raise UserError(
+                f"The value {one.values[0]} is '{one.name}' to the model, but '{others[0]}' in {where}. If they are "
+                "one structure, give them one name, in dataset.json or in the model's plan.yaml."
             )
 
 

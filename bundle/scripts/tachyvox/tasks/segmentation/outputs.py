@@ -7,12 +7,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tachyvox.atomic import write_json
 from tachyvox.case import Case, Collection
 from tachyvox.data.derivatives import derivative_path, describe_derivatives
 from tachyvox.data.entries import Entry
 from tachyvox.engine.inference import Writer
 from tachyvox.engine.procedure import Model
 from tachyvox.formats.images import is_picture, output_extension, write_image
+from tachyvox.outputs import Outputs
 from tachyvox.report.pictures import Example
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.labels import Labels
@@ -37,7 +39,10 @@ class Output:
             return str(derivative_path(case, self.kind, label))
         if label is None:
             return f"{case.name}_{'seg' if self.kind == 'dseg' else self.kind}"
-        return f"{case.name}_label-{re.sub(r'[^A-Za-z0-9+-]+', '-', label).strip('-') or self.index + 1}_{self.kind}"
+        names = [re.sub(r"([^\w+-]|_)+", "-", one.name).strip("-") for one in labels.classes]
+        own = names[self.index]
+        is_clear = own and [name.lower() for name in names].count(own.lower()) == 1
+        return f"{case.name}_label-{own if is_clear else f'{own}-{self.index + 1}'.lstrip('-')}_{self.kind}"
 
 
 class Segmented(NamedTuple):
@@ -51,6 +56,7 @@ class SegmentationWriter(Writer):
     def __init__(self, segmenter: Segmenter, collection: Collection, settings: Settings) -> None:
         labels = self._labels = segmenter.labels
         self._segmenter, self._folder = segmenter, settings.output
+        self.facts = {"labels": labels.declared.labels}
         self._pictured = settings.contact_sheet
         self._bids = collection.layout == "bids"
         self._soft = settings.probabilities or labels.soft
@@ -63,14 +69,15 @@ class SegmentationWriter(Writer):
             *([Output("uncertainty")] if settings.uncertainty else []),
         ]
 
-    def begin(self) -> None:
+    def begin(self, outputs: Outputs) -> None:
         if self._bids:
             names = {one.written: one.name for one in self._labels.classes}
-            describe_derivatives(self._folder, names if Output("dseg") in self._outputs else {})
+            describe_derivatives(outputs, names if Output("dseg") in self._outputs else {})
 
-    def paths(self, case: Case) -> list[Path]:
-        extension = output_extension(case.images[0])
-        return [self._folder / f"{output.name(case, self._labels, self._bids)}{extension}" for output in self._outputs]
+    def names(self, case: Case) -> list[str]:
+        stems = [output.name(case, self._labels, self._bids) for output in self._outputs]
+        endings = [output_extension(case.images[0]), *([".json"] if case.sidecar else [])]
+        return [stem + ending for ending in endings for stem in stems]
 
     def load(self, case: Case) -> Entry:
         scan = self._segmenter.read(replace(case, labels=()))
@@ -92,11 +99,13 @@ class SegmentationWriter(Writer):
         assert prediction.backdrop is not None
         return Example(case.name, "", prediction_panels(prediction.masks, prediction.backdrop))
 
-    def write(self, case: Case, prediction: Segmented) -> None:
-        result, masks, geometry, _ = prediction
-        for output, path in zip(self._outputs, self.paths(case), strict=True):
+    def write(self, case: Case, prediction: Segmented, folder: Path) -> None:
+        (result, masks, geometry, _), names = prediction, self.names(case)
+        for output, name in zip(self._outputs, names, strict=False):
             voxels = self._voxels(output, masks, result, is_picture(case.images[0]))
-            write_image(path, geometry.in_file_order(voxels), case.images[0])
+            write_image(folder / name, geometry.in_file_order(voxels), case.images[0])
+        for name in names[len(self._outputs) :]:
+            write_json(folder / name, case.sidecar)
 
     def _voxels(self, output: Output, masks: Masks, result: Prediction, picture: bool) -> np.ndarray:
         if output.kind == "dseg":

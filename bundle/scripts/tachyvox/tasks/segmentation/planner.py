@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tachyvox.augment.recipe import Augmentation, for_whole_pictures
+from tachyvox.case import Declared
 from tachyvox.errors import UserError
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
@@ -74,6 +75,8 @@ def make_plan(brief: Brief) -> Plan:
         air_below_hu=air_below_hu(channels) if slice_axis is None else None,
         window_voxels=budget.window_voxels if _may_grow_windows(network, labels, base) else 0,
         tunes_cleanup=labels.ignore is None and not labels.soft,  # scribbles do not show how many objects there are
+        stack_sidecars=True,
+        colours=_colours(brief.declared, labels),
     )
     return Plan(SEGMENTATION, network, _choose_training(brief, recipe, network, budget), to_plain(recipe))
 
@@ -81,6 +84,13 @@ def make_plan(brief: Brief) -> Plan:
 def slice_axis_number(settings: Settings) -> int | None:
     axis = settings.slice_axis
     return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
+
+
+def _colours(declared: Declared, labels: Labels) -> dict[str, int]:
+    """Returns the palette's colour for the background and each class, if that tells them apart."""
+    values = [0, *(value for one in labels.classes for value in one.values), *filter(None, [labels.ignore])]
+    colours = {str(value): declared.colours[value] for value in dict.fromkeys(values) if value in declared.colours}
+    return colours if len(set(colours.values())) == len(set(values)) else {}
 
 
 def _class_shares(labels: Labels, scans: Sequence[ScanFindings]) -> tuple[float, ...]:

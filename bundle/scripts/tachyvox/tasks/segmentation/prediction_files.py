@@ -1,31 +1,34 @@
 """Finds and scores predictions that are already on disk, from any tool."""
 
 import logging
-import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from tachyvox.case import Case, Collection, Source
+from tachyvox.case import Case, Collection, Declared, Source
 from tachyvox.data.entries import Entry, Item
+from tachyvox.data.layouts.dataset_json import read_description
+from tachyvox.data.layouts.legends import harmonized
 from tachyvox.data.prefetch import divide
 from tachyvox.engine.procedure import Model
 from tachyvox.errors import UserError, listing
-from tachyvox.formats.images import image_stem
+from tachyvox.formats.images import image_stem, mask_colours
 from tachyvox.formats.listing import find_images
+from tachyvox.outputs import Outputs
 from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.scans.reading import label_values, read_aloud
+from tachyvox.scans.reading import VoxelGrid, label_values, read_aloud
 from tachyvox.tasks.protocol import Assignment
 from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
 from tachyvox.tasks.segmentation.evaluation import Scoring
-from tachyvox.tasks.segmentation.label_choice import classes_of
+from tachyvox.tasks.segmentation.label_choice import check_names, classes_of
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.outputs import Output
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
+from tachyvox.tasks.segmentation.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -33,16 +36,25 @@ SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentatio
 
 
 class FileScoring(Scoring):
-    def __init__(self, assignment: Assignment, labels: Labels | None) -> None:
-        """Without `labels`, the classes are those of the dataset."""
+    def __init__(self, assignment: Assignment, recipe: Recipe | None) -> None:
+        """Without a model's `recipe`, the classes are those of the dataset."""
         collection, group = assignment.collection, assignment.group
-        named = labels or classes_of(collection.declared, [[(1,)] * len(collection.cases[0].labels)])
-        self._files = group.by_lead(lambda: _find_predictions(assignment, named))
-        if labels is None and not named.file_per_class and not collection.declared.labels:
-            sources = [source for case in collection.cases for source in (case.labels[0][0], *self._files[case.name])]
-            values = divide(label_values, sources, group, "Reading the labels")
-            named = classes_of(collection.declared, [[own] for own in values])
-        super().__init__(labels or named, assignment)
+        labels = (
+            recipe.labels if recipe else classes_of(collection.declared, [[(1,)] * len(collection.cases[0].labels)])
+        )
+        self._files = group.by_lead(
+            lambda: _read_as_references(_find_predictions(assignment, labels), assignment, recipe)
+        )
+        if recipe is None and not labels.file_per_class and not collection.declared.labels:
+            references = divide(
+                label_values, [case.labels[0][0] for case in collection.cases], group, "Reading the labels"
+            )
+            sources = [source for own in self._files.values() for source in own]
+            predicted = divide(label_values, sources, group, "Reading the predictions")
+            labels = classes_of(collection.declared, [[own] for own in (*references, *predicted)])
+            _require_same_values(labels, references, predicted)
+        super().__init__(labels, assignment)
+        group.by_lead(lambda: check_names(labels, _declared_beside(assignment.settings.predictions), "the predictions"))
 
     def load(self, item: Item) -> Entry:
         case, own = item.case, self._files[item.case.name]
@@ -53,14 +65,14 @@ class FileScoring(Scoring):
         files = [raters[0] for raters in scan.labels]
         reference = self.checked(files[: len(references)], f"The label of {case.name}")
         backdrop = Backdrop(scan.image, np.multiply(scan.shape, scan.spacing_mm).tolist(), scan.picture)
-        meta = {"reference": reference, "predicted": files[len(references) :], "spacing": scan.spacing_mm}
+        meta = {"reference": reference, "predicted": files[len(references) :], "grid": VoxelGrid.of(scan)}
         return Entry({}, {**meta, "backdrop": backdrop})
 
     def predict(self, entry: Entry, model: Model) -> dict[str, Any]:
         return entry.meta
 
     def finish(self, item: Item, prediction: dict[str, Any], is_padding: bool) -> list[dict[str, Any]]:
-        files, spacing_mm = prediction["predicted"], prediction["spacing"]
+        files, grid = prediction["predicted"], prediction["grid"]
         if self.labels.file_per_class and len(files) == 1:  # one map, with the classes numbered from 1
             if files[0].dtype.kind == "f" or files[0].max() > len(self.labels.classes):
                 raise UserError(
@@ -73,9 +85,7 @@ class FileScoring(Scoring):
         planes = self.labels.hard_planes(files)
         cleanup = Cleanup(**asked_of(self.settings))
         errors = CaseErrors(item.case.name, prediction["backdrop"])
-        return self.rows(
-            errors, lambda _: cleanup.mask(next(planes), math.prod(spacing_mm)), prediction["reference"], spacing_mm
-        )
+        return self.rows(errors, lambda _: cleanup.mask(next(planes), grid.voxel_volume), prediction["reference"], grid)
 
 
 def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[Source]]:
@@ -83,20 +93,68 @@ def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[
     if folder is None or not folder.exists():
         raise UserError(f"predictions: {folder} does not exist.")
     scans = {source.path for case in collection.cases for source in case.images}
-    files = {name: source for name, source in find_images(folder).items() if source.path not in scans}
+    found = find_images(folder, results=True)
+    files = {name: source for name, source in found.items() if source.path not in scans}
     references = {source.path for case in collection.cases for raters in case.labels for source in raters}
     others = {name: source for name, source in files.items() if source.path not in references}
     if files and not others:
+        if len(files) < len(found):
+            raise UserError(f"predictions: {folder} holds only the dataset's own scans and labels.")
         logger.warning("predictions holds only the dataset's own labels, which are scored against themselves.")
     index = {**_by_base_name(others or files), **(others or files)}
-    found = {case.name: _files_of(case, labels, collection, index) for case in collection.cases}
-    claims = Counter(source for own in found.values() for source in own)
-    if shared := [name for name, own in found.items() if any(claims[source] > 1 for source in own)]:
+    paired = {case.name: _files_of(case, labels, collection, index) for case in collection.cases}
+    claims = Counter(source for own in paired.values() for source in own)
+    if shared := [name for name, own in paired.items() if any(claims[source] > 1 for source in own)]:
         raise UserError(listing(f"These cases fit the same file in {folder}; give each its subfolder there:", shared))
-    if missing := [name for name, own in found.items() if not own]:
+    if missing := [name for name, own in paired.items() if not own]:
         heading = f"{folder} has no prediction for these cases (looked for NAME, NAME_seg, NAME_pred and the like):"
         raise UserError(listing(heading, missing))
-    return found
+    return paired
+
+
+def _read_as_references(
+    files: dict[str, list[Source]], assignment: Assignment, recipe: Recipe | None
+) -> dict[str, list[Source]]:
+    """Gives the predictions' segment names and palette colours the values that they have in the references."""
+    collection, reference = assignment.collection, assignment.collection.cases[0].labels[0][0]
+    known = recipe.declared if recipe else collection.declared
+    if not known.colours and (reference.renumbering or mask_colours(reference) == []):  # its classes are colours
+        palettes = (mask_colours(source) or () for own in files.values() for source in own)
+        known = replace(known, colours={colour: colour for palette in palettes for colour in palette})
+    read_as = {source: source for own in files.values() for source in own}
+    if all(len(own) == 1 for own in files.values()):
+        read_as = harmonized(read_as, Declared(), known)[0]
+    is_soft = reference.is_soft or assignment.settings.threshold is not None
+    return {
+        name: [replace(read_as[source], class_values=reference.class_values, is_soft=is_soft) for source in own]
+        for name, own in files.items()
+    }
+
+
+def _require_same_values(
+    labels: Labels, references: Sequence[Sequence[int]], predicted: Sequence[Sequence[int]]
+) -> None:
+    """A class may be missed, or be found where there is none; but both together show another numbering."""
+    true, found = ({value for own in side for value in own} for side in (references, predicted))
+    if true - found and found - true and not labels.are_masks:
+        raise UserError(
+            f"The predictions are numbered otherwise than the references: {sorted(found - true)[:10]} is only "
+            f"predicted, and {sorted(true - found)[:10]} is only in the references. Renumber them. If the values are "
+            "right, list the classes under 'labels' in the dataset's dataset.json."
+        )
+
+
+def _declared_beside(folder: Path | None) -> Declared:
+    """Returns the classes that a folder of predictions names: nnU-Net's in a dataset.json, and ours in their ledger."""
+    if folder is None or not folder.is_dir():
+        return Declared()
+    outputs = Outputs(folder, "predict")
+    noted = next((entry["labels"] for name in outputs.names if "labels" in (entry := outputs.entry(name))), None)
+    return (
+        Declared(labels={name: tuple(own) for name, own in noted.items()})
+        if noted
+        else read_description(folder).declared
+    )
 
 
 def _by_base_name(files: Mapping[str, Source]) -> dict[str, Source]:

@@ -16,13 +16,14 @@ from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
 from tachyvox.scans.normalization import Channel, normalized, with_channels
 from tachyvox.scans.pictures import fitted
-from tachyvox.scans.reading import Scan
+from tachyvox.scans.reading import Scan, VoxelGrid
 from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.scans.surveyed import surveyed_scan
 from tachyvox.tasks.segmentation.findings import SAMPLED_VOXELS, ScanFindings, locations_by_value, nonzero_box, sampled
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
 
+MOST_RESIZING = 500  # of the voxels, either way: eight times along each axis
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
@@ -37,6 +38,7 @@ class Geometry:
     spacing_mm: tuple[float, ...]
     axes: tuple[int, ...]
     orientation: list[list[float]]
+    grid: VoxelGrid
 
     def cropped(self, array: np.ndarray) -> np.ndarray:
         """From RAS order. A picture that was shrunk is used whole, so it lies within the box."""
@@ -58,7 +60,7 @@ class Preparation(Transform):
     long_side: int | None
     air_below_hu: float | None
     store: Store | None = field(default=None, repr=False)
-    revision: int = 1  # raise it with any change to an entry's content
+    revision: int = 2  # raise it with any change to an entry's content
 
     @staticmethod
     def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
@@ -86,7 +88,7 @@ class Preparation(Transform):
         return Entry(arrays, {"foreground_counts": [len(found) for found in locations.values()]})
 
     def image(self, scan: Scan, name: str) -> tuple[np.ndarray, Geometry]:
-        voxels = with_channels(scan.image, len(self.channels)) if scan.picture else scan.image
+        voxels = with_channels(scan.usual_image, len(self.channels)) if scan.picture else scan.usual_image
         if len(voxels) != len(self.channels):
             names = ", ".join(channel.name for channel in self.channels)
             raise UserError(f"{name} has {len(voxels)} channel(s), but the model takes {len(self.channels)}: {names}.")
@@ -95,7 +97,9 @@ class Preparation(Transform):
         if self.frame and scan.shape[2] > 1:
             raise UserError(f"{name} is a volume, but the model is for 2D pictures.")
         geometry = self._geometry(scan)
-        self.require_sane(name, geometry.prepared_shape, scan.spacing_mm)
+        self.require_sane(
+            name, [axis.stop - axis.start for axis in geometry.box], geometry.prepared_shape, scan.spacing_mm
+        )
         image = np.empty((len(voxels), *geometry.prepared_shape), np.float16)
         for index, channel in enumerate(self.channels):
             values = normalized(geometry.cropped(voxels[index]), channel)
@@ -122,8 +126,13 @@ class Preparation(Transform):
         listed = 12 * SAMPLED_VOXELS * len(found.structures)
         return math.prod(self.prepared_shape(found.shape, found)) * voxel_bytes + listed
 
-    def require_sane(self, name: str, prepared_shape: Sequence[int], spacing_mm: Sequence[float]) -> None:
-        if math.prod(prepared_shape) * len(self.channels) > MAX_VALUES:
+    def require_sane(
+        self, name: str, shape: Sequence[int], prepared_shape: Sequence[int], spacing_mm: Sequence[float]
+    ) -> None:
+        """Refuses a spacing by which a scan would fill the memory, or shrink to next to nothing."""
+        voxels, prepared = math.prod(shape), math.prod(prepared_shape)
+        is_absurd = prepared > max(MOST_RESIZING * voxels, 2**24) or prepared * MOST_RESIZING < min(voxels, 2**16)
+        if is_absurd or prepared * len(self.channels) > MAX_VALUES:
             raise UserError(
                 f"{name} has a spacing of {list(spacing_mm)} mm, and would have the shape {tuple(prepared_shape)} "
                 f"at the plan's {list(self.spacing_mm)} mm. Are its units right?"
@@ -149,6 +158,7 @@ class Preparation(Transform):
             spacing_mm=tuple(scan.spacing_mm[axis] for axis in axes),
             axes=axes,
             orientation=scan.orientation,
+            grid=VoxelGrid.of(scan, axes),
         )
 
     def _body(self, image: np.ndarray) -> tuple[slice, ...]:

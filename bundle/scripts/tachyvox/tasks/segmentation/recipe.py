@@ -1,11 +1,12 @@
 """Segmentation's part of a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from tachyvox.augment.recipe import Augmentation
+from tachyvox.case import Declared
 from tachyvox.errors import UserError
-from tachyvox.records import Count, Fraction, Positive, Range
+from tachyvox.records import Count, Fraction, Positive, Range, convert
 from tachyvox.scans.normalization import Channel
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.settings import Framing, SliceFilter
@@ -34,6 +35,8 @@ class Recipe:
     air_below_hu: float | None = None  # a scan is cropped to where its first CT channel is above it
     window_voxels: Annotated[int, Range(0, MOST_WINDOW_VOXELS)] = 0  # in prediction, windows may grow to so many
     tunes_cleanup: bool = False  # on the validation cases, after training
+    stack_sidecars: bool = False  # TIFF stacks take their spacing from nnU-Net's JSON files
+    colours: dict[str, int] = field(default_factory=dict)  # in the training masks' palette, by label value
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:
@@ -47,6 +50,12 @@ class Recipe:
     @property
     def spatial_dims(self) -> int:
         return 3 if self.slice_axis is None else 2
+
+    @property
+    def declared(self) -> Declared:
+        """The classes, as a dataset would declare them."""
+        colours = convert(list(self.colours), tuple[int, ...], "The plan's colours")
+        return replace(self.labels.declared, colours=dict(zip(colours, self.colours.values(), strict=True)))
 
     @property
     def long_side(self) -> int | None:

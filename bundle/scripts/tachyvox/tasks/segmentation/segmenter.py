@@ -1,7 +1,6 @@
 """Segments one scan on its own grid, with one model or an ensemble, as inference and evaluation both do."""
 
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -51,7 +50,7 @@ class Segmenter:
         return prediction.fill(slabs, geometry.prepared_shape[0], geometry.box, self.settings.threshold)
 
     def cleaned(self, masks: Masks, geometry: Geometry) -> Masks:
-        return masks.cleaned(self._cleanups, math.prod(geometry.spacing_mm))
+        return masks.cleaned(self._cleanups, geometry.grid.voxel_volume)
 
     def _probabilities(self, entry: Entry, model: Model) -> Iterable[torch.Tensor]:
         """The members advance together, a row at a time, so that none holds a whole volume."""

@@ -22,10 +22,11 @@ from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
 from tachyvox.planning.brief import Brief
+from tachyvox.planning.outliers import refuse_wrong_spacings
 from tachyvox.planning.survey import Surveyor
-from tachyvox.records import convert
+from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.scans.channels import choose_channels, require_channels
+from tachyvox.scans.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
 from tachyvox.settings import Settings
 from tachyvox.tasks.interface import Interface, times
 from tachyvox.tasks.protocol import Assignment, Task
@@ -75,6 +76,10 @@ class Segmentation(Task):
         )
 
     @classmethod
+    def refuse_strangers(cls, declared: Declared, findings: Mapping[str, Any]) -> None:
+        require_all(lambda: refuse_wrong_spacings(findings), lambda: refuse_other_units(declared, findings))
+
+    @classmethod
     def make_plan(cls, brief: Brief) -> Plan:
         _require_one_kind({**brief.train, **brief.validation})
         return planner.make_plan(brief)
@@ -84,6 +89,7 @@ class Segmentation(Task):
         _require_one_kind(findings)
         self._check_scans(findings)
         self._check_settings(brief.settings)
+        self.require_fitting(brief.declared)
         check_labels(recipe.labels, brief.declared, findings)
         self.loss()
         for patch in filter(None, (recipe.patch, recipe.early_patch)):
@@ -111,6 +117,10 @@ class Segmentation(Task):
             f"{kind} classes: {', '.join(one.name for one in labels.classes)}; loss {recipe.loss}",
             f"mirrored axes: {', '.join(map(str, recipe.augmentation.mirror_axes)) or 'none'}",
         ]
+
+    def with_augmentation(self, factor: float) -> Plan:
+        augmentation = to_plain(self.recipe.augmentation.scaled(factor))
+        return replace(self.plan, recipe={**self.plan.recipe, "augmentation": augmentation})
 
     def classes(self) -> Any:
         return [one.name for one in self.recipe.labels.classes], self.recipe.labels.exclusive
@@ -194,7 +204,17 @@ class Segmentation(Task):
         ]
 
     def query(self, query: Query) -> Query:
-        return replace(super().query(query), channels=len(self.recipe.channels))
+        recipe = self.recipe
+        return replace(
+            super().query(query),
+            channels=len(recipe.channels),
+            soft_labels=recipe.labels.soft,
+            model_labels=recipe.declared,
+            stack_sidecars=recipe.stack_sidecars,
+        )
+
+    def require_fitting(self, declared: Declared) -> None:
+        require_same_channels(self.recipe.channels, declared)
 
     def inferer(self, settings: Settings | None = None) -> Callable:
         return planned_windows(self.recipe, self.plan.network, settings.overlap if settings else VALIDATION_OVERLAP)
@@ -203,6 +223,7 @@ class Segmentation(Task):
         assert isinstance(other, Segmentation)
         if other.recipe.slice_axis != self.recipe.slice_axis or other.recipe.framing != self.recipe.framing:
             raise UserError("they differ in spatial_dims, slice_axis or framing.")
+        self.require_fitting(Declared(tuple(channel.name for channel in other.recipe.channels)))
         if other.recipe.labels.classes != self.recipe.labels.classes:
             raise UserError("their classes or label values differ.")
         super().join(other)
@@ -210,14 +231,14 @@ class Segmentation(Task):
     def inference(self, assignment: Assignment) -> Procedure:
         collection, settings = assignment.collection, assignment.settings
         writer = SegmentationWriter(self._segmenter(settings), collection, settings)
-        return Inference(writer, collection.cases, settings.output, assignment.origin, assignment.group)
+        return Inference(writer, collection.cases, settings.output, assignment.origins, assignment.group)
 
     def evaluation(self, assignment: Assignment) -> Procedure:
         return ModelScoring(self._segmenter(assignment.settings), assignment)
 
     @classmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
-        return FileScoring(assignment, cls(plan).recipe.labels if plan else None)
+        return FileScoring(assignment, cls(plan).recipe if plan else None)
 
     def interface(self) -> Interface:
         names, settings = self.classes()[0], Settings().inheriting(self.plan.defaults)
@@ -234,7 +255,9 @@ class Segmentation(Task):
         preparation = Preparation.of(self.recipe)
         require_channels(len(self.recipe.channels), findings)
         for name, found in findings.items():
-            preparation.require_sane(name, preparation.prepared_shape(found.shape, found), found.spacing_mm)
+            preparation.require_sane(
+                name, found.shape, preparation.prepared_shape(found.shape, found), found.spacing_mm
+            )
 
     def _check_settings(self, settings: Settings) -> None:
         """A plan that was given, or a model to fine-tune, has already settled these."""

@@ -10,6 +10,7 @@ from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.metrics.overlap import dice
 from tachyvox.report.scores import reviewed
+from tachyvox.scans.reading import VoxelGrid
 from tachyvox.tasks.segmentation.evaluation import ModelScoring
 from tachyvox.tasks.segmentation.masks import Masks
 from tachyvox.tasks.segmentation.native import Prediction
@@ -69,5 +70,5 @@ class NativeValidation(MeanDice, ModelScoring):
 
     title, surveyed = "Final validation", True
 
-    def scores(self, predicted: np.ndarray, reference: np.ndarray, spacing_mm: Sequence[float]) -> dict[str, Any]:
+    def scores(self, predicted: np.ndarray, reference: np.ndarray, grid: VoxelGrid) -> dict[str, Any]:
         return {"dice": dice(predicted, reference)}

@@ -26,7 +26,7 @@ def recognises(root: Path) -> bool:
 def read(root: Path, query: Query) -> Collection:
     files = list(raw_files(root))
     scans = [file for file in files if file.is_scan]
-    left_out = [f"{file.path}: not the BIDS name of a scan" for file in files if not file.is_scan]
+    left_out = {str(file.path): "not the BIDS name of a scan" for file in files if not file.is_scan}
     groups = _channel_groups(root, _of_contrasts(root, scans, query), query, left_out)
     found: dict[Channels, LabelFiles] = dict.fromkeys(groups, ())
     suffixes: Suffixes = ()
@@ -54,13 +54,13 @@ def _of_contrasts(root: Path, scans: Sequence[File], query: Query) -> list[File]
         return [scan for scan in scans if scan.name.suffix != "photo"]  # a snapshot of the specimen, not a scan
     if absent := [contrast for contrast in query.contrasts if contrast not in counts]:
         message = listing(f"contrasts names {', '.join(absent)}, but {root} has only:", choices)
-        if query.multichannel or len(absent) == len(query.contrasts):
+        if query.multichannel or len(absent) == len(query.contrasts) or "contrasts" in query.told:
             raise UserError(message)
-        logger.warning(message)
+        logger.info(message)
     return [scan for scan in scans if scan.name.suffix in query.contrasts]
 
 
-def _channel_groups(root: Path, scans: Sequence[File], query: Query, left_out: list[str]) -> list[Channels]:
+def _channel_groups(root: Path, scans: Sequence[File], query: Query, left_out: dict[str, str]) -> list[Channels]:
     by_stem: dict[str, File] = {}
     for scan in scans:
         if (other := by_stem.setdefault(scan.stem, scan)) is not scan:
@@ -76,30 +76,32 @@ def _channel_groups(root: Path, scans: Sequence[File], query: Query, left_out: l
         absent = [contrast for contrast in query.contrasts if contrast not in by_contrast]
         # Inference keeps an incomplete case, to fail by its channel count; but a picture passes for any count.
         if absent and (query.labelled or is_picture(Source(channels[0].path))):
-            left_out.append(f"{channels[0].path}: no {', '.join(absent)} to go with it")
+            left_out[str(channels[0].path)] = f"no {', '.join(absent)} to go with it"
         else:
             groups.append(channels)
     return groups
 
 
 def _with_labels(
-    root: Path, scans: Sequence[File], groups: Sequence[Channels], query: Query, left_out: list[str]
+    root: Path, scans: Sequence[File], groups: Sequence[Channels], query: Query, left_out: dict[str, str]
 ) -> tuple[dict[Channels, LabelFiles], Suffixes]:
     """The groups that have at least one rater of each class."""
     dataset = scans[0].root
     labels = Labels(dataset, scans)
-    suffixes = labels.choose(query.label_suffix, [scan for channels in groups for scan in channels])
+    suffixes = labels.choose(
+        query.label_suffix, [scan for channels in groups for scan in channels], "label_suffix" in query.told
+    )
     found = {}
     for channels in groups:
         files = tuple(tuple(filter(None, (labels.find(channels, s) for s in raters))) for raters in suffixes)
         if all(files):
             found[channels] = files
         else:
-            left_out.append(f"{channels[0].path}: no label {' or '.join(suffixes[files.index(())])}")
+            left_out[str(channels[0].path)] = f"no label {' or '.join(suffixes[files.index(())])}"
     if not query.contrasts:
         labels.refuse_shared([file for files in found.values() for raters in files for file in raters])
     if dataset == root:
-        left_out += [f"{label.path}: no image" for label in labels.without_image(suffixes)]
+        left_out |= {str(label.path): "no image" for label in labels.without_image(suffixes)}
     return found, suffixes
 
 
@@ -117,6 +119,7 @@ def _case(channels: Channels, labels: LabelFiles, metadata: Metadata) -> Case:
         images=images,
         labels=tuple(tuple(Source(file.path, pixel_size_mm=size) for file in raters) for raters in labels),
         columns={**metadata.columns(first), "contrast": "+".join(file.name.suffix for file in channels)},
+        sidecar=metadata.required_of_results(first, size is not None),
     )
 
 

@@ -33,7 +33,7 @@ class Labels:
             for scan, suffix in claims:
                 self._found[scan][suffix].append(label)
 
-    def choose(self, asked: Suffixes, scans: Sequence[File]) -> Suffixes:
+    def choose(self, asked: Suffixes, scans: Sequence[File], needs_all: bool) -> Suffixes:
         """The suffixes asked for, each with its leading underscore, or else the only one that the scans have."""
         counts = Counter(suffix for scan in scans for suffix in self._found[scan])
         if not counts:
@@ -52,9 +52,9 @@ class Labels:
             absent = [suffix for suffix in raters if not any(self._with_suffix(scan, suffix) for scan in scans)]
             if absent:
                 heading = f"label_suffix {', '.join(absent)} fits no label in {self._folder}. The choices are:"
-                if len(absent) == len(raters):
+                if needs_all or len(absent) == len(raters):
                     raise UserError(listing(heading, choices))
-                logger.warning(listing(heading, choices))
+                logger.info(listing(heading, choices))
         return suffixes
 
     def find(self, channels: Sequence[File], suffix: str) -> File | None:

@@ -10,9 +10,10 @@ from tachyvox.data.layouts.bids.tree import File
 from tachyvox.data.layouts.dataset_json import foreground_names, label_value
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
+from tachyvox.formats.refusal import reading
 from tachyvox.formats.tables import read_rows
+from tachyvox.formats.units import mm_per
 
-MM_PER_UNIT = {"mm": 1.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
 PIXEL_SIZE_EXAMPLE = '{"PixelSize": [0.1, 0.1], "PixelSizeUnits": "um"}'
 
 Table = dict[tuple[str, ...], dict[str, str]]  # a row by its ids
@@ -28,17 +29,32 @@ class Metadata:
 
     def pixel_size_mm(self, file: File) -> tuple[float, float] | None:
         """(width, height), or None when the sidecars do not give both a valid size and its unit."""
+        merged = self._merged(file)
+        with reading(file.path):
+            size, unit = merged.get("PixelSize"), mm_per(str(merged.get("PixelSizeUnits")))
+        sizes: list[Any] = size[:2] if isinstance(size, list) else [size, size]  # early datasets give one number
+        if unit is None or len(sizes) < 2 or not all(type(s) in (int, float) and 0 < s < math.inf for s in sizes):
+            return None
+        return sizes[0] * unit, sizes[1] * unit
+
+    def required_of_results(self, image: File, is_picture: bool) -> dict[str, Any]:
+        """Returns the fields that BIDS requires of a file with the image's entities, as its sidecars give them."""
+        name = f"{image.folder}/{image.file_name}"
+        own = {"res": ("Resolution", f"That of {name}"), "den": ("Density", f"That of {name}")}
+        fields: dict[str, Any] = dict(own[key] for key in own if key in image.name.entities)
+        fields |= {"SpatialReference": name} if "space" in image.name.entities else {}
+        fields |= dict.fromkeys(("PixelSize", "PixelSizeUnits") if is_picture else ())
+        merged = self._merged(image) if fields else {}
+        return {field: merged.get(field, usual) for field, usual in fields.items()}
+
+    def _merged(self, file: File) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         for path in self._applicable(file, ".json"):
             content = read_json(path)
             if not isinstance(content, dict):
                 raise UserError(f"{path} is not a sidecar: expected an object such as {PIXEL_SIZE_EXAMPLE}.")
             merged.update(content)
-        size, unit = merged.get("PixelSize"), MM_PER_UNIT.get(str(merged.get("PixelSizeUnits")))
-        sizes: list[Any] = size[:2] if isinstance(size, list) else [size, size]  # early datasets give one number
-        if unit is None or len(sizes) < 2 or not all(type(s) in (int, float) and 0 < s < math.inf for s in sizes):
-            return None
-        return sizes[0] * unit, sizes[1] * unit
+        return merged
 
     def label_names(self, labels: Iterable[File]) -> dict[str, tuple[int, ...]]:
         """The names that the labels' dseg.tsv files give. Tables may each name a part, but must not disagree."""

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tachyvox.data.layouts.bids.names import Name, parse
 from tachyvox.formats.images import image_extension
+from tachyvox.left_out import OWN_RESULTS, leave_out
+from tachyvox.outputs import own_results
 
 SUBJECT_DEPTH = 2  # folders below a subject's: session, datatype
 PIPELINE_DEPTH = 3  # folders between derivatives/ and a subject's
@@ -65,9 +67,14 @@ def raw_files(path: Path) -> Iterator[File]:
 
 def derived_files(folder: Path, depth: int = PIPELINE_DEPTH) -> Iterator[File]:
     """The images of every pipeline below a derivatives/ folder."""
+    is_result = own_results(folder)
     for name in _entries(folder)[0] if folder.is_dir() else []:
         if name.startswith("sub-"):
-            yield from walk(folder, name)
+            for file in walk(folder, name):
+                if is_result(f"{file.folder}/{file.file_name}"):
+                    leave_out({str(folder): OWN_RESULTS})
+                else:
+                    yield file
         elif depth and name != "sourcedata":
             yield from derived_files(folder / name, depth - 1)
 

@@ -1,6 +1,7 @@
 """A file of JSON lines that all processes add to, and that a run killed at any moment leaves readable."""
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +17,13 @@ FORMAT_VERSION = 1
 class Journal:
     path: Path
 
-    def begin(self) -> None:
-        """Shows now whether the folder can be written, and ends a line that was cut short."""
-        append_line(self.path, "")
-
     def add(self, **content: Any) -> None:
-        append_line(self.path, json.dumps({"format_version": FORMAT_VERSION, **content}))
+        """Begins with a line break, which ends a line that was cut short."""
+        append_line(self.path, "\n" + json.dumps({"format_version": FORMAT_VERSION, **content}))
 
     def entries(self) -> list[dict[str, Any]]:
         entries = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+        for line in self.path.read_bytes().splitlines() if os.access(self.path, os.R_OK) else []:
             with suppress(ValueError):  # empty, or cut short by a full disk
                 entries.append(json.loads(line.decode()))
         for entry in entries:

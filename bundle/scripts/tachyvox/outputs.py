@@ -1,0 +1,192 @@
+"""Writes results so that nobody's work is lost: a file is replaced only while it holds what tachyvox wrote there.
+
+A ledger in each output folder lists every file with its content's digest, and what it was made from.
+"""
+
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tachyvox.atomic import PARTIAL_PREFIX
+from tachyvox.draws import file_digest
+from tachyvox.errors import UserError, listing
+from tachyvox.journal import Journal
+
+LEDGER = ".tachyvox-outputs"
+FIRST_LEDGER = ".tachyvox-predictions"  # 0.1.0's, which has no digests
+LOCK = ".tachyvox-lock"
+LOCK_SECONDS = 5  # the processes of a command that was just killed need a moment to end
+WRITING_SECONDS = 60  # 0.1.0 noted a prediction, and then wrote it
+
+Entry = dict[str, Any]
+
+
+class FolderLock:
+    """Keeps other commands out of a folder. The system releases it when its process dies, however it dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = FileLock(folder / LOCK, timeout=LOCK_SECONDS)
+
+    def take(self) -> None:
+        if self._lock.is_locked:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another run is using {self._folder} now. Wait for it, or choose another output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to output_dir {self._folder}: {error.strerror}.") from error
+        for stage in self._folder.glob(f"{PARTIAL_PREFIX}*"):  # what a killed command was writing
+            shutil.rmtree(stage, ignore_errors=True)
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            if [path.name for path in self._folder.iterdir()] == [LOCK]:  # a refused command leaves nothing
+                with suppress(OSError):
+                    (self._folder / LOCK).unlink()
+                    self._folder.rmdir()
+            self._lock.release()
+
+
+class Outputs:
+    """The files that one command wrote into a folder. Names are paths below it. It sees the ledger as it was opened."""
+
+    def __init__(self, folder: Path, command: str) -> None:
+        self.folder, self._command = folder, command
+        self._journal = Journal(folder / LEDGER)
+        self._entries = _read_entries(folder)
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the command's files that are still there, edited or not."""
+        return [name for name in self._entries if self.entry(name) and (self.folder / name).exists()]
+
+    @property
+    def has_ledger(self) -> bool:
+        return self._journal.path.exists()
+
+    def entry(self, name: str) -> Entry:
+        """Returns what was noted when the command last wrote the file; nothing if it never did."""
+        latest = self._entries.get(name, [{}])[-1]
+        return latest if latest.get("command") == self._command else {}
+
+    def is_ours(self, name: str) -> bool:
+        """Whether the file still holds what the command wrote."""
+        own = (entry for entry in self._entries.get(name, ()) if entry["command"] == self._command)
+        return _holds_one_of(self.folder / name, own)
+
+    def require_free(self, names: Iterable[str]) -> None:
+        """Refuses the files that are there, and may not be replaced."""
+        taken = [name for name in names if os.path.lexists(self.folder / name) and not self.is_ours(name)]
+        if taken:
+            heading = "These files are in the way, and would be lost. Move them, or write somewhere else:"
+            raise UserError(listing(heading, (f"{self.folder / name}: {self._whose(name)}" for name in sorted(taken))))
+
+    @contextmanager
+    def writing(self, wanted: Callable[[str], bool] = lambda name: True, **facts: Any) -> Iterator[Path]:
+        """Yields an empty folder. When the block ends, the `wanted` files in it take their places in ours.
+
+        A file is noted before it is moved, so a kill leaves either the old content or the new, and both are ours.
+        """
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.folder) as stage:
+                try:
+                    yield Path(stage)
+                except UserError as error:
+                    raise UserError(str(error).replace(stage, str(self.folder))) from error
+                self._publish(Path(stage), wanted, facts)
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.folder}: {error.strerror or error}.") from error
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Notes files that a release wrote before there was a ledger."""
+        for name in names:
+            self._note(name, file_digest(self.folder / name), {})
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Deletes those that are ours."""
+        for name in filter(self.is_ours, names):
+            (self.folder / name).unlink()
+
+    def _publish(self, stage: Path, wanted: Callable[[str], bool], facts: Entry) -> None:
+        staged = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
+        digests = {name: file_digest(path) for name, path in staged.items() if wanted(name)}
+        self.require_free(
+            n for n, sha256 in digests.items() if not _holds_one_of(self.folder / n, [{"sha256": sha256}])
+        )
+        for name, sha256 in digests.items():
+            self._note(name, sha256, facts)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(staged[name], self.folder / name)  # a rename, unless a link leads to another disk
+
+    def _note(self, name: str, sha256: str, facts: Entry) -> None:
+        entry = {"file": name, "sha256": sha256, "command": self._command, **facts}
+        self._journal.add(**entry)
+        self._entries.setdefault(name, []).append(entry)
+
+    def _whose(self, name: str) -> str:
+        latest = self._entries.get(name, [None])[-1]
+        if latest is None:
+            return "not ours"
+        if latest["command"] != self._command:
+            return f"written by {latest['command']}"
+        return "edited since it was written" if "sha256" in latest else "from tachyvox 0.1.0, and perhaps edited since"
+
+
+def own_results(folder: Path) -> Callable[[str], bool]:
+    """Returns whether a file, by its path below `folder`, is a result of tachyvox that nobody has edited."""
+    real = folder.resolve()
+    ledgers = [
+        (top, f"{real.relative_to(top).as_posix()}/".removeprefix("./"), _remembered_entries(top, state))
+        for top in (real, *real.parents)
+        if any(state := tuple(_state(f"{top}/{name}") for name in (LEDGER, FIRST_LEDGER)))
+    ]
+    return lambda name: any(_is_result(top, below + name, entries) for top, below, entries in ledgers)
+
+
+def _is_result(folder: Path, name: str, entries: dict[str, list[Entry]]) -> bool:
+    path, own = folder / name, entries.get(name)
+    if not own or "sha256" in own[-1]:
+        return _holds_one_of(path, own or ())
+    return path.is_file() and path.stat().st_mtime < (folder / FIRST_LEDGER).stat().st_mtime + WRITING_SECONDS
+
+
+def _holds_one_of(path: Path, entries: Iterable[Entry]) -> bool:
+    digests = {entry["sha256"] for entry in entries if "sha256" in entry}
+    return bool(digests) and path.is_file() and os.access(path, os.R_OK) and file_digest(path) in digests
+
+
+def _state(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(path)  # noqa: PTH116 - asked of every folder above every folder of a dataset
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+@lru_cache(maxsize=16)
+def _remembered_entries(folder: Path, state: object) -> dict[str, list[Entry]]:
+    return _read_entries(folder)
+
+
+def _read_entries(folder: Path) -> dict[str, list[Entry]]:
+    entries = defaultdict(list)
+    for case in Journal(folder / FIRST_LEDGER).entries():
+        for name in case["files"]:
+            entries[name].append({"command": "predict", "origin": case["origin"], "flags": case.get("flags", [])})
+    for entry in Journal(folder / LEDGER).entries():
+        if not (Path(entry["file"]).anchor or ".." in Path(entry["file"]).parts):  # the folder may be a stranger's
+            entries[entry["file"]].append(entry)
+    return dict(entries)

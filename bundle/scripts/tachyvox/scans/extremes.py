@@ -1,0 +1,39 @@
+"""Finds the few voxels that lie far beyond all others, and that would flatten a scan's contrast when normalized."""
+
+import numpy as np
+
+SAMPLED_SIDE = 32
+MOST_PERCENT = 1
+# The gap that sets them apart, in ranges of the other voxels. A lesion or a hot spot fades into its surroundings.
+SCATTERED_GAP, CLUSTERED_GAP = 2, 10
+
+
+def usual_range(channel: np.ndarray) -> list[float]:
+    """Returns the lowest and the highest value to clip a channel to; nothing if no voxel is extreme."""
+    sample = channel[tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in channel.shape)]
+    low, high = np.percentile(sample.astype(float), [MOST_PERCENT, 100 - MOST_PERCENT]).tolist()
+    ends = [float(channel.min()), float(channel.max())]
+    if low == high or max(low - ends[0], ends[1] - high) <= SCATTERED_GAP * (high - low):
+        return []
+    clipped = [-_highest_usual(channel, -1, -low, -high), _highest_usual(channel, 1, high, low)]
+    return clipped if clipped != ends else []
+
+
+def _highest_usual(channel: np.ndarray, sign: int, edge: float, far_edge: float) -> float:
+    """Looks at the values beyond `edge`, after multiplying them by `sign`."""
+    points = np.argwhere(channel > edge if sign > 0 else channel < -edge)
+    values = sign * channel[tuple(points.T)].astype(float)
+    tail = np.append(edge, np.unique(values))
+    gaps = np.diff(tail) / (tail[:-1] - far_edge)
+    for index in np.flatnonzero(gaps > SCATTERED_GAP):
+        if _are_scattered(points[values > tail[index]], channel.shape):
+            return float(tail[index])
+        if gaps[index] > CLUSTERED_GAP:
+            return float(2 * tail[index] - far_edge)  # they may be something, so they still stand out
+    return float(tail[-1])
+
+
+def _are_scattered(points: np.ndarray, shape: tuple[int, ...]) -> bool:
+    flat, strides = np.ravel_multi_index(tuple(points.T), shape), {1, shape[2], shape[1] * shape[2]}
+    touching = np.any([np.isin(flat + sign * stride, flat) for stride in strides for sign in (1, -1)], axis=0)
+    return bool(touching.mean() < 0.5)
