@@ -62,6 +62,9 @@ def test_preprocessing_that_inference_would_not_get_is_refused(id, data, tmp_pat
 def test_settings_that_can_have_no_effect_are_refused(data, short_run, tmp_path):
     split, out = short_run / "split.json", tmp_path / "run"
     assert "not BIDS" in refusal(train, data, out, contrasts="T2w")
+    assert "patience can have no effect" in refusal(train, data, out, fold="all", patience=1)
+    assert "device has no value" in refusal(train, data, out, device="")
+    assert "--model is given twice" in refusal(main, ["predict", "D", "--model", "A", "--model=B"])
     assert "holds a single split" in refusal(train, data, out, split=split, fold=2)
     assert "stratify_by can have no effect" in refusal(train, data, out, split=split, stratify_by="case")
     assert "mirror can have no effect" in refusal(evaluate, data, out, predictions=data / "labels", mirror=True)

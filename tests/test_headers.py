@@ -75,6 +75,25 @@ def test_a_label_with_the_default_affine_or_a_class_outside_its_image_is_refused
         label_beside(image, save(tmp_path / "b.nii", larger))
 
 
+def test_a_channel_that_barely_overlaps_is_refused_but_a_small_one_is_not(tmp_path):
+    def channels(second, shift):
+        files = (
+            save(tmp_path / "a.nii", IMAGE),
+            save(tmp_path / "b.nii", second, nib.affines.from_matvec(np.eye(3), shift)),
+        )
+        return len(read_scan(Case("a", "a", tuple(map(Source, files)))).image)
+
+    assert channels(IMAGE[:4], (5, 0, 0)) == 2
+    with pytest.raises(UserError, match="barely overlaps"):
+        channels(IMAGE, (18, 0, 0))
+
+
+def test_a_nifti_file_that_states_nothing_counts_voxels(tmp_path):
+    for spacing, is_sized in (((1, 1, 1), False), ((1, 1, 2), True)):
+        save_unplaced(tmp_path / "a.nii", CUBE, spacing)
+        assert read_image(Source(tmp_path / "a.nii")).sized == is_sized
+
+
 def test_gantry_tilt_counts_in_volumes_and_distances(tmp_path):
     cos, sin = np.cos(np.radians(30)), np.sin(np.radians(30))
     save_slices(tmp_path / "data/images/a", IMAGE, ImageOrientationPatient=[1, 0, 0, 0, round(cos, 6), round(-sin, 6)])

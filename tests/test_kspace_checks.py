@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from commands import evaluate, predict, refusal, run
-from kspace_files import centred, phantom_kspace, rss_image
+from kspace_files import HEADER, centred, phantom_kspace, rss_image
 
 KSPACE = phantom_kspace(slices=1, coils=8, shape=(64, 64), unit=1)
 
@@ -24,6 +24,7 @@ def header(recon=64, last=63, centre=32, trajectory="cartesian"):
     return (
         f"<ismrmrdHeader><encoding><encodedSpace>{space.format(64)}</encodedSpace><reconSpace>{space.format(recon)}"
         f"</reconSpace><encodingLimits>{limits}</encodingLimits><trajectory>{trajectory}</trajectory></encoding>"
+        "<acquisitionSystemInformation><receiverChannels>8</receiverChannels></acquisitionSystemInformation>"
         "</ismrmrdHeader>"
     ).encode()
 
@@ -37,6 +38,13 @@ def header(recon=64, last=63, centre=32, trajectory="cartesian"):
         (np.fft.ifftshift(KSPACE, (-2, -1)), {}, "in the corners"),
         (np.fft.ifftshift(KSPACE, -1), {}, "in the corners"),
         (centred(np.fft.ifft2, KSPACE), {}, "holds images"),
+        (
+            centred(np.fft.fft2, np.fft.fftshift(centred(np.fft.ifft2, KSPACE), (-2, -1))),
+            {},
+            "image lies in the corners",
+        ),
+        (KSPACE[..., 8:56].mT, {"ismrmrd_header": HEADER.format(64, 48, 64, 48, 9, 9, 47, 24).encode()}, "swapped"),
+        (KSPACE.swapaxes(0, 1).repeat(3, 1), {"ismrmrd_header": header()}, "coils before its slices"),
         (KSPACE[..., 16:], {}, "column 16 of 48"),
         (KSPACE, {"ismrmrd_header": header(trajectory="radial")}, "only Cartesian"),
     ],

@@ -146,6 +146,14 @@ def test_thin_classes_are_no_smoothed_edges(tmp_path):
     assert np.array_equal(labels_in(write_pictures(tmp_path, [Image.fromarray(mask)]))[0][..., 0], mask)
 
 
+def test_a_grey_that_tools_round_otherwise_and_a_stray_pixel_are_no_classes(tmp_path):
+    masks = np.zeros((3, 16, 16), np.uint8)
+    masks[:, 2:14, 2:14], masks[:, 5:11, 5:11] = np.reshape([127, 127, 128], (3, 1, 1)), 255
+    masks[0, 5, 5] = 233
+    folder = train(write_pictures(tmp_path / "data", map(Image.fromarray, masks)), tmp_path / "run", epochs=1)
+    assert [one["values"] for one in plan_of(folder)["recipe"]["labels"]["classes"]] == [[127, 128], [255]]
+
+
 def test_a_declared_fourth_channel_is_read_from_alpha(tmp_path):
     root = write_pictures(tmp_path / "data", [palette_mask(BLACK, RED, GREEN)] * 2, bands=(4,))
     model = train(describe(root, ("r", "g", "b", "vesselness"), a=1, b=2), tmp_path / "run")

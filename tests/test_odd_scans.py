@@ -14,12 +14,18 @@ from tachyvox.phantom import make_phantom
 from tachyvox.scans.extremes import usual_range
 
 
-@pytest.mark.parametrize(("value", "where"), [(-32767, "scattered"), (3000, "scattered"), (1e30, "together")])
+@pytest.mark.parametrize(
+    ("value", "where"), [(-32767, "scattered"), (3000, "scattered"), (1e30, "together"), (-32768, "slice")]
+)
 def test_a_few_extreme_voxels_change_next_to_nothing(model, tmp_path, capsys, value, where):
     data = write_dataset(tmp_path / "data", 1, first=50)
     clean = evaluate(data, tmp_path / "clean", model=model)["metrics"]["dice"]["mean"]
     image = voxels(data / "images" / "case_50.nii.gz").astype(np.float32)
-    image.flat[np.random.default_rng(0).choice(image.size, 6) if where == "scattered" else slice(6)] = value
+    image.flat[
+        np.random.default_rng(0).choice(image.size, 6)
+        if where == "scattered"
+        else slice(6 if where == "together" else 288)
+    ] = value
     save(data / "images" / "case_50.nii.gz", image)
     assert evaluate(data, tmp_path / "odd", model=model)["metrics"]["dice"]["mean"] > clean - 0.05 > 0.5
     assert "extreme voxels" in capsys.readouterr().err
@@ -32,13 +38,15 @@ def test_a_hot_spot_and_a_small_lesion_are_not_extreme():
     assert usual_range(noise + ndimage.gaussian_filter(spot, 1.2)) == usual_range(noise + lesion) == []
 
 
-@pytest.mark.parametrize("padding", [-1024, -3024])
-def test_a_ct_with_another_offset_is_refused_by_name(tmp_path, padding):
+@pytest.mark.parametrize(
+    ("padding", "factor", "offset"), [(-1024, 1, 1024), (-3024, 1, 1024), (-1024, 1, -2048), (-1024, 10, 0)]
+)
+def test_a_ct_with_another_offset_is_refused_by_name(tmp_path, padding, factor, offset):
     for index in range(6):
         image, labels = make_phantom(index, SHAPE)
         image = (image / 2).astype(np.int16)
         image[:3] = padding
-        save(tmp_path / "data" / "images" / f"c{index}.nii", image + np.int16(1024 * (index in (1, 5))))
+        save(tmp_path / "data" / "images" / f"c{index}.nii", image * factor + offset if index in (1, 5) else image)
         save(tmp_path / "data" / "labels" / f"c{index}.nii", labels)
     for message in (refusal(train, tmp_path / "data", tmp_path / "run"), refusal(run, "check", tmp_path / "data")):
         assert "not in Hounsfield units" in message and [line[2:4] for line in message.splitlines()[1:]] == ["c1", "c5"]

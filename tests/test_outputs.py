@@ -106,6 +106,12 @@ def test_a_plan_that_lies_where_the_runs_own_goes_is_kept(data, short_run, tmp_p
     assert (tmp_path / "plan.given.yaml").read_text().startswith("# why I chose this")
 
 
+def test_notes_in_a_runs_history_are_not_lost_by_extending_it(data, short_run, tmp_path):
+    history = shutil.copytree(short_run, tmp_path / "run") / "history.csv"
+    history.write_text(history.read_text().replace("\n", ",mine\n"))
+    assert "history.csv was edited" in refusal(train, data, history.parent, epochs=3)
+
+
 @pytest.mark.parametrize("action", [predict, evaluate])
 def test_two_commands_cannot_share_a_folder(action, data, model, tmp_path, monkeypatch):
     monkeypatch.setattr(outputs, "LOCK_SECONDS", 0)
@@ -121,7 +127,9 @@ def test_our_predictions_are_neither_labels_nor_scans_until_someone_corrects_the
     assert [case.name for case in find_cases([tmp_path / "d"], Query(False)).cases] == ["a"]
     assert "results that tachyvox wrote" in refusal(evaluate, tmp_path / "d", tmp_path / "scores", model=model)
     assert "is a result of tachyvox" in refusal(predict, tmp_path / "d" / "a_seg.nii.gz", tmp_path / "o", model=model)
-    correct(tmp_path / "d" / "a_seg.nii.gz")
+    renamed = (tmp_path / "d" / "a_seg.nii.gz").rename(tmp_path / "d" / "a_mask.nii.gz")
+    assert "results that tachyvox wrote" in refusal(evaluate, tmp_path / "d", tmp_path / "scores", model=model)
+    correct(renamed)
     assert evaluate(tmp_path / "d", tmp_path / "scores", model=model)["cases"] == 1
 
 

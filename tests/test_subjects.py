@@ -14,7 +14,7 @@ from pydicom import uid
 from commands import SHORT, evaluate, largest_difference, last_weights, refusal, rows, run, train
 from dicom_files import save_dicom
 from kspace_files import write_kspace_file
-from phantoms import SHAPE, save, write_dataset
+from phantoms import SHAPE, save, voxels, write_dataset
 from tachyvox.case import Case, Collection, Query, Source
 from tachyvox.data.layouts import find_cases, subjects
 from tachyvox.errors import UserError
@@ -54,6 +54,7 @@ def count_subjects(form):
         *("patient{:03}_frame{:02}", "train/patient{:05}/study{}/view1_frontal", "visit{1}/Pat-{0}", "P{:02}_{}"),
         *("sub-A{}_ses-{}_T1w", "case{}_day{}_slice_0001", "la_{:03}_slice{}", "person{}_bacteria_47{}", "p{}/t{}"),
         *("{:08}_00{}", "BraTS-GLI-{:05}-00{}", "site1/{:03}/img{}", "mouse_{}_week{}", "STS_{:03}/series{}/ct"),
+        *("100{}_2020-0{}-15", "002_S_029{}_m0{}", "{0}{0}AB_frame{1}"),
     ],
 )
 def test_names_that_share_a_patient_are_grouped(form):
@@ -64,7 +65,18 @@ def test_names_that_share_a_patient_are_grouped(form):
     "form",
     [
         *("hippocampus_{}{}", "case_{}{}", "ISIC_00{}{}", "site{1}_scan{0}", "center{1}/scan{0}", "T{1}_scan0{0}"),
-        *("BraTS202{1}_0000{0}", "class{1}/frame_{0}", "patch_{}{}", "pt_{}{}", "ratio{}{}_x", "fold{1}/img{0}"),
+        *(
+            "BraTS202{1}_0000{0}",
+            "class{1}/frame_{0}",
+            "patch_{}{}",
+            "pt_{}{}",
+            "ratio{}{}_x",
+            "fold{1}/img{0}",
+            "COVID19_CT_0{}{}",
+            "LiTS1{1}_CT_{0}",
+            "patient_2021_0{}{}",
+            "case_2021_0{}{}",
+        ),
     ],
 )
 def test_other_names_are_not(form):
@@ -107,6 +119,7 @@ def test_a_table_gives_k_space_its_subjects(tmp_path):
         ("case,patient\ncase_0,M\xfcller\ncase_1,B\n".encode("latin-1"), "not UTF-8"),
         ("case,patient\ncase_0,A\ncase_1,B\n".encode("utf-16"), "not UTF-8"),
         ("case,patient\ncase_0,A,3\ncase_1,B\n", "has 3 cells"),
+        ("volume,Patient No.\nscan0,A\nscan1,B\n", "none of these cases"),
         ("case,patient\nscan0,A\nscan1,B\n", "none of these cases"),
     ],
 )
@@ -136,6 +149,35 @@ def test_dicom_gives_its_patient_id(tmp_path, id_of, count):
         path, pixels = tmp_path / "ab"[index // 4] / f"IM{index}.dcm", np.full((8, 8), index, np.uint16)
         save_dicom(path, pixels, SOPClassUID=uid.ComputedRadiographyImageStorage, PatientID=id_of(index // 2))
     assert len(set(subjects_in(tmp_path))) == count
+
+
+def test_one_id_for_many_scans_is_an_anonymizers(tmp_path):
+    for index in range(10):
+        save_dicom(tmp_path / "ab"[index % 2] / f"{index}.dcm", np.ones((8, 8), np.uint16), PatientID="12345")
+    assert len(set(subjects_in(tmp_path))) == 10
+
+
+def test_a_classs_folder_is_no_subject_and_unlabeled_is_no_class(tmp_path):
+    for name in ("pT1/a", "pT1/b", "pT2/a", "pT2/b", "unlabeled/a"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (8, 8)).save(tmp_path / f"{name}.png")
+    found = find_cases([tmp_path], Query(True))
+    assert (found.declared.classes, list(found.left_out)) == (("pT1", "pT2"), ["unlabeled/a.png"])
+    assert len({case.subject for case in found.cases}) == 4
+
+
+@pytest.mark.parametrize("column", ["Patient #", "Patient No.", "patient_identifier", "animal_id"])
+def test_a_patient_column_however_it_is_headed(tmp_path, column):
+    (write_dataset(tmp_path, 2) / "t.csv").write_text(f"case,{column}\ncase_0,p00\ncase_1,P00\n")
+    assert subjects_in(tmp_path) == ["P00", "P00"]
+
+
+def test_a_table_of_lesions_does_not_part_a_patient(tmp_path):
+    names = ["patient1_a", "patient1_b", "other", "more"]
+    lines = [f"{name},L{lesion}" for name, lesion in zip(names, (1, 2, 2, 3), strict=True)]
+    (write_nnunet(tmp_path, names) / "lesions.csv").write_text("\n".join(["case,lesion_id", *lines]))
+    assert subjects_in(tmp_path) == ["L3", "patient1", "patient1", "patient1"]
+    assert len(set(subjects_in(tmp_path, subject_pattern=".+"))) == 4
 
 
 def test_marks_for_uncertain_and_missing_are_no_classes_and_patients_stay_together(tmp_path):
@@ -171,7 +213,7 @@ def test_a_stored_run_keeps_a_split_that_parts_patients(tmp_path, monkeypatch, c
 def test_a_copy_of_a_scored_image_is_not_trained_on_and_is_listed(tmp_path):
     data = write_dataset(tmp_path / "data", 3)
     for part in ("images", "labels"):
-        shutil.copy(data / part / "case_0.nii.gz", data / part / "copy.nii.gz")
+        save(data / part / "copy.nii.gz", voxels(data / part / "case_0.nii.gz").astype(np.float64))
     shutil.copy(data / "images" / "case_1.nii.gz", data / "images" / "bare.nii.gz")
     (tmp_path / "split.json").write_text(json.dumps({"train": ["copy", "case_1", "case_2"], "validation": ["case_0"]}))
     folder = train(data, tmp_path / "run", split=tmp_path / "split.json", epochs=1)
@@ -181,7 +223,6 @@ def test_a_copy_of_a_scored_image_is_not_trained_on_and_is_listed(tmp_path):
     assert "images/bare.nii.gz" in (folder / "report.html").read_text()
     train(data, folder, split=tmp_path / "split.json")  # and it continues
     assert evaluate(data, tmp_path / "scores", model=folder)["left_out"] == {"images/bare.nii.gz": "no label"}
-    assert rows(tmp_path / "scores" / "left_out.csv") == [{"name": "images/bare.nii.gz", "reason": "no label"}]
     assert "images/bare.nii.gz" in (tmp_path / "scores" / "report.html").read_text()
 
 
@@ -231,4 +272,5 @@ def test_a_stored_crossval_keeps_folds_that_part_patients(tmp_path, monkeypatch)
         patch.setattr(subjects, "_by_names", lambda cases: {})
         run("crossval", data, fold=0, **settings)
     run("crossval", data, **settings)
-    assert json.loads((tmp_path / "cv" / "summary.json").read_text())["cases"] == 2
+    summary = json.loads((tmp_path / "cv" / "summary.json").read_text())
+    assert summary["cases"] == 2 and "part some subjects" in summary["warnings"][0]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+EACH_CASE = ".+"  # the subject_pattern that makes each case a subject, whatever else is known
+
 
 @dataclass(frozen=True)
 class Source:

@@ -10,7 +10,7 @@ from tachyvox.errors import listing
 logger = logging.getLogger(__name__)
 
 LEFT_OUT_FILE = "left_out.csv"
-OWN_RESULTS = "the results that tachyvox wrote there; to use them as data, copy them to another folder"
+OWN_RESULTS = "the results that tachyvox wrote there; to use them as data, delete the hidden .tachyvox-* files"
 
 _gathered: ContextVar[dict[str, str] | None] = ContextVar("left_out", default=None)
 

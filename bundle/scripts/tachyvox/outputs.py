@@ -128,7 +128,7 @@ class Outputs:
             n for n, sha256 in digests.items() if not _holds_one_of(self.folder / n, [{"sha256": sha256}])
         )
         for name, sha256 in digests.items():
-            self._note(name, sha256, facts)
+            self._note(name, sha256, {**facts, "bytes": staged[name].stat().st_size})
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged[name], self.folder / name)  # a rename, unless a link leads to another disk
 
@@ -150,18 +150,28 @@ def own_results(folder: Path) -> Callable[[str], bool]:
     """Returns whether a file, by its path below `folder`, is a result of tachyvox that nobody has edited."""
     real = folder.resolve()
     ledgers = [
-        (top, f"{real.relative_to(top).as_posix()}/".removeprefix("./"), _remembered_entries(top, state))
+        (f"{real.relative_to(top).as_posix()}/".removeprefix("./"), _ledger_of(top, state))
         for top in (real, *real.parents)
         if any(state := tuple(_state(f"{top}/{name}") for name in (LEDGER, FIRST_LEDGER)))
     ]
-    return lambda name: any(_is_result(top, below + name, entries) for top, below, entries in ledgers)
+    return lambda name: any(ledger.lists(below + name) for below, ledger in ledgers)
 
 
-def _is_result(folder: Path, name: str, entries: dict[str, list[Entry]]) -> bool:
-    path, own = folder / name, entries.get(name)
-    if not own or "sha256" in own[-1]:
-        return _holds_one_of(path, own or ())
-    return path.is_file() and path.stat().st_mtime < (folder / FIRST_LEDGER).stat().st_mtime + WRITING_SECONDS
+class _Results:
+    """Knows a folder's results by their names, and its predictions even under other names."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._entries = folder, _read_entries(folder)
+        self._by_size = defaultdict(list)
+        for entry in (entry for own in self._entries.values() for entry in own if "scan" in entry):
+            self._by_size[entry.get("bytes")].append(entry)
+
+    def lists(self, name: str) -> bool:
+        path, own = self._folder / name, self._entries.get(name, [])
+        size, _ = _state(str(path)) or (-1, 0)
+        if not own or "sha256" in own[-1]:
+            return _holds_one_of(path, [*own, *self._by_size.get(size, ())])
+        return size >= 0 and path.stat().st_mtime < (self._folder / FIRST_LEDGER).stat().st_mtime + WRITING_SECONDS
 
 
 def _holds_one_of(path: Path, entries: Iterable[Entry]) -> bool:
@@ -177,8 +187,9 @@ def _state(path: str) -> tuple[int, int] | None:
 
 
 @lru_cache(maxsize=16)
-def _remembered_entries(folder: Path, state: object) -> dict[str, list[Entry]]:
-    return _read_entries(folder)
+def _ledger_of(folder: Path, state: object) -> _Results:
+    """`state` only keys the cache, so that a ledger that has grown is read again."""
+    return _Results(folder)
 
 
 def _read_entries(folder: Path) -> dict[str, list[Entry]]:

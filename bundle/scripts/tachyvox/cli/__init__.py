@@ -1,6 +1,7 @@
 """The `tachyvox` command. It imports torch and MONAI only once it has work for them, so help and typos are instant."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -104,6 +105,9 @@ def _run(command: Command, arguments: list[str]) -> None:
     def collect(*positional: str, **flags: str) -> None:
         parsed.update(positional=positional, flags=flags)
 
+    names = Counter(word.partition("=")[0].lstrip("-").replace("-", "_") for word in arguments if word.startswith("--"))
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise UserError(f"--{repeated[0]} is given twice. Give it once; a list is written A,B.")
     parsed: dict[str, Any] = {}
     fire.Fire(collect, arguments, "tachyvox")
     with logging_of_process(0):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,12 @@ def _stamp(case: Case) -> str:
 
 
 def _content(case: Case) -> str | None:
-    """Returns None for files that cannot be read."""
+    return _content_at(Case(case.name, "", case.images), _stamp(case))
+
+
+@lru_cache(maxsize=2**16)
+def _content_at(case: Case, stamp: str) -> str | None:
+    """Returns None for files that cannot be read. `stamp` only keys the cache."""
     content, sizes = attempt(content_digest, case), [(one.pixel_size_mm, one.voxel_size_mm) for one in case.images]
     return digest(content, sizes) if isinstance(content, str) else None
 

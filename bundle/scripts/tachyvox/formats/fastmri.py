@@ -135,13 +135,14 @@ def read_slice(path: Path, index: int) -> KspaceSlice:
 
 
 def check_stored_target(path: Path) -> None:
-    """Refuses a file whose target, in its middle slice, is not the image of its k-space."""
+    """Refuses a file whose target, in two of its slices, is not the image of its k-space."""
     with reading(path):
         contents = _contents(path)
         if contents.target is not None:
-            middle = contents.kspace.shape[0] // 2
-            image = centre_crop(combined_magnitude(contents.read_kspace(middle)), contents.crop)
-            check_target(image, contents.read_target(middle), contents.undersampled)
+            slices = contents.kspace.shape[0]
+            for index in {slices // 2, slices // 2 if contents.undersampled else slices // 4}:
+                image = centre_crop(combined_magnitude(contents.read_kspace(index)), contents.crop)
+                check_target(image, contents.read_target(index), contents.undersampled)
 
 
 def read_target(path: Path) -> np.ndarray:
@@ -186,6 +187,10 @@ def _inspect(path: Path, version: tuple[int, ...]) -> _Contents:
         xml = _small_array(file, "ismrmrd_header").item() if "ismrmrd_header" in file else b""
         centre_lines = int(float(_attribute(file, "num_low_frequency") or 0))
     encoding = parse_encoding(xml, height, width) if xml else Encoding()
+    if len(kspace.shape) == 4 and target is None and kspace.shape[0] == encoding.coils != kspace.shape[1] > 1:
+        raise ValueError(
+            f"its header says {encoding.coils} coils, so 'kspace' seems to have its coils before its slices"
+        )
     width += sum(encoding.unstored)
     if mask is not None:
         mask = np.pad(mask, [*[(0, 0)] * (mask.ndim - 1), encoding.unstored])

@@ -21,6 +21,7 @@ class Encoding:
     pixel_size_mm: tuple[float, float] | None = None
     slice_thickness_mm: float | None = None
     unstored: tuple[int, int] = (0, 0)  # the columns before and after the stored ones, as with partial Fourier
+    coils: int = 0
 
 
 def parse_encoding(xml: bytes, rows: int, columns: int) -> Encoding:
@@ -39,6 +40,8 @@ def parse_encoding(xml: bytes, rows: int, columns: int) -> Encoding:
     height, width, depth = (int(number(f"reconSpace/matrixSize/{axis}")) for axis in "xyz")
     height_mm, width_mm, depth_mm = (number(f"reconSpace/fieldOfView_mm/{axis}") for axis in "xyz")
     encoded = tuple(int(number(f"encodedSpace/matrixSize/{axis}")) for axis in "xy")
+    if encoded == (columns, rows) and rows != columns:
+        raise ValueError(f"its header says {columns}×{rows}, so the last two axes of 'kspace' seem to be swapped")
     centre, last = (int(number(f"{_LIMITS}/{name}")) for name in ("center", "maximum"))
     first = encoded[1] // 2 - centre
     end = first + last + 1
@@ -55,8 +58,9 @@ def parse_encoding(xml: bytes, rows: int, columns: int) -> Encoding:
         # The scanner would have interpolated. Our image has the pixels that were measured.
         pixel_mm = own_mm[0], own_mm[1]
         shape = shape if width > columns else (round(height_mm / own_mm[0]), round(width_mm / own_mm[1]))
+    coils = int(root.findtext("{*}acquisitionSystemInformation/{*}receiverChannels") or 0)
     padding = (max(first, 0), min(end, columns)) if limits_apply else None
-    return Encoding(shape, padding, pixel_mm, depth_mm / max(depth, 1) or None, unstored)
+    return Encoding(shape, padding, pixel_mm, depth_mm / max(depth, 1) or None, unstored, coils)
 
 
 def header_xml(shape: tuple[int, int], pixel_size_mm: tuple[float, float], slice_thickness_mm: float) -> bytes:

@@ -38,6 +38,8 @@ def check_layout(kspace: np.ndarray) -> None:
             f"the centre of its k-space is column {_peak(columns)} of {len(columns)}, so masks would miss it. "
             "For partial Fourier, pad it with zeros until the centre is in the middle"
         )
+    if _lies_in_corners(combined_magnitude(kspace)):
+        raise ValueError("its image lies in the corners; apply ifftshift to the images before their Fourier transform")
 
 
 def check_target(image: np.ndarray, target: np.ndarray, is_undersampled: bool) -> None:
@@ -49,7 +51,7 @@ def check_target(image: np.ndarray, target: np.ndarray, is_undersampled: bool) -
     if (correlation := np.corrcoef(image, target)[0, 1]) < least_correlation:
         raise ValueError(
             f"its target is not the image of its k-space (they correlate by {correlation:.2f}). Is one of them "
-            "flipped, transposed or shifted? Without a stored target, the image of k-space is taken"
+            "flipped, transposed, shifted or reordered? Without a stored target, the image of k-space is taken"
         )
     if not 1 / most_factor < (factor := np.linalg.norm(image) / np.linalg.norm(target)) < most_factor:
         raise ValueError(
@@ -70,6 +72,11 @@ def _peak(profile: np.ndarray) -> int:
 
 def _is_central(profile: np.ndarray) -> bool:
     return abs(_peak(profile) - len(profile) // 2) <= max(3, MOST_OFF_CENTRE * len(profile))
+
+
+def _lies_in_corners(image: np.ndarray) -> bool:
+    middle, energy = tuple(slice(size // 4, size - size // 4) for size in image.shape), np.square(image, dtype=float)
+    return bool(np.fft.fftshift(energy)[middle].sum() > 4 * energy[middle].sum())
 
 
 def _is_one_spot(image: np.ndarray) -> bool:

@@ -21,6 +21,7 @@ class Found(NamedTuple):
     key: str
     extension: str
     source: Source
+    study: tuple[str, ...] = ()
     is_dicom_volume: bool = False
     aside: str = ""
 
@@ -30,7 +31,7 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
 
     Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
     folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
-    A DICOM picture always does. Localizers and screenshots are left out where there are DICOM volumes, and
+    A DICOM picture always does. Localizers and screenshots are left out where their study has a volume, and
     tachyvox's own predictions unless `results` are asked for.
     """
     if not os.path.lexists(root):
@@ -45,9 +46,10 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
         ]
     else:
         found = list(_images_in(root.parent, "", [root.name], _stem(root.name)))
-    if any(one.is_dicom_volume for one in found):
-        leave_out({str(one.source.series[0]): one.aside for one in found if one.aside})
-        found = [one for one in found if not one.aside]
+    beside = {place for one in found if one.is_dicom_volume for place in (one.study, one.source.series[0].parent)}
+    asides = {one for one in found if one.aside and {one.study, one.source.series[0].parent} & beside}
+    leave_out({str(one.source.series[0]): one.aside for one in found if one in asides})
+    found = [one for one in found if one not in asides]
     uses = Counter(one.key for one in found)
     images = {one.key: one.source for one in found if uses[one.key] == 1}
     for key, extension, source, *_ in found:
@@ -101,12 +103,12 @@ def _images_in(folder: Path, prefix: str, names: list[str], series_key: str) -> 
             dicom_files.append(folder / name)
     series = find_series(dicom_files)
     scans = [name for name, one in series.items() if not one.aside] or list(series)
-    for name, (source, is_volume, aside) in series.items():
+    for name, (source, study, is_volume, aside) in series.items():
         if scans == [name] and not is_picture(source):
             key = series_key
         else:
             key = prefix + _stem(name) if len(source.series) == 1 else f"{series_key}_{name}"
-        yield Found(key, ".dcm", source, is_volume, aside)
+        yield Found(key, ".dcm", source, study, is_volume, aside)
 
 
 def _stem(name: str) -> str:

@@ -29,7 +29,9 @@ def read(source: Source) -> Volume:
         header = _read_header(stream)
         stream.seek(max(header.get_data_offset(), header.single_vox_offset))
         voxels = read_voxels(stream, header.get_data_shape(), header.get_data_dtype())
-    return Volume(scaled(voxels, *header.get_slope_inter()), affine_mm(header, source.path), placed=is_placed(header))
+    placed, affine = is_placed(header), affine_mm(header, source.path)
+    sized = placed or bool(header["xyzt_units"] & 7 or (header["pixdim"][1:4] != 1).any())  # nibabel reads 0 as 1
+    return Volume(scaled(voxels, *header.get_slope_inter()), affine, placed=placed, sized=sized)
 
 
 def scaled(voxels: np.ndarray, slope: float | None, intercept: float | None) -> np.ndarray:

@@ -15,7 +15,7 @@ UNNAMED_AXES = "its pages run along several axes, but it does not say which are 
 @dataclass(frozen=True)
 class StackLayout:
     counts: dict[str, int]  # of channels C, slices Z and times T, fastest first; empty if the pages are slices
-    spacing_mm: tuple[float, ...]  # from column to column, row to row and slice to slice; empty if it gives none
+    spacing_mm: tuple[float, ...]  # from column to column, row to row and slice to slice
     has_unit: bool = False  # without one, the spacing gives only the voxels' proportions
 
 
@@ -32,7 +32,7 @@ def read_layout(image: Any) -> StackLayout:
         page_axes = shape[1].split(",")[: -2 if len(image.getbands()) == 1 else -3]
         if sum(int(size) > 1 for size in page_axes) > 1:
             raise ValueError(UNNAMED_AXES)
-    return StackLayout({}, ())  # a resolution in dots per inch is for printing
+    return StackLayout({}, (1.0, 1.0, 1.0))  # a resolution in dots per inch is for printing
 
 
 def imagej_tags(slices: int, spacing_mm: tuple[float, ...]) -> dict[int, Any]:
@@ -70,8 +70,4 @@ def _ome(fields: dict[str, str], image: Any) -> StackLayout:
 
 
 def _in_mm(steps: list[float], units: list[float | None]) -> tuple[float, ...]:
-    """Slices of unknown distance count as far apart as the pixels are wide."""
-    if units[0] is None and steps == [1, 1, 1]:
-        return ()
-    sizes = [step * (unit or units[0] or 1) for step, unit in zip(steps, units, strict=True)]
-    return (*sizes[:2], sizes[0] if units[0] and units[2] is None else sizes[2])
+    return tuple(step * (unit or 1) for step, unit in zip(steps, units, strict=True))

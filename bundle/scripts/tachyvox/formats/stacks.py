@@ -36,7 +36,7 @@ def read(source: Source) -> Volume:
     by_axis = pages.reshape(*list(counts.values())[::-1], *pages.shape[1:])
     order = [list(counts)[::-1].index(axis) for axis in ("TCZ" if counts["Z"] > 1 else "ZCT")]
     voxels = by_axis.transpose(*order[:2], 5, 4, 3, order[2])
-    affine = LPS_TO_RAS @ np.diag([*(source.voxel_size_mm or layout.spacing_mm or (1.0, 1.0, 1.0)), 1])
+    affine = LPS_TO_RAS @ np.diag([*(source.voxel_size_mm or layout.spacing_mm), 1])
     sized = bool(source.voxel_size_mm) or layout.has_unit
     return Volume(voxels.reshape(-1, *voxels.shape[3:]), affine, placed=False, sized=sized, columns_first=True)
 

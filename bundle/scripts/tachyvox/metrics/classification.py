@@ -20,7 +20,6 @@ ABSENCE = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-PRESENCE = re.compile("yes|true|pos|positive|present|abnormal|malignant|cancer|tumou?r|diseased?", re.IGNORECASE)
 POSITIVE = "positive_class"  # the column of metrics.csv, where the class was set
 
 Scores = dict[str, np.ndarray]
@@ -30,9 +29,9 @@ Summary = dict[str, dict[str, float | None]]
 def positive_class(classes: Sequence[str], name: str | None = None) -> int | None:
     """Of two: the named one, else the one beside a word such as `normal`. None where the names do not tell."""
     if name is not None:
-        merits = [int(one.lower() == name.lower()) for one in classes]
+        merits = [one.lower() == name.lower() for one in classes]
     else:
-        merits = [bool(PRESENCE.fullmatch(one)) - bool(ABSENCE.match(one)) for one in classes]
+        merits = [not ABSENCE.match(one) for one in classes]
     return merits.index(max(merits)) if len(merits) == 2 and merits[0] != merits[1] else None
 
 

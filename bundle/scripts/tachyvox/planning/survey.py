@@ -22,9 +22,15 @@ from tachyvox.records import convert, to_plain
 class Findings:
     fingerprint: str  # of the case's content: the same wherever the dataset is copied
     image_fingerprint: str  # without the labels, to find an image that is there twice
+    value_fingerprint: str = ""  # likewise, but the same in any type of number
     notes: tuple[str, ...] = ()
     traits: dict[str, float] = field(default_factory=dict)  # by which a later scan can be unlike this one
     stamp: str = ""
+
+    @property
+    def fingerprints(self) -> set[str]:
+        """All by which a run may have recorded this image."""
+        return {self.fingerprint, self.image_fingerprint, self.value_fingerprint} - {""}
 
     @property
     def cache_key(self) -> str:
@@ -78,5 +84,5 @@ def twins(findings: Mapping[str, Findings]) -> list[list[str]]:
     """Groups of cases that hold the same image."""
     names: dict[str, list[str]] = {}
     for name, found in findings.items():
-        names.setdefault(found.image_fingerprint, []).append(name)
+        names.setdefault(found.value_fingerprint or found.image_fingerprint, []).append(name)
     return [group for group in names.values() if len(group) > 1]

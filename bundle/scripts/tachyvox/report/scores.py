@@ -15,7 +15,6 @@ from tachyvox.data.split import column_value
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.tables import write_rows
-from tachyvox.left_out import LEFT_OUT_FILE, in_rows
 from tachyvox.metrics.bootstrap import defined_mean, mean_with_interval
 from tachyvox.outputs import Outputs
 from tachyvox.report.page import is_our_page
@@ -23,7 +22,7 @@ from tachyvox.report.page import is_our_page
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RESULT_FILES = ("metrics.csv", "summary.json", "confusion_matrix.csv", LEFT_OUT_FILE)
+RESULT_FILES = ("metrics.csv", "summary.json", "confusion_matrix.csv")
 IN_TRAINING = "in_training"
 LENGTHS = ("hd95", "surface_dice")  # the scores that depend on the unit
 Rows = Sequence[Mapping[str, Any]]
@@ -90,8 +89,6 @@ def write_results(
                 {"true \\ predicted": name, **dict(zip(matrix["predicted"], own, strict=True))} for name, own in lines
             ]
             write_rows(folder / "confusion_matrix.csv", table)
-        if left_out:
-            write_rows(folder / LEFT_OUT_FILE, in_rows(left_out))
     _announce(summary, next(iter(summary["metrics"])))
     logger.info("The scores are in %s and summary.json beside it.", outputs.folder / "metrics.csv")
     return content

@@ -15,6 +15,7 @@ from tachyvox.formats.volume import LPS_TO_RAS, Volume
 SAME_GRID_VOXELS = 0.05
 SAME_AFFINE = 1.5e-3
 MOST_LOST_SHARE = 0.05  # of any one class
+MOST_UNSHARED = 0.75  # of each of two channels
 SAMPLED_VOXELS = 2000
 
 
@@ -36,6 +37,11 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
             "outside). If it was saved without the image's header, copy the header over; if the image was cropped, "
             "crop the label too."
         )
+    if (
+        not is_label
+        and min(_share_of_box(volume, grid, to_own), _share_of_box(grid, volume, np.linalg.inv(to_own))) > MOST_UNSHARED
+    ):
+        raise UserError(f"{source.path} barely overlaps the case's first channel in space. Register the two.")
     if is_label and in_space and _has_default_affine(volume, grid):
         raise UserError(
             f"{source.path} has its image's shape, but the affine that tools write by default, by which it would be "
@@ -120,16 +126,23 @@ def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | N
 
 def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
     """Of the class that loses most. Without a class: 1 if the whole volume lies outside, and else 0."""
-    rng, to_grid = np.random.default_rng(0), np.linalg.inv(to_own)
-    reach = 0.5 * np.maximum(1, np.abs(to_grid[:3, :3]).sum(axis=1))  # a voxel's own half-width
-
-    def outside(flat: np.ndarray) -> float:
-        on_grid = apply_affine(to_grid, np.transpose(np.unravel_index(flat, volume.shape)))
-        return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())
-
     labels = volume.voxels[0] >= 0.5 if is_label and volume.voxels.dtype.kind == "f" else volume.voxels[0]
     flat = np.flatnonzero(labels) if is_label else np.empty(0, int)
     if not len(flat):
-        return float(outside(rng.integers(labels.size, size=10 * SAMPLED_VOXELS)) == 1)
-    values = labels[np.unravel_index(flat, labels.shape)]
-    return max(outside(rng.choice(flat[values == value], SAMPLED_VOXELS)) for value in np.unique(values))
+        return float(_share_of_box(volume, grid, to_own) == 1)
+    rng, values = np.random.default_rng(0), labels[np.unravel_index(flat, labels.shape)]
+    samples = (rng.choice(flat[values == value], SAMPLED_VOXELS) for value in np.unique(values))
+    return max(_share_of_voxels(sample, volume, grid, to_own) for sample in samples)
+
+
+def _share_of_box(volume: Volume, grid: Volume, to_own: np.ndarray) -> float:
+    """Returns how much of the volume lies outside the grid."""
+    flat = np.random.default_rng(0).integers(math.prod(volume.shape), size=10 * SAMPLED_VOXELS)
+    return _share_of_voxels(flat, volume, grid, to_own)
+
+
+def _share_of_voxels(flat: np.ndarray, volume: Volume, grid: Volume, to_own: np.ndarray) -> float:
+    to_grid = np.linalg.inv(to_own)
+    on_grid = apply_affine(to_grid, np.transpose(np.unravel_index(flat, volume.shape)))
+    reach = 0.5 * np.maximum(1, np.abs(to_grid[:3, :3]).sum(axis=1))  # a voxel's own half-width
+    return float(((on_grid < -reach) | (on_grid > np.array(grid.shape) - 1 + reach)).any(axis=1).mean())

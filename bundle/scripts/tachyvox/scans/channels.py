@@ -14,7 +14,9 @@ from tachyvox.scans.normalization import Channel
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024
 LEAST_WINDOW_HU, WIDE_WINDOW_HU = 200, 1000
-LEAST_FAT_HU = -30  # any CT of a body has darker voxels
+LEAST_FAT_HU = -30  # a CT has darker voxels, unless it is a crop within an organ
+BELOW_AIR_HU = -1200
+MOSTLY = 0.6
 OFFSET_HU, USUAL_SPREAD_HU = 1012, 100  # stored values lie 1,000 or 1,024 above
 MASKED_BELOW_SHARE = 0.75
 IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.225))  # mean and deviation, of white
@@ -53,14 +55,18 @@ def refuse_other_units(declared: Declared, findings: Mapping[str, ImageFindings]
     for index, channel in enumerate(choose_channels(declared, list(findings.values()))):
         scans = {name: one for name, one in findings.items() if channel.is_ct and index < one.channels}
         lows = {name: one.ranges[index][0] for name, one in scans.items() if np.ptp(one.ranges[index])}
-        if any(low <= AIR_HU[1] for low in lows.values()):
-            odd |= {name: f"its lowest value is {low:.4g}" for name, low in lows.items() if low >= LEAST_FAT_HU}
         levels = {name: np.median(one.intensities[index]) for name, one in scans.items() if one.intensities[index]}
-        usual = np.median([*levels.values()] or 0)
-        are_alike = np.median(np.abs(np.subtract([*levels.values()] or 0, usual))) < USUAL_SPREAD_HU
-        for name, level in levels.items():  # padding may hide the offset from the lowest value
-            if are_alike and abs(abs(level - usual) - OFFSET_HU) < USUAL_SPREAD_HU / 2:
-                odd.setdefault(name, f"its tissue lies at {level:.4g}, and that of the others at {usual:.4g}")
+        with_air = [name for name, low in lows.items() if low <= AIR_HU[1]]
+        known = np.array([float(levels[name]) for name in with_air if name in levels] or [np.nan])
+        usual, spread = np.median(known), np.median(np.abs(known - np.median(known)))
+        for name, low in lows.items():
+            above = levels.get(name, usual) - usual
+            is_offset = abs(above - OFFSET_HU) < USUAL_SPREAD_HU / 2  # which padding may hide from the lowest value
+            is_scaled = low < AIR_HU[0] and abs(above) > 2 * USUAL_SPREAD_HU
+            if low >= LEAST_FAT_HU and (len(with_air) > MOSTLY * len(lows) or above > OFFSET_HU / 2):
+                odd[name] = f"its lowest value is {low:.4g}"
+            elif above + usual < BELOW_AIR_HU or (spread < USUAL_SPREAD_HU and (is_offset or is_scaled)):
+                odd[name] = f"its tissue lies at {above + usual:.4g}, and that of the others at {usual:.4g}"
     if odd:
         heading = "These scans are not in Hounsfield units, as the others are. Apply their rescale slope and intercept:"
         raise UserError(listing(heading, (f"{name}: {why}" for name, why in sorted(odd.items()))))

@@ -10,6 +10,7 @@ from tachyvox.metrics.overlap import bounding_box
 
 LEAST_CONTRAST = 32  # of 255; closer values are numbered classes, between which nothing is blended
 BLEND_TOLERANCE = 24
+MOST_SPECK_VOXELS = 2
 REACH = 2  # voxels
 
 
@@ -17,19 +18,21 @@ def without_edge_shades(mask: np.ndarray, values: list[int], classes: Collection
     """Returns the mask with each shade given to the class that it is most like; None if it has no such shades.
 
     `values` are the mask's, other than 0. Shades are values that fill no area, lie between other values in the image,
-    and are blends of those that do fill one.
+    and are blends of those that do fill one. So is a stray pixel of another grey on a class or its edge.
     """
-    if len(values) < 3 or values[0] < 0 or any(255 < value < COLOUR for value in values) or values[-1] >= 2 * COLOUR:
+    if len(values) < 2 or values[0] < 0 or any(255 < value < COLOUR for value in values) or values[-1] >= 2 * COLOUR:
         return None
     box = tuple(slice(max(axis.start - REACH, 0), axis.stop + REACH) for axis in bounding_box(mask != 0))
     brightest = max(values, key=lambda value: int(_rgb(np.array(value)).sum()))
     solid = np.array(sorted({0, brightest, *_filling_values(mask[box]), *{*classes}.intersection(values)}))
     shades = np.setdiff1d(values, solid)
-    if len(shades) < 2 or not _are_far_apart(_rgb(solid)) or _are_blends(_rgb(shades), _rgb(solid)).mean() < 0.8:
+    if not (len(shades) and _are_far_apart(_rgb(solid))) or _are_blends(_rgb(shades), _rgb(solid)).mean() < 0.8:
         return None
     points = np.argwhere(np.isin(mask[box], shades))
     beside = np.sort(_around(mask[box], points, 1), axis=1)
-    if ((np.diff(beside, axis=1) != 0).sum(axis=1) >= 2).mean() < 0.8:  # a thin class has only one neighbour
+    lie_between = ((np.diff(beside, axis=1) != 0).sum(axis=1) >= 2).mean() >= 0.8  # a thin class has one neighbour
+    are_specks = len(points) <= len(shades) * MOST_SPECK_VOXELS and np.isin(beside, solid[1:]).any(axis=1).all()
+    if not (are_specks or (lie_between and len(shades) > 1)):
         return None
     window = _around(mask[box], points, REACH)
     near = np.stack([(window == value).any(axis=1) for value in solid], axis=1)

@@ -4,6 +4,7 @@ import numpy as np
 
 SAMPLED_SIDE = 32
 MOST_PERCENT = 1
+LEAST_FILL = 9999  # in size; tools mark missing voxels, however many, with -9999, -32768, 65535 and the like
 # The gap that sets them apart, in ranges of the other voxels. A lesion or a hot spot fades into its surroundings.
 SCATTERED_GAP, CLUSTERED_GAP = 2, 10
 
@@ -11,12 +12,24 @@ SCATTERED_GAP, CLUSTERED_GAP = 2, 10
 def usual_range(channel: np.ndarray) -> list[float]:
     """Returns the lowest and the highest value to clip a channel to; nothing if no voxel is extreme."""
     sample = channel[tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in channel.shape)]
-    low, high = np.percentile(sample.astype(float), [MOST_PERCENT, 100 - MOST_PERCENT]).tolist()
     ends = [float(channel.min()), float(channel.max())]
+    if without_fill := _without_fill(channel, sample, ends):
+        return without_fill
+    low, high = np.percentile(sample.astype(float), [MOST_PERCENT, 100 - MOST_PERCENT]).tolist()
     if low == high or max(low - ends[0], ends[1] - high) <= SCATTERED_GAP * (high - low):
         return []
     clipped = [-_highest_usual(channel, -1, -low, -high), _highest_usual(channel, 1, high, low)]
     return clipped if clipped != ends else []
+
+
+def _without_fill(channel: np.ndarray, sample: np.ndarray, ends: list[float]) -> list[float]:
+    """Returns the range of the other voxels, if the lowest or the highest value only marks missing ones."""
+    fills = [end for end in ends if abs(end) >= LEAST_FILL and np.count_nonzero(sample == end) > 1]
+    if not fills:
+        return []
+    is_other = (channel != fills[0]) & (channel != fills[-1])
+    low, high = float(channel.min(where=is_other, initial=ends[1])), float(channel.max(where=is_other, initial=ends[0]))
+    return [low, high] if low < high and max(low - ends[0], ends[1] - high) > SCATTERED_GAP * (high - low) else []
 
 
 def _highest_usual(channel: np.ndarray, sign: int, edge: float, far_edge: float) -> float:

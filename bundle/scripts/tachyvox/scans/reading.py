@@ -132,7 +132,7 @@ def read_scan(case: Case, long_side: int | None = None) -> Scan:
         notes.append(f"{case.images[0].path} gives no voxel size, so it is measured in voxels.")
     clips = [[] if image.itemsize == 1 else usual_range(channel) for channel in image]
     for low, high in filter(None, clips):
-        notes.append(f"{case.name} has a few extreme voxels; its intensities are clipped to {low:.4g} to {high:.4g}.")
+        notes.append(f"{case.name} has extreme voxels; its intensities are clipped to {low:.4g} to {high:.4g}.")
     described = first.picture, sized, notes, shape, first.sized, _directions(first, orientation), clips
     return Scan(image, labels, spacing, orientation.tolist(), *described)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tachyvox.atomic import require_writable, write_json, write_text
+from tachyvox.case import EACH_CASE
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.launching.invocation import Invocation, with_args_file
@@ -29,7 +30,6 @@ PLANNED = (
     "min_improvement",
     "subject_pattern",
 )
-EACH_CASE = ".+"
 SHARED = ("dataset_dir", "task", "trust", "amp", "gpu_ids", "num_workers", "class_column")
 
 
@@ -48,6 +48,7 @@ class CrossValidation:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._scoring = {name: value for name, value in given.items() if name in SCORING}
         self._training = {name: value for name, value in given.items() if name not in SCORING}
+        self._warnings: list[str] = []
         self._first = first = Invocation.of("training", self._training)
         self.folder = CrossvalFolder(first.settings.output)
         self._only = first.settings.fold if "fold" in given or first.settings.fold != 0 else None
@@ -73,7 +74,7 @@ class CrossValidation:
         if waiting := [str(fold) for fold in folds if not self._is_scored(fold)]:
             logger.warning("The scores are pooled once fold %s is done too. Without fold, all are.", ", ".join(waiting))
         else:
-            pool(self.folder, len(folds))
+            pool(self.folder, len(folds), self._warnings)
 
     def _begin(self) -> int:
         """Gives the number of folds."""
@@ -103,8 +104,8 @@ class CrossValidation:
         if self._earlier and not settings.subject_pattern and getattr(folds, "digest", "") != self._earlier.splits:
             first = attempt(find_folds, replace(settings, subject_pattern=EACH_CASE), scoring)
             if not isinstance(first, UserError) and first.digest == self._earlier.splits:
-                logger.warning("The folds are kept, but some subjects are in several, which flatters the scores.")
-                self._training["subject_pattern"] = EACH_CASE
+                self._warnings.append("The stored folds part some subjects' cases, which flatters the scores.")
+                self._training["subject_pattern"] = self._scoring["subject_pattern"] = EACH_CASE
                 return first
         if isinstance(folds, UserError):
             raise folds

@@ -92,12 +92,14 @@ def _until_all_are_validated(split_of: Callable[[int], Split], at_most: int) -> 
     """Sooner than `at_most`, if there are fewer subjects."""
     splits = [split_of(0)]
     if not splits[0].validation:
-        raise UserError("A cross-validation needs at least two subjects, and the data has one.")
+        raise UserError(
+            "A cross-validation needs at least two subjects, and one that a model to fine-tune has not seen."
+        )
     waiting = set(splits[0].train)
     while waiting and len(splits) < at_most:
         splits.append(split_of(len(splits)))
         waiting -= set(splits[-1].validation)
-    return tuple(splits)
+    return tuple(dict.fromkeys(splits))
 
 
 def _check(splits: Sequence[Split]) -> None:

@@ -43,7 +43,7 @@ def require_same_data(folder: CrossvalFolder, count: int, now: Mapping[str, str]
     folder.refuse_if_any(changes)
 
 
-def pool(folder: CrossvalFolder, count: int) -> None:
+def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> None:
     require_same_data(folder, count)
     summaries = {folder.run(fold).name: read_json(folder.scores(fold) / "summary.json") for fold in range(count)}
     first = summaries[folder.run(0).name]
@@ -62,9 +62,10 @@ def pool(folder: CrossvalFolder, count: int) -> None:
     summary = sheet.summarise(unseen(rows))
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
     if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
-        warning = leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))
+        warnings = [*warnings, leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))]
+    for warning in warnings:
         logger.warning(warning)
-        summary.update(warnings=[warning], in_training=leaked)
+    summary |= {"warnings": list(warnings), IN_TRAINING: leaked} if warnings else {}
     logger.info("Out-of-fold scores:")
     for name, one in summaries.items():
         logger.info("  %s: %s %s", name, metrics[0], shown(one["metrics"][metrics[0]]["mean"]))

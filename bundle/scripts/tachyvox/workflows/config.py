@@ -12,6 +12,7 @@ from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.errors import UserError, suggestion
 from tachyvox.plan import Network
+from tachyvox.records import convert_given
 from tachyvox.settings import Settings, parse_settings, settings_of
 from tachyvox.workflows.help import workflow_help
 from tachyvox.workflows.overrides import (
@@ -47,7 +48,7 @@ def read_request(workflow: str) -> Request:
     for id in overridden_nodes(config, workflow):
         _mend(parser, id)
     overrides = overridden_nodes(config, workflow)
-    device = str(_resolved(parser, "device")) if "device" in overrides else None
+    device = convert_given(str(_resolved(parser, "device")), str, "device") if "device" in overrides else None
     network = _network(parser, shipped["network_def"]) if "network_def" in overrides else None
     plain = json.loads(json.dumps(overrides, default=lambda value: type(value).__qualname__))
     return Request(

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tachyvox.case import Collection
 from tachyvox.data.split import Split
 from tachyvox.draws import digest
-from tachyvox.engine.run_folder import RunFolder, RunRecord, read_plan
+from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
+from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.plan import Plan
 from tachyvox.records import convert
 from tachyvox.settings import Settings
@@ -76,6 +78,14 @@ def require_same_work(folder: RunFolder, earlier: RunRecord, cases: Mapping[str,
     if plan_fingerprint(stored) != earlier.plan:
         lines.append("plan.yaml was edited after the run began")
     _refuse_if_any(folder, lines + _plan_differences(stored, plan))
+
+
+def require_own_history(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """Refuses to write a finished run's history.csv anew if someone has changed it."""
+    with TemporaryDirectory(prefix="tachyvox-") as name:
+        write_rows(Path(name, folder.history.name), checkpoint.progress.history)
+        if folder.history.exists() and read_rows(folder.history) != read_rows(Path(name, folder.history.name)):
+            raise UserError(f"{folder.history} was edited, and would be lost. Move it, and repeat the command.")
 
 
 def with_schedule(plan: Plan, settings: Settings) -> Plan:

@@ -30,7 +30,9 @@ class Seen:
 def training_image(case: Case, found: Findings) -> TrainingImage:
     """A subject that is only the case's name says nothing of who it is."""
     return TrainingImage(
-        found.image_fingerprint, _hints(found.traits), "" if case.subject == case.name else case.subject
+        found.value_fingerprint or found.image_fingerprint,
+        _hints(found.traits),
+        "" if case.subject == case.name else case.subject,
     )
 
 
@@ -60,11 +62,7 @@ def known_to(base: RunFolder, cases: Sequence[Case], findings: Mapping[str, Find
     Where every id is known but no image, this is another dataset that counts its subjects alike.
     """
     seen = seen_by([base])
-    images = {
-        name
-        for name, found in findings.items()
-        if {found.fingerprint, found.image_fingerprint} & seen.fingerprints.keys()
-    }
+    images = {name for name, found in findings.items() if found.fingerprints & seen.fingerprints.keys()}
     namesakes = {case.name for case in cases if case.subject in seen.subjects and case.subject != case.name}
     return images | namesakes if len(namesakes) < len(cases) else images
 
@@ -129,4 +127,4 @@ def _hints(traits: Traits) -> tuple[str, ...]:
 
 def _fingerprints(surveyor: Surveyor, case: Case) -> tuple[str, ...]:
     found = attempt(surveyor, case)  # a case that training would refuse was not trained on
-    return (found.fingerprint, found.image_fingerprint) if isinstance(found, Findings) else ()
+    return tuple(sorted(found.fingerprints)) if isinstance(found, Findings) else ()

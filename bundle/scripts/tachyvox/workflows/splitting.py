@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tachyvox.case import Case, Collection
 from tachyvox.data.split import SETS, Split, hold_out, inseparable, make_split, own_sets, read_split
+from tachyvox.draws import digest
 from tachyvox.engine.run_folder import CROSSVAL_RECORD
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
@@ -43,10 +44,12 @@ def choose_split(
     held = {case.name for case in test}
     train, validation = (tuple(name for name in names if name not in held) for names in (split.train, split.validation))
     split = Split(train, validation, tuple(sorted(held.union(split.test))))
-    split = _without_copies(_validating_on_unseen(split, collection, twins, seen, settings), twins)
+    is_fold = file is None and not any(case.columns.get("set") == "validation" for case in cases)
+    if seen:
+        split = _validating_on_unseen(split, inseparable(collection.cases, twins), seen, settings, is_fold)
+    split = _without_copies(split, twins)
     if not split.train:
         raise UserError("The split leaves no case to train on.")
-    is_fold = file is None and not any(case.columns.get("set") == "validation" for case in cases)
     _note_rare_classes(collection, split, settings.folds if is_fold else 0)
     return split
 
@@ -90,20 +93,21 @@ def _refuse_idle(settings: Settings, names: Sequence[str], reason: str) -> None:
 
 
 def _validating_on_unseen(
-    split: Split, collection: Collection, twins: list[list[str]], seen: AbstractSet[str], settings: Settings
+    split: Split, groups: list[list[Case]], seen: AbstractSet[str], settings: Settings, is_fold: bool
 ) -> Split:
-    """Moves the subjects that a model to fine-tune was trained on to the training side."""
+    """Trains on the subjects that a model to fine-tune was trained on. Folds are made of the others."""
     used = {*split.train, *split.validation}
-    groups = inseparable([case for case in collection.cases if case.name in used], twins) if seen else []
-    known = {case.name for group in groups if any(case.name in seen for case in group) for case in group}
-    if known.isdisjoint(split.validation):
+    unseen = [{case.name for case in group} & used for group in groups if seen.isdisjoint(c.name for c in group)]
+    names = set().union(*unseen)
+    if names == used or not split.validation:
         return split
-    validation = set(split.validation) - known
-    unseen = [group for group in groups if group[0].name not in known]
-    validation = validation or {case.name for group in unseen[:: settings.folds] for case in group}
-    moved = len(set(split.validation) & known)
-    rest = f"{len(validation)} are validated on" if validation else "none is left to validate on"
-    logger.warning("The model to fine-tune knows %d validation case(s), so they are trained on; %s.", moved, rest)
+    validation = names.intersection(split.validation)
+    if is_fold and names and settings.fold != "all":
+        unseen = sorted(filter(None, unseen), key=lambda own: digest(settings.seed, min(own)))
+        folds = min(settings.folds, len(unseen))
+        validation = set().union(*unseen[settings.fold % folds :: folds])
+    rest = f"{len(validation)} other(s) are validated on" if validation else "none is left to validate on"
+    logger.warning("The model to fine-tune knows %d case(s), so they are only trained on; %s.", len(used - names), rest)
     return replace(split, train=tuple(sorted(used - validation)), validation=tuple(sorted(validation)))
 
 

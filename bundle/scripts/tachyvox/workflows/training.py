@@ -141,6 +141,8 @@ class TrainingJob:
             work.left_out |= earlier.left_out
         else:
             work.choose_split()
+            if self.settings.patience and not work.split.validation:
+                raise UserError("patience can have no effect, as no case is validated on. Leave it out.")
         self.split, self.plan = work.split, group.by_lead(self._make_plan)
         self.task = task = work.kind(self.plan)
         training = self.plan.training
@@ -210,6 +212,8 @@ class TrainingJob:
             outputs.adopt([self.folder.report.name])
         outputs.require_free([self.folder.report.name])
         checkpoint = self.folder.read_checkpoint() if self._earlier else None
+        if checkpoint and self._earlier and self._earlier.result:
+            continuation.require_own_history(self.folder, checkpoint)
         if checkpoint:
             logger.info("Continuing the run from step %d.", checkpoint.progress.steps)
         announce_plan(self.task, self.split)

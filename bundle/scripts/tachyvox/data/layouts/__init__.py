@@ -67,9 +67,7 @@ def _read(root: Path, query: Query) -> Collection:
         if not root.exists() and not root.is_symlink():
             raise UserError(f"dataset_dir {root} does not exist.")
         if root.is_file() and own_results(root.parent)(root.name):
-            raise UserError(
-                f"{root} is a result of tachyvox, and no scan or label. To use it as one, copy it elsewhere."
-            )
+            raise UserError(f"{root} is a result of tachyvox, and no scan or label. To use it as one, copy it alone.")
         layout = next(layout for layout, _ in LAYOUTS if layout.recognises(root))
         if collection := layout.read(root, query):
             return collection

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Collection, Query
+from tachyvox.case import EACH_CASE, Collection, Query
 from tachyvox.data.layouts.classes import Classes
 from tachyvox.data.layouts.file_index import FileIndex
 from tachyvox.data.layouts.sheet import PATIENT_COLUMN, UNKNOWN, Sheet, tables_in
@@ -32,8 +32,11 @@ def described(collection: Collection, sheet: Sheet, query: Query, classes: Class
     for column in reversed(columns):  # a patient's id replaces a lesion's
         prefix = "" if column == columns[0] else f"{column} "
         subjects.update((name, prefix + id) for name, id in sheet.column(column).items() if not UNKNOWN.fullmatch(id))
-    if not query.is_continued:
-        _require_every_patient(collection, sheet, subjects, next(filter(PATIENT_COLUMN.fullmatch, columns), None))
+    spellings = {id.casefold(): id for id in sorted(subjects.values(), reverse=True)}
+    subjects = {name: spellings[id.casefold()] for name, id in subjects.items()}
+    patients = next(filter(PATIENT_COLUMN.fullmatch, columns), None)
+    if not (query.is_continued or query.subject_pattern == EACH_CASE):
+        _require_every_patient(collection, sheet, subjects, patients)
     sheet.column("set")  # refuses an image that is in two sets
     cases = []
     for case in collection.cases:
@@ -41,7 +44,7 @@ def described(collection: Collection, sheet: Sheet, query: Query, classes: Class
         own = {column: cells[column] for column in sheet.columns if column in cells}
         case = replace(case, subject=subjects.get(case.name, case.subject), columns={**own, **case.columns})
         cases.append(classes.described(case) if classes else case)
-    origin = f"the column {columns[0]} of {' and '.join(path.name for path in sheet.tables)}" if subjects else ""
+    origin = f"the column {patients} of {' and '.join(path.name for path in sheet.tables)}" if patients else ""
     return replace(collection, cases=tuple(cases), subjects_from=origin or collection.subjects_from)
 
 

@@ -10,7 +10,7 @@ from tachyvox.data.layouts.case_tables import described
 from tachyvox.data.layouts.class_columns import CLASS_COLUMN, read_classes
 from tachyvox.data.layouts.classes import Classes
 from tachyvox.data.layouts.pairing import report_left_out
-from tachyvox.data.layouts.sheet import Sheet
+from tachyvox.data.layouts.sheet import UNKNOWN, Sheet
 from tachyvox.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def note_both_tasks(root: Path, origin: str) -> None:
 
 def _classes(labels: Labels, query: Query) -> Classes | None:
     """A table's before the folders', unless only the table leaves doubt. Doubtful folders must be asked for."""
-    folders = labels.folder_classes
+    folders = labels.folder_classes if query.is_continued else _without_unknown(labels.folder_classes)
     fallback = folders if folders and not folders.is_doubtful else None
     try:
         labels.sheet.require_readable()
@@ -67,6 +67,14 @@ def _classes(labels: Labels, query: Query) -> Classes | None:
     if fallback and (listed is None or listed.is_doubtful):
         return fallback
     return listed or (folders if query.task == "classification" else None)
+
+
+def _without_unknown(folders: Classes | None) -> Classes | None:
+    """A folder such as unlabeled/ is no class, unless it is one of only two."""
+    names = tuple(name for name in folders.names if not UNKNOWN.fullmatch(name)) if folders else ()
+    if folders is None or len(names) < 2:
+        return folders
+    return replace(folders, names=names, of={case: own for case, own in folders.of.items() if own[0] in names})
 
 
 def _classification(layout: str, root: Path, sheet: Sheet, classes: Classes) -> Collection:

@@ -17,6 +17,7 @@ NOT_CLASSES = re.compile(
     r"|fold|notes?|comments?)|(age|anatom)[\W_].*|unnamed.*"
 )
 FLAGS: dict[float | str, bool] = {0: False, 1: True, "false": False, "true": True, "no": False, "yes": True}
+LETTERS_FOR_UNKNOWN = ("none", "u", "x")  # among numbered classes
 NUMBERS_FOR_UNKNOWN = {-1, -9, -99, -999, 99, 999, 9999}
 FRACTION = re.compile(r"-?\d*[.]\d+")
 
@@ -78,7 +79,7 @@ def _most_flags_in_a_row(sheet: Sheet, columns: Sequence[str]) -> int:
 
 
 def _named(sheet: Sheet, column: str, origin: str, query: Query) -> Classes:
-    cells = _without_unknown(sheet.column(column))
+    cells = sheet.column(column) if query.is_continued else _without_unknown(sheet.column(column))
     separators = "[;|,]" if _commas_separate(set(cells.values())) else "[;|]"
     of = {name: class_names([_parts(cell, separators)]) for name, cell in cells.items()}
     multi_label = query.multi_label or any(len(classes) != 1 for classes in of.values())
@@ -96,6 +97,8 @@ def _without_unknown(cells: dict[str, str]) -> dict[str, str]:
     cells = {name: cell for name, cell in cells.items() if not UNKNOWN.fullmatch(cell)}
     numbers = {cell: float(cell) for cell in set(cells.values()) if is_number(cell)}
     marks = {cell for cell, number in numbers.items() if number in NUMBERS_FOR_UNKNOWN}
+    if len(numbers) > 1 and all(cell in numbers or cell.lower() in LETTERS_FOR_UNKNOWN for cell in cells.values()):
+        marks |= set(cells.values()) - numbers.keys()
     others = [number for cell, number in numbers.items() if cell not in marks]
     are_marks = len(set(cells.values()) - marks) > 1 and all(0 <= number < 50 for number in others)
     return {name: cell for name, cell in cells.items() if not (are_marks and cell in marks)}

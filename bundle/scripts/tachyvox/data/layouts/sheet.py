@@ -21,15 +21,20 @@ BLANKS = frozenset({"", "n/a", "#n/a", "nan", "null", "?"})
 FILE_COLUMN = re.compile(r"image|img|file|path|scan")
 MASK_COLUMN = re.compile(rf"(^|[\W_])({MASK_WORD})s?($|[\W_]|path|file)")
 SUBJECT_COLUMNS = [
-    re.compile(rf"({words})[\W_]?(u?id|no|nr|num|number|code|name)?")
-    for words in ("patient|pat|pid|mrn", "subject|subj", "participant", "lesion")
+    re.compile(rf"({words})[\W_]*(u?id|identifier|no|nr|num|number|code|name)?\W*")
+    for words in (
+        "patient|pat|pid|mrn",
+        "subject|subj",
+        "participant|person|volunteer|donor|animal|mouse|rat",
+        "lesion",
+    )
 ]
 PATIENT_COLUMN = re.compile("|".join(pattern.pattern for pattern in SUBJECT_COLUMNS[:-1]))
-CASE_COLUMN = re.compile(r"(case|image|img|file|scan|path)[\W_]?(id|name|path)?")
+CASE_COLUMN = re.compile(r"(case|image|img|file|scan|path|volume|series)[\W_]?(id|name|path)?")
 # What people write where a class or a subject is not known.
 UNKNOWN = re.compile(
-    r"n\.?[ad]\.?|-+|[–—]|\?+|\.|#\w+[!?]|unknown|uncertain|unsure|missing|unlabell?ed|tbd"
-    r"|not[ _](available|known|reported|assessed)",
+    r"n\.?[ad]\.?|-+|[–—]|.*\?|\.|#\w+[!?]|unk(nown)?|undetermined|uncertain|unsure|missing|unlabell?ed|tbd"
+    r"|not[ _](available|known|sure|reported|assessed)",
     re.IGNORECASE,
 )
 SET_COLUMNS = ("set", "split", "subset", "partition")
@@ -112,7 +117,9 @@ class Sheet:
         mask_column = next((c for c in _columns(rows) if MASK_COLUMN.search(c) and _holds_paths(rows, c)), None)
         file_column = self._file_column(rows, mask_column)
         if file_column is None:
-            if all(any(map(pattern.fullmatch, _columns(rows))) for pattern in (CASE_COLUMN, PATIENT_COLUMN)):
+            if all(
+                any(map(pattern.fullmatch, _columns(rows))) for pattern in (CASE_COLUMN, PATIENT_COLUMN)
+            ) and not _is_measured(rows):
                 self.strangers.append(path)
             return
         if self.index.fits(file_column) and not FILE_COLUMN.fullmatch(file_column):
@@ -144,6 +151,11 @@ class Sheet:
 
 def _columns(rows: Sequence[Row]) -> list[str]:
     return list(rows[0]) if rows else []
+
+
+def _is_measured(rows: Sequence[Row]) -> bool:
+    """Whether a column such as `volume` holds measurements, and so names no case."""
+    return any(is_number(row[c]) and "." in row[c] for c in _columns(rows) if CASE_COLUMN.fullmatch(c) for row in rows)
 
 
 def _holds_paths(rows: Sequence[Row], column: str) -> bool:

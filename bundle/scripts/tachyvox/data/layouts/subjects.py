@@ -4,17 +4,17 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tachyvox.case import Case, Collection, Query
+from tachyvox.case import EACH_CASE, Case, Collection, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.dicom_series import patient_id
 
 PLACEHOLDER_ID = re.compile(
-    r"anon(ym[a-z]*)?|unknown|none|null|n/?a|removed|patient[ _]?(id)?|id|[0x*_ -]*", re.IGNORECASE
+    r"anon(ym[a-z]*)?\^*|de-?identified|unknown|none|null|n/?a|removed|patient[ _]?(id)?|id|[0x*_ -]*", re.IGNORECASE
 )
 # These name a subject wherever they stand: patient001_frame01, train/patient00000/study1.
 PERSON = re.compile(
     r"(?<![a-z])(patient|pat|pt|pid|mrn|subject|subj|sub|participant|person|volunteer|animal|mouse|rat)"
-    r"[-_ ]?(?:id[-_ ]?)?(?P<id>(?:(?<=[-_ ])[a-z]{1,4}|[a-z]?)\d+)",
+    r"[-_ ]?(?:id[-_ ]?)?(?P<id>(?:19|20)\d\d[-_]\d+|(?:(?<=[-_ ])[a-z]{1,4}|[a-z]?)\d+)",
     re.IGNORECASE,
 )
 # These do so with what comes before them, since each folder may count from 1: P01_a, case12_3, la_003_slice12, 10_left.
@@ -24,14 +24,18 @@ PART = re.compile(
     r"(?:frame|slice|phase|time(?:point)?|tp|visit|ses(?:sion)?|study|exam|series|scan|view|day|week|month|run|echo"
     r"|patch|tile|crop|aug|z|t)[-_ ]?\d+"
     r"|left|right|l|r|od|os|ed|es|pre|post|baseline|follow-?up|frontal|lateral|ap|pa|cc|mlo|[24]ch"
-    r"|t[12](?:w|c|ce)?|flair|dwi|adc|ct|pet|mri?"
+    r"|bl|m\d\d|(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?!\d)"
+    r"|(?:t[12](?:w|c|ce)?|flair|dwi|adc|ct|pet|mri?)(?![-_ ]\d)"  # a number after it counts the cases: LiTS17_CT_4
     r")(?![a-z]))",
     re.IGNORECASE,
 )
-# Any numbered folder, or the first of two numbers: only where that still leaves several subjects.
+# Initials, any numbered folder, or the first of two numbers: only where that still leaves several subjects.
+NAMED_PART = re.compile(r"(.+?)[-_/ .]+(?:frame|slice|phase|visit|ses(?:sion)?|study|view)[-_ ]?\d", re.IGNORECASE)
 FOLDER = re.compile(r"((?:[^/]*/)*?[^/]*\d[^/]*)/")
 TWO_NUMBERS = re.compile(r"(.*\d)[-_]\d+$")
 LEAST_GUESSED_SUBJECTS = 5
+MOST_CASES_OF_A_LONE_SUBJECT = 8  # what more have in common names their dataset, as in COVID19_CT_001
+STATED_BY = {"bids": "their sub- folders", "fastmri": "their files' patient_id"}
 NO_SUBJECT = re.compile(
     r"(?<![a-z])(site|cent(er|re)|hospital|scanner|vendor|batch|fold|split|part|set|dataset|task|class|label|grade"
     r"|stage|type|group|t|v)[-_ ]?\d+[a-z]?$",
@@ -42,20 +46,26 @@ NO_SUBJECT = re.compile(
 def with_subjects(collection: Collection, query: Query) -> Collection:
     """Returns the collection with a subject for each case, and `subjects_from`."""
     cases = collection.cases
-    if collection.subjects_from:
+    found = _by_pattern(cases, query)
+    if collection.subjects_from and query.subject_pattern != EACH_CASE:
         return collection
-    if matched := _by_pattern(cases, query):
-        return _with(collection, matched, "subject_pattern")
     stated = {case.name: case.subject for case in cases if case.subject != case.name}
-    ids = {case.name: patient_id(case.images[0]) for case in cases if query.labelled and case.name not in stated}
-    ids = {name: id for name, id in ids.items() if not PLACEHOLDER_ID.fullmatch(id)}
-    named = _by_names([case for case in cases if case.name not in stated])
-    if len(set(ids.values())) == 1 < len(set(named.values())):  # an anonymizer gave everyone one id
-        ids = {}
-    own = "their sub- folders" if collection.layout == "bids" else "their files' patient_id"
-    origins = [origin for origin, found in ((own, stated), ("DICOM's PatientID", ids)) if found]
-    origins += ["their names"] if any(name not in ids and named[name] != name for name in named) else []
-    return _with(collection, named | ids | stated, " and ".join(origins))
+    origin = STATED_BY.get(collection.layout)
+    if found:
+        origins = ["subject_pattern"]
+        stated = {} if origin or query.subject_pattern == EACH_CASE else stated
+    else:
+        others = [case for case in cases if not (origin and case.name in stated)]
+        named = _by_names(others)
+        ids = _by_patient_ids(others, named) if query.labelled else {}
+        found = named | ids
+        origins = ["DICOM's PatientID"] * bool(ids) + ["their names"] * any(found[n] != n for n in named.keys() - ids)
+    # What is left of `stated` in other layouts is a table's lesions, each of which belongs to a patient.
+    patients = {stated[name]: subject for name, subject in found.items() if name in stated and subject != name}
+    found |= {name: patients.get(own, own) for name, own in stated.items()}
+    origins += [origin or "the table's lesions"] * bool(stated)
+    cases = tuple(replace(case, subject=found.get(case.name, case.name)) for case in cases)
+    return replace(collection, cases=cases, subjects_from=" and ".join(origins))
 
 
 def person_in(name: str) -> str:
@@ -63,9 +73,14 @@ def person_in(name: str) -> str:
     return found[0] if (found := PERSON.search(name)) else ""
 
 
-def _with(collection: Collection, subjects: dict[str, str], origin: str) -> Collection:
-    cases = tuple(replace(case, subject=subjects.get(case.name, case.name)) for case in collection.cases)
-    return replace(collection, cases=cases, subjects_from=origin)
+def _by_patient_ids(cases: Sequence[Case], named: dict[str, str]) -> dict[str, str]:
+    """One id for many cases, or for several names' patients, is an anonymizer's."""
+    ids = {case.name: id for case in cases if not PLACEHOLDER_ID.fullmatch(id := patient_id(case.images[0]))}
+    return {} if _is_one_for_many(ids) or len(set(ids.values())) == 1 < len(set(named.values())) else ids
+
+
+def _is_one_for_many(subjects: dict[str, str]) -> bool:
+    return len(set(subjects.values())) == 1 and len(subjects) > MOST_CASES_OF_A_LONE_SUBJECT
 
 
 def _by_pattern(cases: Sequence[Case], query: Query) -> dict[str, str]:
@@ -89,16 +104,16 @@ def _by_names(cases: Sequence[Case]) -> dict[str, str]:
     subjects: dict[str, str] = {}
     spellings: dict[str, str] = {}
     for case in cases:
-        if person := PERSON.search(case.name):
+        if person := PERSON.search("/".join(part for part in case.name.split("/") if part not in case.classes)):
             key = re.sub(r"(?<!\d)0+(?=\d)", "", person[1].lower() + person["id"].lower())  # Patient_1 is patient001
             subjects[case.name] = spellings.setdefault(key, person[0])
     rules: Sequence[tuple[Callable, int]] = (
         *((NUMBERED.match, 1), (PART.match, 1)),
-        *((FOLDER.match, LEAST_GUESSED_SUBJECTS), (TWO_NUMBERS.match, LEAST_GUESSED_SUBJECTS)),
+        *((one.match, LEAST_GUESSED_SUBJECTS) for one in (NAMED_PART, FOLDER, TWO_NUMBERS)),
     )
     for rule, least in rules:
         found = {case.name: own for case in cases if case.name not in subjects and (own := _start(case, rule))}
-        subjects |= found if len(set(found.values())) >= least else {}
+        subjects |= found if len(set(found.values())) >= least and not _is_one_for_many(found) else {}
     return subjects
 
 

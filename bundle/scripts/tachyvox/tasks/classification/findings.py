@@ -11,7 +11,7 @@ from tachyvox.data.store import Store
 from tachyvox.draws import digest
 from tachyvox.planning.survey import Surveyor
 from tachyvox.scans.channels import ImageFindings
-from tachyvox.scans.fingerprints import image_fingerprint
+from tachyvox.scans.fingerprints import image_fingerprint, value_fingerprint
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import Scan, read_scan
 
@@ -35,7 +35,7 @@ class ClassFindings(ImageFindings):
 class ClassSurveyor(Surveyor):
     findings = ClassFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
-    revision: int = 2
+    revision: int = 3
 
     def __call__(self, case: Case) -> ClassFindings:
         started = time.perf_counter()
@@ -61,6 +61,7 @@ def _findings(case: Case, scan: Scan) -> ClassFindings:
     return ClassFindings(
         fingerprint=digest(image, scan.spacing_mm, sorted(case.classes)),
         image_fingerprint=image,
+        value_fingerprint=value_fingerprint(scan),
         notes=tuple(scan.notes),
         traits=scan.traits(),
         picture=scan.picture,

@@ -13,7 +13,7 @@ from tachyvox.errors import UserError
 from tachyvox.metrics.overlap import bounding_box
 from tachyvox.planning.survey import Surveyor
 from tachyvox.scans.channels import ImageFindings
-from tachyvox.scans.fingerprints import image_fingerprint
+from tachyvox.scans.fingerprints import image_fingerprint, value_fingerprint
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
@@ -59,7 +59,7 @@ class ScanSurveyor(Surveyor):
     findings = ScanFindings
     store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
-    revision: int = 6
+    revision: int = 7
 
     def __call__(self, case: Case) -> ScanFindings:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
@@ -131,6 +131,7 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
     return ScanFindings(
         fingerprint=digest(image, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk),
         image_fingerprint=image,
+        value_fingerprint=value_fingerprint(scan),
         traits=traits,
         notes=tuple(scan.notes),
         shape=shape,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tachyvox.case import Declared
+from tachyvox.data.layouts.legends import LEAST_SHADE
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.formats.pictures import COLOUR
 from tachyvox.meanings import are_alike, says_nothing
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 Values = Sequence[Collection[int]]  # of one case: for each class's file
 
 OVERLAP_SHARE = 0.02  # below this, two classes only share a sloppy border
+GREY_ROUNDING = 2
 FRACTION_MARGIN = 0.25
 MOST_UNDECLARED_CLASSES = 250
 
@@ -52,8 +54,25 @@ def classes_of(declared: Declared, values: Sequence[Values]) -> Labels:
     if set(present) == MASK_VALUES and all(len(case[0]) < 2 for case in values):
         logger.warning("Some masks were saved with 1 and some with 255; they are taken as one class.")
         return Labels((LabelClass(names[0] if names else "1", (1, 255), 1),))
-    single = names if names and len(present) == 1 else None
-    return Labels(tuple(LabelClass(single[0] if single else _value_name(value), (value,), value) for value in present))
+    groups = _alike_greys(present, [case[0] for case in values])
+    single = names if names and len(groups) == 1 else None
+    return Labels(tuple(LabelClass(single[0] if single else _value_name(own[0]), own, own[0]) for own in groups))
+
+
+def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> list[tuple[int, ...]]:
+    """Groups the values. One tool saves half grey as 127 and another as 128, but no file has both."""
+    are_greys = present[0] >= LEAST_SHADE and present[-1] == 255
+    groups: list[tuple[int, ...]] = []
+    for value in present:
+        is_near = are_greys and groups and value - groups[-1][0] <= GREY_ROUNDING
+        if is_near and not any(value in own and not {*groups[-1]}.isdisjoint(own) for own in files):
+            logger.warning(
+                "Some masks have the grey %d and some %d; they are taken as one class.", groups[-1][0], value
+            )
+            groups[-1] += (value,)
+        else:
+            groups.append((value,))
+    return groups
 
 
 def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
@@ -87,7 +106,7 @@ def _refuse_unknown_values(labels: Labels, declared: Declared, findings: Mapping
         raise UserError(listing(heading, problems))
 
 
-def check_names(labels: Labels, declared: Declared, where: str = "the dataset") -> None:
+def check_names(labels: Labels, declared: Declared, where: str = "the dataset", whose: str = "the model") -> None:
     """Refuses a dataset that numbers one of the model's classes otherwise, or has another class under its number."""
     if labels.file_per_class:
         own, theirs = [one.name for one in labels.classes], _suffix_names(declared.suffixes)
@@ -97,12 +116,12 @@ def check_names(labels: Labels, declared: Declared, where: str = "the dataset") 
     for one in labels.classes:
         same = next((set(values) for name, values in declared.labels.items() if are_alike(name, one.name)), None)
         if same and same != set(one.values) and not (labels.are_masks and len(declared.labels) == 1):
-            raise UserError(f"'{one.name}' is {list(one.values)} to the model, but {sorted(same)} in {where}.")
+            raise UserError(f"'{one.name}' is {list(one.values)} to {whose}, but {sorted(same)} in {where}.")
         lone = labels.are_masks and len(declared.labels) == 1  # a mask is a mask, whether it has 1 or 255
         others = [name for name, own in declared.labels.items() if lone or set(own) == set(one.values)]
         if not same and others and not (says_nothing(one.name) or says_nothing(others[0])):
             raise UserError(
-                f"The value {one.values[0]} is '{one.name}' to the model, but '{others[0]}' in {where}. If they are "
+                f"The value {one.values[0]} is '{one.name}' to {whose}, but '{others[0]}' in {where}. If they are "
                 "one structure, give them one name, in dataset.json or in the model's plan.yaml."
             )
 

@@ -32,7 +32,7 @@ from tachyvox.tasks.segmentation.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentation", "_dseg")
+SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentation", "_dseg", ".seg")
 
 
 class FileScoring(Scoring):
@@ -54,7 +54,14 @@ class FileScoring(Scoring):
             labels = classes_of(collection.declared, [[own] for own in (*references, *predicted)])
             _require_same_values(labels, references, predicted)
         super().__init__(labels, assignment)
-        group.by_lead(lambda: check_names(labels, _declared_beside(assignment.settings.predictions), "the predictions"))
+        group.by_lead(
+            lambda: check_names(
+                labels,
+                _declared_beside(assignment.settings.predictions),
+                "the predictions",
+                "the model" if recipe else "the dataset",
+            )
+        )
 
     def load(self, item: Item) -> Entry:
         case, own = item.case, self._files[item.case.name]
