@@ -10,7 +10,7 @@ from tachyvox.metrics.overlap import bounding_box
 
 LEAST_CONTRAST = 32  # of 255; closer values are numbered classes, between which nothing is blended
 BLEND_TOLERANCE = 24
-MOST_SPECK_VOXELS = 2
+MOST_SPECK_SHARE = 1e-4  # of the labelled voxels
 REACH = 2  # voxels
 
 
@@ -18,7 +18,7 @@ def without_edge_shades(mask: np.ndarray, values: list[int], classes: Collection
     """Returns the mask with each shade given to the class that it is most like; None if it has no such shades.
 
     `values` are the mask's, other than 0. Shades are values that fill no area, lie between other values in the image,
-    and are blends of those that do fill one. So is a stray pixel of another grey on a class or its edge.
+    and are blends of those that do fill one. So are a few stray pixels of another grey.
     """
     if len(values) < 2 or values[0] < 0 or any(255 < value < COLOUR for value in values) or values[-1] >= 2 * COLOUR:
         return None
@@ -31,7 +31,9 @@ def without_edge_shades(mask: np.ndarray, values: list[int], classes: Collection
     points = np.argwhere(np.isin(mask[box], shades))
     beside = np.sort(_around(mask[box], points, 1), axis=1)
     lie_between = ((np.diff(beside, axis=1) != 0).sum(axis=1) >= 2).mean() >= 0.8  # a thin class has one neighbour
-    are_specks = len(points) <= len(shades) * MOST_SPECK_VOXELS and np.isin(beside, solid[1:]).any(axis=1).all()
+    are_alone = ((beside == mask[box][tuple(points.T)][:, None]).sum(axis=1) <= 2).all()  # or in pairs
+    lie_on_classes = len(points) <= len(shades) and np.isin(beside, solid[1:]).any(axis=1).all()
+    are_specks = are_alone and (lie_on_classes or len(points) <= MOST_SPECK_SHARE * np.count_nonzero(mask))
     if not (are_specks or (lie_between and len(shades) > 1)):
         return None
     window = _around(mask[box], points, REACH)

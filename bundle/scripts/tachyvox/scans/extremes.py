@@ -34,8 +34,8 @@ def _without_fill(channel: np.ndarray, sample: np.ndarray, ends: list[float]) ->
 
 def _highest_usual(channel: np.ndarray, sign: int, edge: float, far_edge: float) -> float:
     """Looks at the values beyond `edge`, after multiplying them by `sign`."""
-    points = np.argwhere(channel > edge if sign > 0 else channel < -edge)
-    values = sign * channel[tuple(points.T)].astype(float)
+    points = np.flatnonzero(channel > edge if sign > 0 else channel < -edge)
+    values = sign * channel.ravel()[points].astype(float)
     tail = np.append(edge, np.unique(values))
     gaps = np.diff(tail) / (tail[:-1] - far_edge)
     for index in np.flatnonzero(gaps > SCATTERED_GAP):
@@ -46,7 +46,7 @@ def _highest_usual(channel: np.ndarray, sign: int, edge: float, far_edge: float)
     return float(tail[-1])
 
 
-def _are_scattered(points: np.ndarray, shape: tuple[int, ...]) -> bool:
-    flat, strides = np.ravel_multi_index(tuple(points.T), shape), {1, shape[2], shape[1] * shape[2]}
+def _are_scattered(flat: np.ndarray, shape: tuple[int, ...]) -> bool:
+    strides = {1, shape[2], shape[1] * shape[2]}
     touching = np.any([np.isin(flat + sign * stride, flat) for stride in strides for sign in (1, -1)], axis=0)
     return bool(touching.mean() < 0.5)
