@@ -182,7 +182,7 @@ def test_a_patient_counts_for_their_rarest_class(fold):
 
 def test_rare_classes_are_noted(caplog):
     sets = {"a": ["train", "train", "validation"], "b": ["train"], "c": ["validation"], "d": ["train", "validation"]}
-    chosen(classified([(f"{name}{n}", name, own) for name in sets for n, own in enumerate(sets[name])]), folds=3)
+    chosen(classified([(f"{name}{n}", name, own) for name in sets for n, own in enumerate(sets[name])]))
     assert [record.getMessage() for record in caplog.records] == [
         "The class 'b' has 1 subject(s) and no validation case, so it is not scored.",
         "The class 'c' has no training case, so the model cannot learn it.",

@@ -104,16 +104,9 @@ class Inference(Procedure):
         case, source, prediction = item.case, prediction[1], self._writer.refined(prediction[0])
         self.notes.flag(case.name, [EMPTY] if self._writer.is_empty(prediction) else [])
         if case.name not in self._kept:
-            facts = {
-                **self._writer.facts,
-                **source,
-                "model": self._origins.model,
-                "flags": self.notes.flags.get(case.name, []),
-            }
-            self._writer.facts = {}
-            with self._outputs.writing(
-                lambda name: name not in self._current, origin=self._origins.now, **facts
-            ) as folder:
+            facts, self._writer.facts = {**self._writer.facts, **source}, {}
+            facts.update(model=self._origins.model, origin=self._origins.now, flags=self.notes.flags.get(case.name, []))
+            with self._outputs.writing(lambda name: name not in self._current, **facts) as folder:
                 self._writer.write(case, prediction, folder)
         self.notes.offer(case.name, 0, lambda: self._writer.example(case, prediction))
 
@@ -160,9 +153,9 @@ class Inference(Procedure):
         return entry["origin"] == self._origins.now and is_unchanged(entry, case)
 
     def _is_among(self, entry: Mapping[str, Any]) -> bool:
-        return entry.get("case") in self._cases and is_same_scan(
-            entry, self._cases[entry["case"]], self._outputs.folder
-        )
+        """Whether a file was made from one of this command's scans."""
+        case = self._cases.get(entry.get("case", ""))
+        return case is not None and is_same_scan(entry, case, self._outputs.folder)
 
     def _is_stale(self, entry: Mapping[str, Any]) -> bool:
         return self._is_among(entry) and not self._is_current(entry, self._cases[entry["case"]])

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -13,12 +12,11 @@ from tachyvox.data.split import Split, own_sets, require_column
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
-from tachyvox.formats.documents import read_json
 from tachyvox.logs import log_levels
 from tachyvox.settings import Settings
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.groundwork import Groundwork
-from tachyvox.workflows.splitting import split_file
+from tachyvox.workflows.splitting import folds_in, split_file
 
 logger = logging.getLogger(__name__)
 
@@ -62,14 +60,13 @@ def _find(given: Settings, scoring: Settings) -> Folds:
         return lambda fold: groundwork.split_of(among, replace(settings, fold=fold))
 
     if file := split_file(collection, settings):
-        count = _count_in(file)
-        if "folds" in given.given() and given.folds != count:
-            raise UserError(f"folds is {given.folds}, but {file} lists {count}. Leave folds out.")
+        if (count := folds_in(file)) < 2:
+            raise UserError(f"{file} holds no list of several folds, which a cross-validation needs.")
         return Folds(tuple(map(split_of(collection), range(count))), prints)
     if not {"train", "validation"} <= set(own_sets(collection.cases).values()):
         return Folds(_until_all_are_validated(split_of(collection), settings.folds), prints)
 
-    own = groundwork.split_of(collection, replace(settings, fold=0, stratify_by=None))
+    own = groundwork.split_of(collection, replace(settings, fold=0, folds=Settings().folds, stratify_by=None))
     used = {*own.train, *own.validation}
     joined = [replace(case, columns={**case.columns, "set": ""}) for case in collection.cases if case.name in used]
     others = tuple(case.name for case in collection.cases if case.name not in used)
@@ -81,20 +78,11 @@ def _find(given: Settings, scoring: Settings) -> Folds:
     return Folds(tuple(replace(split, test=others) for split in splits), prints, replace_own_split=True)
 
 
-def _count_in(file: Path) -> int:
-    content = read_json(file)
-    if not isinstance(content, list) or len(content) < 2:
-        raise UserError(f"{file} holds no list of several folds, which a cross-validation needs.")
-    return len(content)
-
-
 def _until_all_are_validated(split_of: Callable[[int], Split], at_most: int) -> tuple[Split, ...]:
     """Sooner than `at_most`, if there are fewer subjects."""
     splits = [split_of(0)]
     if not splits[0].validation:
-        raise UserError(
-            "A cross-validation needs at least two subjects, and one that a model to fine-tune has not seen."
-        )
+        raise UserError("A cross-validation needs at least two subjects. A model to fine-tune must not know them all.")
     waiting = set(splits[0].train)
     while waiting and len(splits) < at_most:
         splits.append(split_of(len(splits)))

@@ -37,6 +37,8 @@ def choose_split(
         logger.info("The split is from %s.", file)
         if not (file.parent / CROSSVAL_RECORD).exists():  # whose folds were made by the settings
             _refuse_idle(settings, ("stratify_by",), f"the split is from {file}")
+            if "folds" in settings.given() and settings.folds != folds_in(file):
+                raise UserError(f"folds is {settings.folds}, but {file} lists {folds_in(file) or 1}. Leave folds out.")
         split = read_split(file, collection.cases, settings.fold)
     else:
         stratify_by = settings.stratify_by or ("class" if collection.declared.classes else None)
@@ -59,15 +61,13 @@ def split_changes(stored: Split, left_out: Container[str], collection: Collectio
     known, names = {*stored.train, *stored.validation, *stored.test}, {case.name for case in collection.cases}
     if gone := sorted({*stored.train, *stored.validation} - names):
         return [f"the case {name} is gone" for name in gone]
-    if settings.split:
+    if file := split_file(collection, settings):
         strangers = [replace(case, subject=case.name) for case in collection.cases]
         with log_levels({"tachyvox": logging.ERROR}):
-            listed = read_split(settings.split, strangers, settings.fold if _lists_folds(settings.split) else 0)
+            listed = read_split(file, strangers, settings.fold if folds_in(file) else 0)
         used = {*listed.train, *listed.validation}
         if not ({*stored.validation} <= {*listed.validation} and {*stored.train} <= used):
             return ["split: the cases fall on other sides than in split.json"]
-    elif split_file(collection, settings):
-        used = set()
     else:
         has_sets = any(case.columns.get("set") == "validation" for case in collection.cases) and stored.validation
         used = {case.name for case in collection.cases if not has_sets or case.columns.get("set") in SETS}
@@ -82,8 +82,9 @@ def split_changes(stored: Split, left_out: Container[str], collection: Collectio
     return [f"the case {name} is new" for name in sorted(used - known) if name not in left_out]
 
 
-def _lists_folds(file: Path) -> bool:
-    return isinstance(read_json(file), list)
+def folds_in(file: Path) -> int:
+    """Returns how many folds a file of splits lists; 0 for a run's own split.json."""
+    return len(content) if isinstance(content := read_json(file), list) else 0
 
 
 def _refuse_idle(settings: Settings, names: Sequence[str], reason: str) -> None:
@@ -133,7 +134,7 @@ def _own_or_new(cases: Sequence[Case], twins: list[list[str]], stratify_by: str 
         logger.info("The dataset's own test set, of %d case(s), is held out.", len(test))
     if train and validation and settings.fold != "all":
         logger.info("The split is the dataset's own.")
-        _refuse_idle(settings, ("fold", "stratify_by"), "the dataset has its own validation set")
+        _refuse_idle(settings, ("fold", "folds", "stratify_by"), "the dataset has its own validation set")
         leave_out({case.name: "it is in none of the dataset's sets" for case in cases if case.name not in sets})
         return Split(train, validation, test)
     rest = [case for case in cases if not test or sets.get(case.name) != "test"]
