@@ -122,6 +122,18 @@ def test_no_fold_is_scored_on_cases_that_the_starting_model_has_seen(data, short
     assert sorted({row["case"] for row in rows(folder / "metrics.csv")}) == read(short_run / "split.json")["validation"]
 
 
+def test_one_that_an_earlier_release_began_with_idle_settings_continues(data, tmp_path, monkeypatch):
+    halves = [CASES[:3], CASES[3:]]
+    (tmp_path / "s.json").write_text(json.dumps([{"train": a, "val": b} for a, b in (halves, halves[::-1])]))
+    idle = {"split": tmp_path / "s.json", "stratify_by": "subject", "contrasts": "T2w"}
+    assert "can have no effect" in refusal(crossval, data, tmp_path / "cv", **idle)
+    with monkeypatch.context() as lenient:
+        lenient.setattr("tachyvox.workflows.cases.BIDS_SETTINGS", ())
+        lenient.setattr("tachyvox.workflows.splitting._refuse_idle", lambda *_: None)
+        crossval(data, tmp_path / "cv", fold=0, **idle)
+    assert read(crossval(data, tmp_path / "cv", **idle) / "summary.json")["cases"] == 6
+
+
 def test_passwords_are_not_recorded(data, tmp_path):
     given = {"dataset_dir": data, "output_dir": tmp_path / "cv", "model": "http://me:hush@127.0.0.1/a.zip?token=hush"}
     assert CrossValidation(given)._shaping_settings()["model"] == ["http://127.0.0.1/a.zip"]

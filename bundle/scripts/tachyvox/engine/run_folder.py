@@ -71,6 +71,11 @@ class RunFolder:
         self.record = path / "run.json"
         self.checkpoint = path / "checkpoint.pt"
 
+    @property
+    def is_fold(self) -> bool:
+        """Whether this run is one of a cross-validation's."""
+        return self.path.name.startswith("fold_") and (self.path.parent / CROSSVAL_RECORD).exists()
+
     def read_record(self) -> RunRecord:
         content = read_json(self.record)
         require_format(content, RUN_FORMAT_VERSION, str(self.record))

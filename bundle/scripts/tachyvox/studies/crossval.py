@@ -100,9 +100,9 @@ class CrossValidation:
         from tachyvox.studies.folds import find_folds
 
         settings, scoring = self._first.settings, self._evaluation(0).settings
-        folds = attempt(find_folds, settings, scoring)
+        folds = attempt(find_folds, settings, scoring, self._earlier is not None)
         if self._earlier and not settings.subject_pattern and getattr(folds, "digest", "") != self._earlier.splits:
-            first = attempt(find_folds, replace(settings, subject_pattern=EACH_CASE), scoring)
+            first = attempt(find_folds, replace(settings, subject_pattern=EACH_CASE), scoring, True)
             if not isinstance(first, UserError) and first.digest == self._earlier.splits:
                 self._warnings.append("The stored folds part some subjects' cases, which flatters the scores.")
                 self._training["subject_pattern"] = self._scoring["subject_pattern"] = EACH_CASE

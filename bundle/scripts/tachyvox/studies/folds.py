@@ -32,10 +32,10 @@ class Folds:
         return digest([split.to_json() for split in self.splits])
 
 
-def find_folds(given: Settings, scoring: Settings) -> Folds:
+def find_folds(given: Settings, scoring: Settings, has_begun: bool = False) -> Folds:
     """The splits that `train` makes for each `fold`. Its survey is remembered, so training does not repeat it."""
     with log_levels({"tachyvox": logging.ERROR}):  # each fold's training says the same
-        folds = _find(given, scoring)
+        folds = _find(given, scoring, has_begun)
     _check(folds.splits)
     if folds.replace_own_split:
         logger.warning("The dataset's own training and validation sets are joined, and divided into folds.")
@@ -44,8 +44,8 @@ def find_folds(given: Settings, scoring: Settings) -> Folds:
     return folds
 
 
-def _find(given: Settings, scoring: Settings) -> Folds:
-    groundwork = Groundwork(Request(given, {}, None, None), Group(torch.device("cpu")))
+def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
+    groundwork = Groundwork(Request(given, {}, None, None), Group(torch.device("cpu")), is_vetted=has_begun)
     settings, collection = groundwork.settings, groundwork.collection
     scoring.require_task(collection.task)
     for column in scoring.group_by or ():

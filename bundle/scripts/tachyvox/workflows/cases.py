@@ -22,6 +22,7 @@ def collect(
     group: Group,
     refine: Callable[[Query], Query] = lambda query: query,
     is_continued: bool = False,
+    is_vetted: bool = False,
 ) -> Collection:
     """`given` are the user's own settings, and `settings` the same with a plan's defaults filled in."""
     query = Query(
@@ -33,7 +34,7 @@ def collect(
         class_column=settings.class_column or (),
         subject_pattern=(labelled and settings.subject_pattern) or "",
         soft_labels=bool(settings.soft_labels),
-        told=frozenset(() if is_continued else given.given()),
+        told=frozenset(() if is_continued or is_vetted else given.given()),
         is_continued=is_continued,
     )
     collection = group.by_lead(lambda: find_cases(settings.roots, refine(query)))

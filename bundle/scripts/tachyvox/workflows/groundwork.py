@@ -35,14 +35,18 @@ logger = logging.getLogger(__name__)
 class Groundwork:
     """Building it reads no voxels. Then come `survey`, `require_usable`, `choose_split` and `make_plan`."""
 
-    def __init__(self, request: Request, group: Group, earlier: Plan | None = None) -> None:
-        """`earlier` is the plan of the run being continued. What was accepted then is not refused now."""
+    def __init__(self, request: Request, group: Group, earlier: Plan | None = None, is_vetted: bool = False) -> None:
+        """`earlier` is the plan of the run being continued. What was accepted then is not refused now.
+
+        Nor are idle settings that a cross-validation has vetted, since all its folds must get the same.
+        """
+        self._is_vetted = is_vetted
         given, self._request, self._group, self._earlier = request.settings, request, group, earlier
         self.given_plan = read_plan(given.plan) if given.plan else None
         self.base = model_to_fine_tune(given)
         self.settings = settings = given.inheriting(self.given_plan.defaults) if self.given_plan else given
         self._models = [plan for plan in (self.given_plan, self.base and self.base.plan) if plan]
-        self.collection = collect(given, settings, True, group, self._refined, earlier is not None)
+        self.collection = collect(given, settings, True, group, self._refined, earlier is not None, is_vetted)
         for other in {plan.task for plan in self._models} - {self.collection.task}:
             raise UserError(f"The given plan or model is for {other}, but the data is for {self.collection.task}.")
         self.kind = task_named(self.collection.task)
@@ -77,7 +81,7 @@ class Groundwork:
 
     def split_of(self, collection: Collection, settings: Settings) -> Split:
         seen = known_to(self.base.folder, collection.cases, self.findings) if self.base else set()
-        return choose_split(collection, twins(self.findings), settings, seen)
+        return choose_split(collection, twins(self.findings), settings, seen, self._is_vetted)
 
     def make_plan(self) -> Plan:
         """The plan is not checked yet."""

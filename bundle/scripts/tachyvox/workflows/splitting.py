@@ -10,7 +10,6 @@ from pathlib import Path
 from tachyvox.case import Case, Collection
 from tachyvox.data.split import SETS, Split, hold_out, inseparable, make_split, own_sets, read_split
 from tachyvox.draws import digest
-from tachyvox.engine.run_folder import CROSSVAL_RECORD
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.left_out import leave_out
@@ -27,7 +26,11 @@ def split_file(collection: Collection, settings: Settings) -> Path | None:
 
 
 def choose_split(
-    collection: Collection, twins: list[list[str]], settings: Settings, seen: AbstractSet[str] = frozenset()
+    collection: Collection,
+    twins: list[list[str]],
+    settings: Settings,
+    seen: AbstractSet[str] = frozenset(),
+    is_vetted: bool = False,
 ) -> Split:
     """From the file of splits; else the layout's own sets; else a new one. No case is `seen` and validated on."""
     if twins:
@@ -35,7 +38,7 @@ def choose_split(
     cases, test = hold_out(collection.cases, settings.hold_out) if settings.hold_out else (collection.cases, [])
     if file := split_file(collection, settings):
         logger.info("The split is from %s.", file)
-        if not (file.parent / CROSSVAL_RECORD).exists():  # whose folds were made by the settings
+        if not is_vetted:
             _refuse_idle(settings, ("stratify_by",), f"the split is from {file}")
             if "folds" in settings.given() and settings.folds != folds_in(file):
                 raise UserError(f"folds is {settings.folds}, but {file} lists {folds_in(file) or 1}. Leave folds out.")

@@ -127,7 +127,7 @@ class TrainingJob:
     def _gather(self) -> None:
         group = self.group
         self._earlier, earlier_plan = group.by_lead(self._find_earlier_run)
-        self._work = work = Groundwork(self._request, group, earlier_plan)
+        self._work = work = Groundwork(self._request, group, earlier_plan, is_vetted=self.folder.is_fold)
         self.settings, self._base = work.settings, work.base
         self._base_fingerprint = self._base.fingerprint if self._base else None
         if self._earlier is not None:
