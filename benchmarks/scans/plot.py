@@ -14,6 +14,7 @@ from scans import results
 
 STYLES = {results.MONAI: ("#E69F00", "s--"), results.SCRIPT: ("#0072B2", "^:")}
 COLUMNS, TICKS = 3, (0.5, 1, 2, 5, 10, 30)
+LEAST_SPAN = 0.15  # of Dice, so that noise does not look like a difference
 
 
 def main(folder: str, picture: str) -> None:
@@ -28,6 +29,9 @@ def main(folder: str, picture: str) -> None:
             minutes, dice = [point.minutes for point in points], [point.dice for point in points]
             (legend[name],) = axes.plot(minutes, dice, style, color=colour, markersize=4)
         axes.set(title=title, xscale="log", xticks=TICKS, xticklabels=TICKS, xlabel="Minutes of training")
+        low, high = axes.get_ylim()
+        margin = max(0, LEAST_SPAN - (high - low)) / 2
+        axes.set_ylim(low - margin, high + margin)
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
