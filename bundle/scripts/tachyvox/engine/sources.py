@@ -16,12 +16,14 @@ from tachyvox.errors import UserError, listing
 
 def source_of(case: Case, folder: Path) -> dict[str, Any]:
     """Returns what a prediction in `folder` notes of its scan. Call it before reading, so that no change is missed."""
-    return {"case": case.name, "source": _path_from(folder, case), "stamp": _stamp(case), "scan": _content(case)}
+    now = _stamp(case)
+    return {"case": case.name, "source": _path_from(folder, case), "stamp": now, "scan": _content(case, now)}
 
 
 def is_unchanged(entry: Mapping[str, Any], case: Case) -> bool:
     """Whether the case is the scan that a prediction was made from, even if it was copied or moved since."""
-    return entry["stamp"] == _stamp(case) or entry.get("scan", "") == _content(case)
+    now = _stamp(case)
+    return entry["stamp"] == now or entry.get("scan", "") == _content(case, now)
 
 
 def is_same_scan(entry: Mapping[str, Any], case: Case, folder: Path) -> bool:
@@ -48,8 +50,8 @@ def _stamp(case: Case) -> str:
     return stamp(replace(case, labels=(), classes=()))
 
 
-def _content(case: Case) -> str | None:
-    return _content_at(Case(case.name, "", case.images), _stamp(case))
+def _content(case: Case, stamp: str) -> str | None:
+    return _content_at(Case(case.name, "", case.images), stamp)
 
 
 @lru_cache(maxsize=2**16)

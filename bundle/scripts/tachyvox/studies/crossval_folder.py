@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.atomic import write_json
-from tachyvox.engine.run_folder import CROSSVAL_RECORD
+from tachyvox.engine.run_folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import require_format
@@ -36,7 +36,7 @@ class CrossvalFolder:
         return self.path / f"fold_{fold}"
 
     def last_weights(self, fold: int) -> Path:
-        return self.run(fold) / "models" / "last.pt"
+        return RunFolder(self.run(fold)).last_weights
 
     def scores(self, fold: int) -> Path:
         return self.run(fold) / "validation"

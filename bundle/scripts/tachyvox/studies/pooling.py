@@ -59,7 +59,8 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
         sheet = sheet_of_rows(rows, columns)
     else:
         sheet = ScoreSheet(rows, lambda own: summarise(own, metrics, columns), lambda own: worst_first(own, metrics))
-    summary = sheet.summarise(unseen(rows))
+    counted = unseen(rows)
+    summary = sheet.summarise(counted)
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
     if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
         warnings = [*warnings, leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))]
@@ -73,7 +74,7 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
     outputs.require_free(POOLED)
     summary = write_results(outputs, summary, rows, RunFolder(folder.run(0)).read_record().left_out)
     subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
-    parts = sheet.listed(unseen(rows)), (), [_fold_section(summary["folds"], metrics), *sheet.sections(summary)]
+    parts = sheet.listed(counted), (), [_fold_section(summary["folds"], metrics), *sheet.sections(summary)]
     with outputs.writing() as stage:
         write_score_page(stage / "report.html", "Cross-validation", subtitle, summary, *parts)
 

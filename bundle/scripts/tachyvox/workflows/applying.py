@@ -190,14 +190,15 @@ class EvaluationJob(ApplyingJob):
         assert sweep is not None
         sheet: ScoreSheet = self.procedure.score_sheet(sweep.results, self.settings.group_by)
         rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in sheet.rows] if leaked else sheet.rows
-        summary, flags = sheet.summarise(unseen(rows)), sweep.notes.flags
+        counted = unseen(rows)
+        summary, flags = sheet.summarise(counted), sweep.notes.flags
         warnings = [leak_warning(leaked, len(self._scored.cases))] if leaked else []
         warnings += [flag_warning(flags, f"{len(flags)} case(s) are unlike the training data:")] if flags else []
         for warning in warnings:
             logger.warning(warning)
         if warnings:
             summary |= {"warnings": warnings, IN_TRAINING: list(leaked)}
-        if len(unseen(rows)) < len(rows):
+        if len(counted) < len(rows):
             summary["with_cases_in_training"] = {
                 "cases": len(self._scored.cases),
                 "metrics": sheet.summarise(rows)["metrics"],
@@ -206,7 +207,7 @@ class EvaluationJob(ApplyingJob):
         summary = write_results(outputs, summary, rows, self.collection.left_out)
         with sparing_results(str(outputs.folder / self._page)), outputs.writing() as folder:
             ending = [Section("Provenance", [facts(provenance_in_words(made))])]
-            parts = sheet.listed(unseen(rows)), sweep.notes.examples, sheet.sections(summary), ending
+            parts = sheet.listed(counted), sweep.notes.examples, sheet.sections(summary), ending
             write_score_page(folder / self._page, outputs.folder.name, self._subtitle(), summary, *parts)
             logger.info("The report is %s", outputs.folder / self._page)
         return summary
