@@ -125,14 +125,14 @@ def _machine(device: str) -> dict:
     import torch
 
     from tachyvox.distributed.devices import describe_device
-    from tachyvox.machine import usable_cores
+    from tachyvox.system.machine import usable_cores
 
     versions = {"python": sys.version.split()[0], "torch": torch.__version__, "monai": monai.__version__}
     return {"device": describe_device(torch.device(device)), "cores": usable_cores(), **versions}
 
 
 def _tests(work: Path, device: str) -> dict:
-    from tachyvox.machine import usable_cores
+    from tachyvox.system.machine import usable_cores
 
     files = [path for path in TESTS.rglob("test_*.py") if "mark.gpu" in path.read_text()]
     options = ["-m", "gpu", "-q", "--tb=short", "--durations=8", "-p", "no:cacheprovider", "-p", "xdist.plugin"]

@@ -21,11 +21,11 @@ from PIL import Image
 
 from harness import history, tachyvox, workspace
 from tachyvox.case import Case, Declared, Query
-from tachyvox.data.entries import Item
-from tachyvox.data.layouts import find_cases
-from tachyvox.data.stamps import stamp
-from tachyvox.data.store import Store
-from tachyvox.engine.run_folder import read_plan
+from tachyvox.data.disk_cache import Store
+from tachyvox.data.preprocessed import Item
+from tachyvox.data.signatures import stamp
+from tachyvox.layouts import find_cases
+from tachyvox.runs.folder import read_plan
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.segmentation.task import Segmentation
 

@@ -25,14 +25,14 @@ from fastmri.models import VarNet as PeerVarNet
 
 from tachyvox.augment.undersampling import draw_mask
 from tachyvox.case import Case, Source
-from tachyvox.data.entries import read_entry, write_entry
+from tachyvox.data.preprocessed import read_entry, write_entry
 from tachyvox.distributed import Group
 from tachyvox.networks.reconstruction import SsimLoss
 from tachyvox.networks.varnet import VarNet
-from tachyvox.planning.survey import survey
+from tachyvox.planning.fingerprint import survey
 from tachyvox.simulate import simulate
-from tachyvox.tasks.reconstruction.masking import Masking
-from tachyvox.tasks.reconstruction.slices import KspaceSurveyor, SliceReader, slice_items
+from tachyvox.tasks.reconstruction.preprocess import KspaceSurveyor, SliceReader, slice_items
+from tachyvox.tasks.reconstruction.sample import Masking
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMALL = (3, 8, 2, 4, 2)  # cascades, filters, poolings, sensitivity filters and poolings

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tachyvox.case import Case, Query
-from tachyvox.data.derivatives import derivative_path, describe_derivatives
-from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.layouts import find_cases
+from tachyvox.layouts.bids.derivatives import derivative_path, describe_derivatives
 from tachyvox.outputs import Outputs
 
 

@@ -9,14 +9,15 @@ import pytest
 import faults
 from commands import largest_difference, last_weights, refusal, run, train
 from phantoms import save, voxels, write_dataset
-from tachyvox import machine
-from tachyvox.data import caching, datasets, store
-from tachyvox.data.entries import Entry, read_entry, write_entry
+from tachyvox.data import caching, datasets
+from tachyvox.data import disk_cache as store
+from tachyvox.data.preprocessed import Entry, read_entry, write_entry
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError
 from tachyvox.scans import reading as scans
-from tachyvox.tasks.segmentation.patches import PatchCutter
-from tachyvox.tasks.segmentation.preparation import Preparation
+from tachyvox.system import machine
+from tachyvox.tasks.segmentation.preprocess import Preparation
+from tachyvox.tasks.segmentation.sample import PatchCutter
 
 ROOM_FOR_THREE_CASES_GB = 3.5 * (20 * 18 * 16 * 3 + 48_000) / 1e9
 

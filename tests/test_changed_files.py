@@ -10,10 +10,10 @@ from commands import predict
 from dicom_files import save_slices
 from kspace_files import write_kspace_file
 from tachyvox.case import Case, Query, Source
-from tachyvox.data.layouts import LAYOUTS, find_cases
-from tachyvox.data.stamps import stamp
+from tachyvox.data.signatures import stamp
 from tachyvox.formats import fastmri
 from tachyvox.formats.images import FORMATS
+from tachyvox.layouts import LAYOUTS, find_cases
 
 EXTENSIONS = sorted(
     {extension for one in (*FORMATS, fastmri) for extension in getattr(one, "extensions", fastmri.EXTENSIONS)}

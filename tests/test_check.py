@@ -84,6 +84,6 @@ def test_a_profile_finds_a_slow_reader_and_leaves_nothing(data, tmp_path, monkey
 
 
 def test_a_high_data_wait_is_said_once_with_its_remedy(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("tachyvox.engine.waiting.LEAST_SECONDS", 0)
+    monkeypatch.setattr("tachyvox.engine.handlers.LEAST_SECONDS", 0)
     log = (train(data, tmp_path / "run", **SLOW_READER) / "train.log").read_text()
     assert len(re.findall("waits for data.*--num_workers", log)) == 1

@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from tachyvox.case import Query
-from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.layouts import find_cases
 from tachyvox.settings import parse_settings
 from test_formats_dicom import save_series
 

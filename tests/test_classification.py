@@ -24,13 +24,13 @@ from commands import (
     weights,
 )
 from tachyvox.case import Case, Declared, Source
-from tachyvox.data.entries import Item
+from tachyvox.data.preprocessed import Item
 from tachyvox.networks.resnet import ResNetEncoder
 from tachyvox.phantom import FIGURES, make_figures, write_classes, write_multi_label, write_pictures
-from tachyvox.planning.brief import Brief
+from tachyvox.planning.planner_input import Brief
 from tachyvox.scans.reading import read_scan
 from tachyvox.settings import Settings
-from tachyvox.tasks.classification.samples import weigh_by_class
+from tachyvox.tasks.classification.sample import weigh_by_class
 from tachyvox.tasks.classification.task import Classification
 
 SHAPE = (24, 24)

@@ -12,7 +12,7 @@ from tachyvox.errors import UserError
 from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.metrics.classification import Outcomes, positive_class, scores_with_intervals
 from tachyvox.settings import Settings
-from tachyvox.tasks.classification.prediction_table import read_predictions
+from tachyvox.tasks.classification.prediction_files import read_predictions
 from tachyvox.tasks.classification.scoring import confusion_matrix, summarise
 
 

@@ -21,8 +21,8 @@ from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation import native, windows
 from tachyvox.tasks.segmentation.labels import LabelClass, Labels
 from tachyvox.tasks.segmentation.native import Prediction
-from tachyvox.tasks.segmentation.preparation import Geometry
-from tachyvox.tasks.segmentation.recipe import working_axes
+from tachyvox.tasks.segmentation.plan import working_axes
+from tachyvox.tasks.segmentation.preprocess import Geometry
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True)
 shapes = st.tuples(*[st.integers(1, 14)] * 3)

@@ -16,12 +16,12 @@ from tachyvox.engine.memory import Step, peak_bytes
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.phantom import write_classes
-from tachyvox.planning.brief import Brief, device_kind
+from tachyvox.planning.planner_input import Brief, device_kind
 from tachyvox.settings import Settings
-from tachyvox.tasks.classification.findings import ClassSurveyor
+from tachyvox.tasks.classification.fingerprint import ClassSurveyor
 from tachyvox.tasks.classification.task import Classification
 from tachyvox.tasks.fitting import fitted_plan, plan_memory
-from tachyvox.tasks.reconstruction.slices import KspaceSurveyor
+from tachyvox.tasks.reconstruction.preprocess import KspaceSurveyor
 from tachyvox.tasks.reconstruction.task import Reconstruction
 from tachyvox.tasks.segmentation.task import Segmentation
 from test_planner import MIDDLE, brief_of

@@ -16,11 +16,11 @@ from commands import evaluate, predict, rows, train
 from dicom_files import LPS, dataset, save_dicom, save_slices
 from phantoms import SHAPE, save
 from tachyvox.case import Case, Query, Source
-from tachyvox.data.layouts import find_cases
-from tachyvox.data.stamps import stamp
+from tachyvox.data.signatures import stamp
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, write_image
 from tachyvox.formats.units import mm_per
+from tachyvox.layouts import find_cases
 from tachyvox.phantom import make_phantom
 from tachyvox.scans.reading import read_scan
 

@@ -1,4 +1,4 @@
-from tachyvox.journal import Journal
+from tachyvox.outputs import Journal
 
 
 def test_a_damaged_line_costs_only_itself(tmp_path):

@@ -4,8 +4,8 @@ from PIL import Image
 
 from kspace_files import write_kspace_file
 from tachyvox.case import Query
-from tachyvox.data.layouts import fastmri, find_cases
 from tachyvox.errors import UserError
+from tachyvox.layouts import fastmri, find_cases
 
 LABELLED, UNLABELLED = Query(labelled=True), Query(labelled=False)
 

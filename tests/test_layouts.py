@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tachyvox.case import Declared, Query
-from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.layouts import find_cases
 from test_formats_dicom import save_series
 
 TRAINING = Query(labelled=True)

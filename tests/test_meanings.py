@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 from commands import evaluate, largest_difference, predict, refusal, rows, run, train, weights
 from phantoms import SHAPE, save, write_dataset
 from tachyvox.case import Query
-from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
 from tachyvox.formats.pictures import COLOUR
+from tachyvox.layouts import find_cases
 from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.phantom import make_phantom
 from tachyvox.scans.reading import read_scan

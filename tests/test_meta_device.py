@@ -21,7 +21,7 @@ from tachyvox.distributed.devices import Hardware
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.procedure import Model
 from tachyvox.phantom import write_classes
-from tachyvox.tasks.segmentation.predictor import probabilities, views
+from tachyvox.tasks.segmentation.predict import probabilities, views
 from test_photographs import lesion, write_photographs
 from test_planner import planned
 

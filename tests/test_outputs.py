@@ -12,8 +12,8 @@ from commands import evaluate, largest_difference, predict, refusal, rows, run, 
 from phantoms import SHAPE, save, voxels, write_dataset
 from tachyvox import outputs
 from tachyvox.case import Query
-from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.layouts import find_cases
 from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.phantom import make_phantom
 
@@ -153,7 +153,7 @@ def test_an_unreadable_picture_costs_a_classifier_only_its_own_row(pictures, tmp
 
 
 def test_what_the_first_release_predicted_is_kept_and_never_replaced(data, model, short_run, tmp_path):
-    from tachyvox.data.stamps import stamp
+    from tachyvox.data.signatures import stamp
     from tachyvox.draws import digest
     from tachyvox.workflows.trained import open_models
 

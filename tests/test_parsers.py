@@ -16,8 +16,6 @@ import test_formats_volumes as volumes
 from kspace_files import HEADER
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.case import Case
-from tachyvox.data.layouts.bids import names
-from tachyvox.data.layouts.dataset_json import read_description
 from tachyvox.data.split import read_split
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json, read_yaml
@@ -27,10 +25,12 @@ from tachyvox.formats.listing import find_images
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.ivadomed import import_configuration
+from tachyvox.layouts.bids import names
+from tachyvox.layouts.dataset_json import read_description
 from tachyvox.plan import Plan
 from tachyvox.records import convert, field_types
 from tachyvox.settings import Settings
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.plan import Recipe
 from test_inputs_tools import IMAGEJ, PAGES, stack
 from test_ivadomed_import import SOFTSEG
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tachyvox.case import Query
-from tachyvox.data.layouts import find_cases
 from tachyvox.errors import UserError
+from tachyvox.layouts import find_cases
 from test_class_layouts import CLASSIFYING, PREDICTING, TRAINING, column, make, masks
 
 

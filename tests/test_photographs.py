@@ -13,7 +13,7 @@ from commands import evaluate, largest_difference, predict, refusal, rows, train
 from tachyvox.case import Case, Source
 from tachyvox.networks.resnet import ResNetEncoder
 from tachyvox.scans.reading import read_scan
-from tachyvox.tasks.segmentation.enlarging import fill_enlarged, smoothed
+from tachyvox.tasks.segmentation.native import fill_enlarged, smoothed
 
 SHAPE = (760, 1100)
 QUICK = {"patch_size": "32,48", "batch_size": 4}

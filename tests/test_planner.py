@@ -9,10 +9,10 @@ import pytest
 from phantoms import save
 from tachyvox.case import Case, Declared, Source
 from tachyvox.phantom import make_phantom
-from tachyvox.planning.brief import Brief
+from tachyvox.planning.planner_input import Brief
 from tachyvox.scans.normalization import normalized
 from tachyvox.settings import Settings
-from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor, Structure
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings, ScanSurveyor, Structure
 from tachyvox.tasks.segmentation.task import Segmentation
 
 MIDDLE = (0.5, 0.5, 0.5)

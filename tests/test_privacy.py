@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from commands import evaluate, predict, refusal, run, train
-from tachyvox.atomic import PARTIAL_PREFIX
 from tachyvox.bundle_files import PACKAGE
-from tachyvox.engine.run_folder import read_plan
+from tachyvox.runs.folder import read_plan
+from tachyvox.system.atomic import PARTIAL_PREFIX
 from tachyvox.workflows.continuation import plan_fingerprint
 
 OWN_NETWORK = {"network_def": {"_target_": "faults.TinyNetwork", "width": 2}}

@@ -13,7 +13,7 @@ from commands import evaluate, predict, rows, train
 from phantoms import save, voxels, write_dataset
 from tachyvox.engine.notes import Notes
 from tachyvox.planning.traits import oddities, trait_ranges
-from tachyvox.workflows.provenance import without_secrets
+from tachyvox.system.redaction import without_secrets
 
 
 def split_of(run):

@@ -10,8 +10,8 @@ from commands import SHORT, column, largest_difference, last_weights, refusal, r
 from phantoms import save, voxels
 from tachyvox import outputs
 from tachyvox.engine import checkpointer
-from tachyvox.engine.run_folder import RunFolder
 from tachyvox.engine.trainer import SupervisedTrainer
+from tachyvox.runs.folder import RunFolder
 from test_cache import ROOM_FOR_THREE_CASES_GB
 
 REPEATABLE = ("epoch", "step", "val_dice")

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tachyvox.case import Case, Collection, Declared
-from tachyvox.data.split import Split, column_value, hold_out, make_split, read_split, require_column
+from tachyvox.data.split import Split, hold_out, make_split, read_split
 from tachyvox.errors import UserError
+from tachyvox.layouts.columns import column_value, require_column
 from tachyvox.settings import Settings
 from tachyvox.workflows.splitting import choose_split
 

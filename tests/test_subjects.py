@@ -16,8 +16,8 @@ from dicom_files import save_dicom
 from kspace_files import write_kspace_file
 from phantoms import SHAPE, save, voxels, write_dataset
 from tachyvox.case import Case, Collection, Query, Source
-from tachyvox.data.layouts import find_cases, subjects
 from tachyvox.errors import UserError
+from tachyvox.layouts import find_cases, subjects
 from tachyvox.phantom import make_phantom
 
 FRAMES = [f"patient{patient:03}_frame{frame:02}" for patient in range(1, 4) for frame in (1, 12)]

@@ -17,10 +17,10 @@ import pytest
 
 from commands import SHORT, Process, column, launch, refusal, rows, train
 from phantoms import write_dataset
-from tachyvox.engine.trackers import handler
-from tachyvox.engine.trackers.__main__ import without_credentials
-from tachyvox.engine.trackers.relay import Relay
-from tachyvox.signals import stop_requested
+from tachyvox.system.signals import stop_requested
+from tachyvox.trackers import handler
+from tachyvox.trackers.__main__ import without_credentials
+from tachyvox.trackers.relay import Relay
 
 ALL = "tensorboard,mlflow,wandb"
 KEY = "0123456789abcdef" * 2 + "76543210"
@@ -94,7 +94,7 @@ def tracker_processes():
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):  # it ended just now
-            found += [child] if child.status() != "zombie" and "tachyvox.engine.trackers" in child.cmdline() else []
+            found += [child] if child.status() != "zombie" and "tachyvox.trackers" in child.cmdline() else []
     return found
 
 
@@ -203,7 +203,7 @@ def test_a_hanging_tracker_delays_the_exit_only_by_the_limit(data, tmp_path, mon
 
 def test_a_hanging_tracker_ends_when_training_is_killed():
     script = (
-        "import time; from tachyvox.engine.trackers.relay import Relay;"
+        "import time; from tachyvox.trackers.relay import Relay;"
         "Relay('mlflow').send(id='a', folder='.', parameters={}); time.sleep(100)"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:

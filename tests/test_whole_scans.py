@@ -13,13 +13,13 @@ from scipy import ndimage
 
 from commands import evaluate, predict, run, train
 from phantoms import save, voxels
-from tachyvox.data.entries import Entry
-from tachyvox.engine.run_folder import read_plan
+from tachyvox.data.preprocessed import Entry
 from tachyvox.phantom import make_phantom
+from tachyvox.runs.folder import read_plan
 from tachyvox.scans.normalization import Channel, normalized
+from tachyvox.sharing.exporting import RUNTIMES
 from tachyvox.sharing.record import scores_of
-from tachyvox.sharing.runtimes import RUNTIMES
-from tachyvox.tasks.segmentation.patches import PatchCutter
+from tachyvox.tasks.segmentation.sample import PatchCutter
 from tachyvox.tasks.segmentation.task import Segmentation
 from tachyvox.workflows.trained import open_models
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tachyvox.formats.nifti import write_with_affine
-from tachyvox.machine import usable_cores
+from tachyvox.system.machine import usable_cores
 
 ORGANS, TRAINING_SCANS, TEST_SCANS = 13, 15, 8
 

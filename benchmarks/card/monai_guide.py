@@ -15,7 +15,7 @@ from monai.losses import DiceCELoss
 
 from card.job import Job
 from card.meter import Meter
-from tachyvox.machine import usable_cores
+from tachyvox.system.machine import usable_cores
 from tachyvox.workflows.trained import TrainedModel, open_models
 
 KEYS = ("image", "label")

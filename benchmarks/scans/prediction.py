@@ -24,7 +24,7 @@ from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import channels_last, to_channels_last
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.segmentation.architectures import local_multiples
-from tachyvox.tasks.segmentation.preparation import Preparation
+from tachyvox.tasks.segmentation.preprocess import Preparation
 from tachyvox.workflows.trained import open_models
 
 REPEATS = 3

@@ -178,13 +178,13 @@ train:
       folder: $@job.folder
       resume_from: $@job.checkpoint
       minutes: 9
-    - _target_: tachyvox.engine.trackers.handler.Trackers
+    - _target_: tachyvox.trackers.handler.Trackers
       settings: $@job.settings
       plan: $@job.plan
     - _target_: tachyvox.engine.handlers.SmartCacheHandler
       dataset: "@train::dataset"
     - _target_: tachyvox.engine.handlers.ProgressBar
-    - _target_: tachyvox.engine.waiting.WaitWarning
+    - _target_: tachyvox.engine.handlers.WaitWarning
   trainer:
     _target_: tachyvox.engine.trainer.SupervisedTrainer
     device: $@group.device
@@ -217,7 +217,7 @@ validate:
     rank: $@group.rank
     shuffle: false
   dataloader:
-    _target_: tachyvox.data.sweep.SweepLoader
+    _target_: tachyvox.data.loading.SweepLoader
     dataset: "@validate::dataset"
     sampler: "@validate::sampler"
     group: "@group"

@@ -15,7 +15,7 @@ from kspace_files import write_kspace_file
 from phantoms import write_dataset
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.phantom import write_classes
-from tachyvox.signals import stop_requested
+from tachyvox.system.signals import stop_requested
 from test_stored import SETTINGS
 
 

@@ -3,22 +3,25 @@
 A ledger in each output folder lists every file with its content's digest, and what it was made from.
 """
 
+import json
 import os
 import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tachyvox.atomic import PARTIAL_PREFIX
 from tachyvox.draws import file_digest
 from tachyvox.errors import UserError, listing
-from tachyvox.journal import Journal
+from tachyvox.plan import require_format
+from tachyvox.system.atomic import PARTIAL_PREFIX
+from tachyvox.system.logs import append_line
 
 LEDGER = ".tachyvox-outputs"
 FIRST_LEDGER = ".tachyvox-predictions"  # 0.1.0's, which has no digests
@@ -27,6 +30,8 @@ LOCK_SECONDS = 5  # the processes of a command that was just killed need a momen
 WRITING_SECONDS = 60  # 0.1.0 noted a prediction, and then wrote it
 
 Entry = dict[str, Any]
+
+FORMAT_VERSION = 1
 
 
 class FolderLock:
@@ -201,3 +206,21 @@ def _read_entries(folder: Path) -> dict[str, list[Entry]]:
         if not (Path(entry["file"]).anchor or ".." in Path(entry["file"]).parts):  # the folder may be a stranger's
             entries[entry["file"]].append(entry)
     return dict(entries)
+
+
+@dataclass(frozen=True)
+class Journal:
+    path: Path
+
+    def add(self, **content: Any) -> None:
+        """Begins with a line break, which ends a line that was cut short."""
+        append_line(self.path, "\n" + json.dumps({"format_version": FORMAT_VERSION, **content}))
+
+    def entries(self) -> list[dict[str, Any]]:
+        entries = []
+        for line in self.path.read_bytes().splitlines() if os.access(self.path, os.R_OK) else []:
+            with suppress(ValueError):  # empty, or cut short by a full disk
+                entries.append(json.loads(line.decode()))
+        for entry in entries:
+            require_format({"format_version": 1, **entry}, FORMAT_VERSION, str(self.path))  # the first had no number
+        return entries

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from tachyvox.atomic import atomic_path
 from tachyvox.errors import suggestion
 from tachyvox.formats.nifti import write_with_affine
 from tachyvox.formats.tables import write_rows
+from tachyvox.system.atomic import atomic_path
 
 SPACING_MM = (1.0, 1.0, 1.5)
 FIGURES = ("cross", "ring", "round")

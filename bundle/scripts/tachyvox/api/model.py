@@ -23,11 +23,11 @@ from tachyvox.formats.fastmri import read_reconstruction
 from tachyvox.formats.images import read_image
 from tachyvox.formats.listing import find_images
 from tachyvox.launching import Invocation
-from tachyvox.logs import log_levels
 from tachyvox.metrics.classification import PROBABILITY
 from tachyvox.plan import Plan
 from tachyvox.settings import CLASSIFICATION, RECONSTRUCTION
 from tachyvox.studies.own_tables import read_as_written
+from tachyvox.system.logs import log_levels
 
 if TYPE_CHECKING:
     from torch import nn

@@ -19,10 +19,10 @@ from tachyvox.errors import UserError
 from tachyvox.launching import Invocation
 from tachyvox.launching.here import nodes_of
 from tachyvox.launching.restoring import process_restored
-from tachyvox.logs import log_levels
 from tachyvox.networks import from_python
 from tachyvox.networks.from_python import NetworkFromPython, for_other_processes, loss_from_python, name_of
 from tachyvox.plan import Network
+from tachyvox.system.logs import log_levels
 from tachyvox.workflows.overrides import TARGET
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError
-from tachyvox.logs import errors_are_raised, logging_of_process
-from tachyvox.signals import deferring_signals, raise_if_stop_requested
+from tachyvox.system.logs import errors_are_raised, logging_of_process
+from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
 
 PathLike = str | os.PathLike[str]  # a result is one too
 Paths = PathLike | Sequence[PathLike]

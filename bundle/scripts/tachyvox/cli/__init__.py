@@ -10,11 +10,11 @@ from typing import Any
 import fire
 
 from tachyvox import __version__
-from tachyvox.cli import rehearsals, sharing, studies, tools
-from tachyvox.cli.settings import given_values
+from tachyvox.cli import commands
+from tachyvox.cli.commands import given_values
 from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError, suggestion
 from tachyvox.launching import Invocation
-from tachyvox.logs import logging_of_process
+from tachyvox.system.logs import logging_of_process
 from tachyvox.workflows.help import workflow_help
 
 PROCESSES = "\n--processes N starts N processes through torchrun, as --gpu_ids does for several GPUs."
@@ -43,13 +43,13 @@ def _workflow(workflow: str, usage: str, summary: str) -> Command:
 
 
 def _tool(function: Callable[..., None]) -> Command:
-    summary, _, details = tools.documentation(function).partition("\n\n")
-    return Command(summary, partial(tools.call, function), lambda: details)
+    summary, _, details = commands.documentation(function).partition("\n\n")
+    return Command(summary, partial(commands.call, function), lambda: details)
 
 
 COMMANDS = {
     "check": _with_settings(
-        "training", "check DATA", "Find a dataset's problems, and describe it.", rehearsals.check, rehearsals.CHECK_HELP
+        "training", "check DATA", "Find a dataset's problems, and describe it.", commands.check, commands.CHECK_HELP
     ),
     "train": _workflow("training", "train DATA --output_dir RUN", "Train a model, or continue a run."),
     "predict": _workflow("inference", "predict SCANS --model RUN --output_dir OUT", "Apply a model."),
@@ -60,22 +60,22 @@ COMMANDS = {
         "training",
         "crossval DATA --output_dir CV",
         "Train every fold, and pool their out-of-fold scores.",
-        studies.crossval,
-        studies.CROSSVAL_HELP,
+        commands.crossval,
+        commands.CROSSVAL_HELP,
     ),
-    "compare": _tool(studies.compare),
+    "compare": _tool(commands.compare),
     "profile": _with_settings(
         "training",
         "profile DATA",
         "Time a few steps, and say what would help.",
-        rehearsals.profile,
-        rehearsals.PROFILE_HELP,
+        commands.profile,
+        commands.PROFILE_HELP,
     ),
-    "pack": _tool(sharing.pack),
-    "export": _tool(sharing.export),
-    "import": _tool(tools.import_configuration),
-    "cache": _tool(tools.cache),
-    "simulate": _tool(tools.simulate),
+    "pack": _tool(commands.pack),
+    "export": _tool(commands.export),
+    "import": _tool(commands.import_configuration),
+    "cache": _tool(commands.cache),
+    "simulate": _tool(commands.simulate),
 }
 
 

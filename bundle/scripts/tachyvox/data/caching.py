@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tachyvox import __version__
-from tachyvox.data.entries import Item
-from tachyvox.data.store import Store
+from tachyvox.data.disk_cache import Store
+from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
-from tachyvox.machine import GB, available_memory_bytes, default_cache_dir, free_disk_bytes, is_in_memory
 from tachyvox.settings import Settings
+from tachyvox.system.machine import GB, available_memory_bytes, default_cache_dir, free_disk_bytes, is_in_memory
 
 logger = logging.getLogger(__name__)
 

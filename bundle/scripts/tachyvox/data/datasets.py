@@ -9,13 +9,13 @@ from typing import Any
 import monai.data
 
 from tachyvox.data.caching import Cache, entry_key
-from tachyvox.data.entries import Entry, Item
 from tachyvox.data.prefetch import reader_threads, work_through
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import Interrupted, UserError
-from tachyvox.machine import GB
-from tachyvox.signals import stop_requested
+from tachyvox.system.machine import GB
+from tachyvox.system.signals import stop_requested
 
 logger = logging.getLogger(__name__)
 

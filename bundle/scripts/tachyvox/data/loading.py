@@ -1,4 +1,4 @@
-"""Loads training steps. A worker is told what to load and keeps no state, so their number changes no sample."""
+"""The loaders for training and for evaluation. A worker keeps no state, so their number changes no sample."""
 
 import multiprocessing
 import os
@@ -18,13 +18,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tachyvox.data.datasets import PersistentDataset
-from tachyvox.data.entries import Entry
 from tachyvox.data.prefetch import attempt, prefetched, reader_threads
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.data.sampling import Deal
+from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError
-from tachyvox.machine import SHARED_MEMORY, free_disk_bytes
-from tachyvox.signals import STOP_SIGNALS
+from tachyvox.system.machine import SHARED_MEMORY, free_disk_bytes
+from tachyvox.system.signals import STOP_SIGNALS
 
 Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
 MOST_WORKERS = 12
@@ -248,3 +249,32 @@ def _end_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
+
+
+class Work(NamedTuple):
+    item: Item
+    entry: Entry | UserError
+    is_padding: bool  # a repeat, so that all processes take equal steps
+
+
+class SweepLoader:
+    """Reads ahead in threads: worker processes would have to copy each whole volume back."""
+
+    def __init__(
+        self, dataset: monai.data.Dataset, sampler: monai.data.DistributedSampler, group: Group, num_workers: int | str
+    ) -> None:
+        self.dataset, self.sampler = dataset, sampler
+        # As many threads again score or write. A CPU needs most of its cores for the network.
+        auto = max(1, reader_threads(group) // (2 if group.device.type == "cuda" else 8))
+        self.threads = auto if num_workers == "auto" else int(num_workers)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Work]:
+        return prefetched(self._load, enumerate(self.sampler), self.threads)
+
+    def _load(self, turn_and_index: tuple[int, int]) -> Work:
+        turn, index = turn_and_index
+        position = turn * self.sampler.num_replicas + self.sampler.rank
+        return Work(self.dataset.data[index], attempt(self.dataset.__getitem__, index), position >= len(self.dataset))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tachyvox.bars import progress_bar
 from tachyvox.distributed import Group
 from tachyvox.errors import Interrupted, UserError, listing, user_error_in
-from tachyvox.machine import GB, available_memory_bytes
-from tachyvox.signals import stop_requested
+from tachyvox.system.logs import progress_bar
+from tachyvox.system.machine import GB, available_memory_bytes
+from tachyvox.system.signals import stop_requested
 
 T = TypeVar("T")
 R = TypeVar("R")

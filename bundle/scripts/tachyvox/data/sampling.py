@@ -10,7 +10,7 @@ import monai.data
 import numpy as np
 
 from tachyvox.data.datasets import SmartCacheDataset
-from tachyvox.data.entries import Item
+from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError

@@ -3,8 +3,6 @@
 import hashlib
 import logging
 import math
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +12,10 @@ from typing import Any, Literal
 from tachyvox.case import Case
 from tachyvox.errors import UserError, listing, suggestion
 from tachyvox.formats.documents import read_json
+from tachyvox.layouts.columns import SETS, as_number, column_value, plain_value, require_column, value_order
 from tachyvox.left_out import leave_out
 
 logger = logging.getLogger(__name__)
-
-MISSING = "n/a"
-SETS = ("train", "validation", "test")  # the values of the column "set", by which a dataset brings its own split
 Fold = int | Literal["all"]
 
 
@@ -32,31 +28,6 @@ class Split:
     def to_json(self) -> dict[str, list[str]]:
         content = {"train": list(self.train), "validation": list(self.validation)}
         return {**content, "test": list(self.test)} if self.test else content
-
-
-def column_value(case: Case, column: str) -> str:
-    """The case's value in a column, whatever the letter case of its name, or "n/a"."""
-    return plain_value(_columns(case).get(column.lower(), "")) or MISSING
-
-
-def plain_value(value: str) -> str:
-    """Spreadsheets write 1.0 or 1,0 for 1, and an accent is one character or two. 2.50 stays: it may be a code."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", value).strip())
-
-
-def is_number(value: str) -> bool:
-    return _number(value) != math.inf
-
-
-def value_order(value: str) -> tuple[float, str]:
-    """A sort key: numbers by their value, then text."""
-    return _number(value), value
-
-
-def require_column(cases: Sequence[Case], column: str) -> None:
-    known = {name for case in cases for name in _columns(case)}
-    if column.lower() not in known:
-        raise UserError(f"The dataset has no column '{column}'. Its columns: {', '.join(sorted(known))}.")
 
 
 def hold_out(cases: Sequence[Case], selection: Mapping[str, Sequence[str]]) -> tuple[list[Case], list[Case]]:
@@ -140,10 +111,6 @@ def read_split(path: Path, cases: Sequence[Case], fold: Fold) -> Split:
     return Split(tuple(sorted(train)), tuple(sorted(validation)), tuple(sorted(test)))
 
 
-def _columns(case: Case) -> dict[str, str]:
-    return {"case": case.name, "subject": case.subject, **{k.lower(): v for k, v in case.columns.items()}}
-
-
 def _check_fold(fold: int, count: int, reason: str) -> None:
     if not 0 <= fold < count:
         raise UserError(f"fold is {fold}, but {reason}. Choose from 0 to {count - 1}, or 'all'.")
@@ -177,20 +144,11 @@ def _stratified(groups: list[list[Case]], column: str, folds: int, seed: int) ->
     else:
         values = [counts.most_common(1)[0][0] for counts in found]
     order = sorted(range(len(groups)), key=lambda i: value_order(values[i]))
-    if not is_class and len({_number(value) for value in values} - {math.inf}) > folds:
+    if not is_class and len({as_number(value) for value in values} - {math.inf}) > folds:
         # A continuous column: each round of neighbours in rank is shuffled, or fold 0 would always get the lowest.
         ranks = sorted(range(len(order)), key=lambda rank: (rank // folds, _lot(seed, rank)))
         order = [order[rank] for rank in ranks]
     return [groups[i] for i in order]
-
-
-def _number(value: str) -> float:
-    """Text sorts after every number."""
-    try:
-        number = float(value)
-    except ValueError:
-        return math.inf
-    return number if math.isfinite(number) else math.inf
 
 
 def _names(path: Path, entry: Any, keys: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from tachyvox.distributed.devices import Hardware
 from tachyvox.distributed.lifeline import Lifeline
 from tachyvox.distributed.shared_memory import SharedMemory
 from tachyvox.errors import UserError, user_error_in
-from tachyvox.machine import usable_cores
+from tachyvox.system.machine import usable_cores
 
 T = TypeVar("T")
 # In a step the lifeline gives up first, with advice. This ends other waits, such as for the shards of a checkpoint.

@@ -23,7 +23,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from tachyvox.errors import INTERRUPTED_STATUS, MEMORY_ADVICE
-from tachyvox.signals import stop_requested
+from tachyvox.system.signals import stop_requested
 
 logger = logging.getLogger(__name__)
 

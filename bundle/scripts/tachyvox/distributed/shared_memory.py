@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.machine import SHARED_MEMORY, free_disk_bytes
+from tachyvox.system.machine import SHARED_MEMORY, free_disk_bytes
 
 SLOT_BYTES = 2**19  # a larger array goes in pieces, which stay in the cores' caches
 POLLING_SECONDS = 0.005  # a core that has gone to sleep is slow to wake

@@ -11,11 +11,11 @@ from ignite.engine import Events
 
 from tachyvox.engine import optimizer
 from tachyvox.engine.parallel import for_lead
-from tachyvox.engine.progress import Progress
-from tachyvox.engine.run_folder import Checkpoint, RunFolder, save_tensors
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted, UserError
 from tachyvox.formats.tables import write_rows
+from tachyvox.runs.folder import Checkpoint, RunFolder, save_tensors
+from tachyvox.runs.progress import Progress
 
 SAVING_SHARE = 0.01  # of the run's time; beyond it, epochs end without a checkpoint
 FREE_SECONDS = 0.25  # so that a run's first epochs are saved too

@@ -11,16 +11,16 @@ import monai.engines
 import torch
 from torch import nn
 
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.loading import SweepLoader, Work
 from tachyvox.data.prefetch import attempt
-from tachyvox.data.sweep import SweepLoader, Work
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.distributed import Group
 from tachyvox.engine.notes import Notes
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.procedure import Model, Procedure, Results
 from tachyvox.errors import Interrupted, UserError, listing
-from tachyvox.signals import raise_if_stop_requested
+from tachyvox.system.signals import raise_if_stop_requested
 
 Identity = tuple[str, int | None]
 

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.case import Case
-from tachyvox.data.entries import Entry, Item
-from tachyvox.data.stamps import stamp
+from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.signatures import stamp
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.procedure import Model, Procedure, Results
-from tachyvox.engine.sources import is_same_scan, is_unchanged, require_same_scans, source_of
 from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError, listing
 from tachyvox.outputs import Outputs
+from tachyvox.runs.scan_identity import is_same_scan, is_unchanged, require_same_scans, source_of
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tachyvox.engine.parallel import blocks, recompute_block
-from tachyvox.logs import log_levels
+from tachyvox.system.logs import log_levels
 
 WEIGHT_COPIES = 5  # the weights, AdamW's two moments, the gradients under exchange, and the best weights so far
 WIDENED = (functional.group_norm, functional.layer_norm, functional.softmax, functional.interpolate, Tensor.softmax)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.engine.notes import Notes
 from tachyvox.engine.precision import Precision, channels_last
 from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError
-from tachyvox.signals import raise_if_stop_requested
+from tachyvox.system.signals import raise_if_stop_requested
 
 Results = list[tuple[Item, Any]]
 

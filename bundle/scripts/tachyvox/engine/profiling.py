@@ -11,7 +11,7 @@ from monai.engines import IterationEvents
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tachyvox.engine.trainer import SupervisedTrainer
-from tachyvox.signals import stop_requested
+from tachyvox.system.signals import stop_requested
 
 WARM_UP_STEPS = 5
 MOST_STEPS, MOST_SECONDS = 200, 4.0  # for the whole step, and again for its parts

@@ -20,11 +20,10 @@ from tachyvox.draws import Purpose, generator
 from tachyvox.engine.fusing import fuse
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision, channels_last
-from tachyvox.engine.progress import Limits, Progress
-from tachyvox.engine.transfer import Transfer
 from tachyvox.errors import Interrupted, UserError
-from tachyvox.machine import keep_freed_memory
-from tachyvox.signals import stop_requested
+from tachyvox.runs.progress import Limits, Progress
+from tachyvox.system.machine import keep_freed_memory
+from tachyvox.system.signals import stop_requested
 
 logger = logging.getLogger(__name__)
 
@@ -248,3 +247,23 @@ def _with_replacements(own: Sequence[Any], given: Sequence[Any]) -> tuple[list[A
     replacements = {kind(handler): handler for handler in reversed(given)}
     kept = [replacements.get(kind(handler), handler) for handler in own]
     return kept, [handler for handler in given if not any(handler is one for one in kept)]
+
+
+class Transfer:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if self._stream is None:
+            return {**batch, **self._moved(batch)}
+        with torch.cuda.stream(self._stream):
+            moved = self._moved(batch)
+        computing = torch.cuda.current_stream(self._device)
+        computing.wait_stream(self._stream)
+        for tensor in moved.values():
+            tensor.record_stream(computing)  # or the next copy could reuse its memory while the step reads it
+        return {**batch, **moved}
+
+    def _moved(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: one.to(self._device, non_blocking=True) for name, one in batch.items() if torch.is_tensor(one)}

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from tachyvox.atomic import write_text
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.text import read_text
 from tachyvox.records import MAX_DEPTH
+from tachyvox.system.atomic import write_text
 
 JSON_LIMIT_MB = 64
 YAML_LIMIT_MB = 32

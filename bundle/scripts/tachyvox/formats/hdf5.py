@@ -9,8 +9,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from tachyvox.atomic import atomic_path
 from tachyvox.formats.refusal import check_present
+from tachyvox.system.atomic import atomic_path
 
 MAX_SLICES = 2**14
 MAX_SLICE_VALUES = 2**28  # 44 times a 20-coil 768×396 slice

@@ -10,12 +10,12 @@ import numpy as np
 from PIL import ImageOps
 from PIL.ExifTags import Base as Tag
 
-from tachyvox.atomic import atomic_path
 from tachyvox.case import Source
 from tachyvox.formats.picture_files import has_pages, open_picture
 from tachyvox.formats.png import write_png
 from tachyvox.formats.tiff_quirks import mend_byte_order, mended
 from tachyvox.formats.volume import Volume, as_picture
+from tachyvox.system.atomic import atomic_path
 
 COLOUR = 0x1000000  # added to a mask's 0xRRGGBB. Greys keep their value, so white is 255 in every file and blue is not.
 BAND_ROWS = 32

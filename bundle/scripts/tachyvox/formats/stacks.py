@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image, ImageSequence
 from PIL.ExifTags import Base as Tag
 
-from tachyvox.atomic import atomic_path
 from tachyvox.case import Source
 from tachyvox.formats.picture_files import has_pages, is_preview, open_picture
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.stack_layout import imagej_tags, read_layout
 from tachyvox.formats.tiff_quirks import mend_byte_order, mended
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, check_size
+from tachyvox.system.atomic import atomic_path
 
 EXTENSIONS = (".tif", ".tiff")
 MAX_PAGES = 2**14

@@ -13,9 +13,9 @@ import numpy as np
 from isal import igzip, isal_zlib
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from tachyvox.atomic import atomic_path
 from tachyvox.formats.ordering import ordered
 from tachyvox.formats.volume import COMPLEX, check_size, spatial_shape
+from tachyvox.system.atomic import atomic_path
 
 PIECE_BYTES = 2**20
 SLAB_SLICES = 64

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 
-from tachyvox.atomic import write_text
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.text import read_text
+from tachyvox.system.atomic import write_text
 
 LIMIT_MB = 256
 MAX_CELLS = 20_000_000

@@ -6,7 +6,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from tachyvox.atomic import atomic_path
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import write_yaml
 from tachyvox.ivadomed.reasons import reason_for
@@ -14,6 +13,7 @@ from tachyvox.ivadomed.rules import RULES
 from tachyvox.ivadomed.translation import Translation, printable
 from tachyvox.records import to_plain
 from tachyvox.settings import parse_settings
+from tachyvox.system.atomic import atomic_path
 
 WIDTH = 116
 PLACEHOLDERS = {"dataset_dir": ["DATA"], "output_dir": ["--output_dir", "RUN"]}

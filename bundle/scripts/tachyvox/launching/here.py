@@ -11,7 +11,7 @@ from monai.bundle import ConfigWorkflow, create_workflow
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.errors import causes, user_error_in
 from tachyvox.launching.restoring import process_restored
-from tachyvox.logs import log_levels
+from tachyvox.system.logs import log_levels
 
 
 def run_here(workflow: str, arguments: Mapping[str, Any]) -> None:

@@ -1,17 +1,19 @@
 """A workflow with a user's settings, checked before torch is imported."""
 
+import gc
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_yaml
-from tachyvox.launching.importing import import_quickly
 from tachyvox.records import Count, convert_given, to_plain
 from tachyvox.settings import INCLUDED_MODEL, Settings, parse_settings, settings_of
-from tachyvox.signals import deferring_signals
+from tachyvox.system.signals import deferring_signals
 from tachyvox.workflows.overrides import apply_override, overridden_nodes, refuse_unknown_ids, shipped_config
 
 
@@ -84,3 +86,16 @@ def _is_expression(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_is_expression, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and value.startswith(("$", "@", "%"))
+
+
+def import_quickly(*modules: str) -> None:
+    """Their millions of objects live for ever, yet the collector would search them again and again, and at exit."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,4 +1,4 @@
-"""Starts several processes through torchrun, and passes on their real status."""
+"""Starts several processes through torchrun, shows their output, and passes on their real status."""
 
 import json
 import logging
@@ -7,9 +7,10 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -19,14 +20,15 @@ from tachyvox.distributed.devices import count_gpus, require_gpus
 from tachyvox.distributed.lifeline import INTERRUPTION, OUTCOME_VARIABLE, Failure, describe_death
 from tachyvox.distributed.startup import require_platform_for
 from tachyvox.errors import BAD_INPUT_STATUS, Interrupted, UserError
-from tachyvox.launching.relay import relaying_output
 from tachyvox.launching.restoring import process_restored
-from tachyvox.logs import log_levels
-from tachyvox.machine import usable_cores
-from tachyvox.signals import stop_requested
+from tachyvox.system.logs import in_notebook, log_levels
+from tachyvox.system.machine import usable_cores
+from tachyvox.system.signals import stop_requested
 
 TORCHRUN_LOGGERS = ("torch.distributed", "torch.distributed.elastic.agent.server.api")  # the second sets its own level
 CAUSES = {BAD_INPUT_STATUS: UserError, INTERRUPTION.status: Interrupted}
+
+POLL_SECONDS = 0.2
 
 
 def run_in_processes(
@@ -96,3 +98,32 @@ def _exit(seen: Failure, reported: Failure | None) -> NoReturn:
         if failure.status not in CAUSES:
             print(f"Error: {failure.message.splitlines()[0]}", file=sys.stderr)
     raise SystemExit(failure.status) from CAUSES.get(failure.status, RuntimeError)(failure.message)
+
+
+@contextmanager
+def relaying_output(log_dir: Path) -> Iterator[list[str]]:
+    """Yields the options that make torchrun write to files below `log_dir`; none outside a notebook."""
+    if not in_notebook():
+        yield []
+        return
+    ended = threading.Event()
+    thread = threading.Thread(target=_follow, args=(log_dir, ended), name="relay", daemon=True)
+    thread.start()
+    try:
+        yield ["--redirects=3"]
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _follow(log_dir: Path, ended: threading.Event) -> None:
+    files: dict[Path, TextIO] = {}
+    with ExitStack() as stack:
+        is_last_round = False
+        while not is_last_round:
+            is_last_round = ended.wait(POLL_SECONDS)
+            for path in sorted(log_dir.rglob("std*.log"), reverse=True):
+                if path not in files:
+                    files[path] = stack.enter_context(path.open(errors="replace"))
+                if text := files[path].read():
+                    print(text, end="", file=sys.stdout if path.stem == "stdout" else sys.stderr, flush=True)

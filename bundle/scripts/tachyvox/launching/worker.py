@@ -3,7 +3,7 @@
 import gc
 import runpy
 
-from tachyvox.launching.importing import import_quickly
+from tachyvox.launching.invocation import import_quickly
 
 if __name__ == "__main__":
     import_quickly("monai.bundle")

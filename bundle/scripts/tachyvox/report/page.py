@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from tachyvox import __version__
-from tachyvox.atomic import write_text
+from tachyvox.system.atomic import write_text
 
 # Okabe and Ito's colours, which stay apart under every common kind of colour-blindness.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, YELLOW = COLOURS = (

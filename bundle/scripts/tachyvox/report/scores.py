@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.atomic import write_json
 from tachyvox.case import Case
-from tachyvox.data.split import column_value
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.tables import write_rows
+from tachyvox.layouts.columns import column_value
 from tachyvox.metrics.bootstrap import defined_mean, mean_with_interval
 from tachyvox.outputs import Outputs
 from tachyvox.report.page import is_our_page
+from tachyvox.system.atomic import write_json
 
 logger = logging.getLogger(__name__)
 

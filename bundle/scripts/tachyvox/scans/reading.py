@@ -9,7 +9,9 @@ import numpy as np
 from nibabel.orientations import apply_orientation, io_orientation
 
 from tachyvox.case import Case, Source
-from tachyvox.data.entries import Entry
+from tachyvox.data.disk_cache import Store
+from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.signatures import require_unchanged
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
 from tachyvox.formats.ordering import copy_into, ordered
@@ -211,3 +213,15 @@ def _with_narrow_values(volume: Volume, source: Source, notes: list[str]) -> Vol
     if narrowest.kind not in "iu":
         raise UserError(f"{source.path} holds values up to {voxels.max():g}, which are no labels.")
     return replace(volume, voxels=voxels.astype(narrowest, copy=False))
+
+
+def surveyed_scan(item: Item, store: Store | None, long_side: int | None) -> Scan:
+    """As `read_scan` gives it, with the labels at the image's size. One left at another scale is read again."""
+    decoded = store and store.load("decoded", item.findings.fingerprint)
+    if decoded and "shape" in decoded.meta:
+        scan = Scan.from_entry(decoded)
+        if scan.image.shape[1:] == shrunk_shape(scan.shape, long_side if scan.picture else None):
+            return scan
+    scan = read_scan(item.case, long_side)
+    require_unchanged(item.case, item.findings.stamp)
+    return scan.with_labels_shrunk()

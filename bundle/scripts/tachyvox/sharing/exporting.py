@@ -1,28 +1,95 @@
 """Writes a model's network as TorchScript or ONNX, if that gives what the original gives."""
 
+import io
 import json
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tachyvox import __version__
-from tachyvox.atomic import write_json
 from tachyvox.errors import UserError, listing
 from tachyvox.outputs import Outputs
 from tachyvox.sharing.metadata import usage
-from tachyvox.sharing.runtimes import RUNTIMES
+from tachyvox.system.atomic import write_json
 from tachyvox.tasks.interface import Interface, times
 from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input
 from tachyvox.workflows.trained import TrainedModel
 
+ONNX_OPSET = 17
+OUTPUT = "pred"
+
+Inputs = Mapping[str, Tensor]
+Loaded = Callable[[Inputs], Tensor]
+
 FORMAT_VERSION = 1
 TOLERANCE = 1e-3  # of the output's largest value; rounding stays far below it
+
+
+class TorchScript:
+    name = "TorchScript"
+
+    def check(self, interface: Interface) -> None:
+        """Any network may be tried."""
+
+    def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
+        traced = torch.jit.trace(network, tuple(example.values()), check_trace=False)
+        saved = io.BytesIO()  # or the file's name would become part of it
+        torch.jit.save(traced, saved, _extra_files={"metadata.json": description})
+        with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as archive:
+            for member in whole.infolist():
+                if not member.filename.endswith(".debug_pkl"):  # which holds the paths of the source files
+                    archive.writestr(zipfile.ZipInfo(member.filename), whole.read(member))
+
+    def load(self, path: Path) -> Loaded:
+        network = torch.jit.load(path)
+        return lambda inputs: network(*inputs.values())
+
+
+class Onnx:
+    name = "ONNX"
+
+    def check(self, interface: Interface) -> None:
+        if interface.onnx_obstacle:
+            raise UserError(f"This model cannot become ONNX: {interface.onnx_obstacle}. Give NAME.ts, for TorchScript.")
+        if missing := [package for package in ("onnx", "onnxruntime") if find_spec(package) is None]:
+            raise UserError(f"Exporting to ONNX needs {' and '.join(missing)}: pip install 'tachyvox[onnx]'")
+
+    def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
+        import onnx
+
+        free = {0: "batch", **dict(enumerate("xyz"[:free_sides], 2))}
+        torch.onnx.export(
+            nn.Sequential(network).eval(),  # or the exporter would pass the defaults of further arguments too
+            tuple(example.values()),
+            path,
+            input_names=list(example),
+            output_names=[OUTPUT],
+            dynamic_axes=dict.fromkeys((*example, OUTPUT), free),
+            opset_version=ONNX_OPSET,
+            dynamo=False,  # tracing takes a fraction of the time, and the comparison shows where it went wrong
+        )
+        model = onnx.load(path)
+        onnx.helper.set_model_props(model, {"metadata.json": description})
+        onnx.save(model, path)
+
+    def load(self, path: Path) -> Loaded:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return lambda inputs: torch.from_numpy(
+            session.run([OUTPUT], {name: tensor.numpy() for name, tensor in inputs.items()})[0]
+        )
+
+
+RUNTIMES: dict[str, TorchScript | Onnx] = {".onnx": Onnx(), ".ts": TorchScript(), ".pt": TorchScript()}
 
 
 def export(model: TrainedModel, output: Path) -> str:

@@ -10,7 +10,7 @@ import torch
 from tachyvox import __version__
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.formats.documents import read_json
-from tachyvox.sharing.credit import CODE_TERMS, Credit
+from tachyvox.sharing.card import CODE_TERMS, Credit
 from tachyvox.sharing.record import scores_of
 from tachyvox.tasks.interface import Interface, Port
 from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input

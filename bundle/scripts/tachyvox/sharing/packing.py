@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import stat
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -9,26 +10,40 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import yaml
+
 from tachyvox.bundle_files import BUNDLE_ROOT, CODE_LICENCE, CONFIG_FILES, PACKAGE, code_licence
 from tachyvox.draws import file_digest
-from tachyvox.engine.run_folder import save_tensors
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import write_yaml
 from tachyvox.formats.refusal import reading
+from tachyvox.models.contents import joined_plans
+from tachyvox.models.sources import PLANS, WEIGHTS
 from tachyvox.networks.vetting import require_vetted
 from tachyvox.outputs import Outputs
-from tachyvox.sharing.card import model_card
-from tachyvox.sharing.configs import inference_config, inference_yaml, network_config
-from tachyvox.sharing.credit import Credit
+from tachyvox.runs.folder import save_tensors
+from tachyvox.sharing.card import Credit, model_card
 from tachyvox.sharing.metadata import as_text, metadata
 from tachyvox.sharing.record import public_plan
-from tachyvox.workflows.models.archives import PLANS, WEIGHTS
-from tachyvox.workflows.models.contents import joined_plans
 from tachyvox.workflows.trained import TrainedModel, open_models
 
 logger = logging.getLogger(__name__)
 
 OTHER_CONFIGS = ("logging.conf", "metadata_schema.json")
+
+IMPORTS = ["$import inspect", "$import pathlib", "$import pydoc", "$import sys"]
+# This must find the package, so it cannot be in the package. MONAI tells a config nothing of its own file, which is
+# therefore taken from the workflow, or from a tool such as verify_net_in_out, on the stack. Our API has neither.
+_CONFIG_FILE = (
+    "next(filter(None, (scope['self'].config_root_path / 'config' "
+    "if isinstance(scope.get('self'), monai.bundle.ConfigWorkflow) else scope.get('config_file_') "
+    "for scope in (entry.frame.f_locals for entry in inspect.stack(0)))), None) "
+    "or pydoc.locate('tachyvox.bundle_files').CONFIG_FILES['inference']"
+)
+FINDING_THE_ROOT = (
+    "$(lambda root: sys.path.append(root) or root)"
+    f"(str(pathlib.Path(monai.utils.ensure_tuple({_CONFIG_FILE})[0]).resolve().parents[1]))"
+)
 
 
 def pack(locations: Sequence[str], output: Path, credit: Credit, trust: bool = False) -> str:
@@ -112,3 +127,32 @@ def _write_zip(output: Path, files: Mapping[str, bytes]) -> None:
             member = zipfile.ZipInfo(f"{output.stem}/{name}")  # dated 1980
             member.create_system, member.external_attr = 3, (stat.S_IFREG | 0o644) << 16  # as on Unix, everywhere
             archive.writestr(member, content, zipfile.ZIP_STORED if name == WEIGHTS else zipfile.ZIP_DEFLATED)
+
+
+def inference_yaml() -> str:
+    """Changed as text, which keeps its comments."""
+    text = CONFIG_FILES["inference"].read_text(encoding="utf-8")
+    root = (
+        f"imports: {json.dumps(IMPORTS)}\n"
+        "# The folder above this file's, which also joins sys.path so that the bundle's code is found.\n"
+        f"bundle_root: {json.dumps(FINDING_THE_ROOT)}\n"
+    )
+    text = re.sub(r"^bundle_root:\n(  .*\n)+", root, text, flags=re.MULTILINE)
+    # MONAI builds a node's references in order, and the others need the package.
+    return re.sub(r"^(trained:.*\n)((?:  .*\n)*)(  bundle_root: .*\n)", r"\1\3\2", text, flags=re.MULTILINE)
+
+
+def inference_config() -> dict[str, Any]:
+    return dict(yaml.safe_load(inference_yaml()))
+
+
+def network_config() -> dict[str, Any]:
+    """For train.json, which `load` reads by default. The network of train.yaml depends on a dataset."""
+    return {
+        "imports": IMPORTS,
+        "bundle_root": FINDING_THE_ROOT,
+        "trained": {"_target_": "tachyvox.workflows.trained.open_models", "locations": ["@bundle_root"], "trust": True},
+        "network_def": inference_config()["network_def"],
+        "training": "$sys.exit('train.json is only for monai.bundle.load. To train, give train.yaml as config_file.')",
+        "run": "@training",
+    }

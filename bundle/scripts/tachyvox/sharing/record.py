@@ -7,10 +7,10 @@ from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any
 
-from tachyvox.engine.run_folder import CROSSVAL_RECORD
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
+from tachyvox.runs.folder import CROSSVAL_RECORD
 from tachyvox.workflows.trained import TrainedModel
 
 OPTIMISTIC = "These cases also helped to choose the model, so expect somewhat less on new data."

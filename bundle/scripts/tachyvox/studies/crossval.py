@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tachyvox.atomic import require_writable, write_json, write_text
 from tachyvox.case import EACH_CASE
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
 from tachyvox.settings import settings_of
-from tachyvox.signals import deferring_signals, raise_if_stop_requested
 from tachyvox.studies.crossval_folder import CrossvalFolder, CrossvalRecord, as_recorded, changed_settings
+from tachyvox.system.atomic import require_writable, write_json, write_text
+from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
 from tachyvox.workflows.overrides import as_changes
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class CrossValidation:
         return folds
 
     def _shaping_settings(self) -> dict[str, Any]:
-        from tachyvox.workflows.provenance import without_secrets
+        from tachyvox.system.redaction import without_secrets
 
         given, fixed = self._first.settings.given(), self._first.settings.given(free=False)
         shaping = {**fixed, **{name: given[name] for name in PLANNED if name in given}, **self._first.overrides}

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tachyvox.atomic import write_json
-from tachyvox.engine.run_folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import require_format
 from tachyvox.records import convert, to_plain
+from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
+from tachyvox.system.atomic import write_json
 
 FORMAT_VERSION = 1
 POOLED = ("metrics.csv", "summary.json", "confusion_matrix.csv", "report.html")

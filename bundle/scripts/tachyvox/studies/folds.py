@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from tachyvox.case import Collection
-from tachyvox.data.split import Split, own_sets, require_column
+from tachyvox.data.split import Split, own_sets
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
-from tachyvox.logs import log_levels
+from tachyvox.layouts.columns import require_column
 from tachyvox.settings import Settings
+from tachyvox.system.logs import log_levels
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.groundwork import Groundwork
 from tachyvox.workflows.splitting import folds_in, split_file

@@ -2,8 +2,8 @@
 
 from tachyvox.errors import UserError, suggestion
 from tachyvox.settings import CLASSIFICATION, RECONSTRUCTION, SEGMENTATION
+from tachyvox.tasks.base import Task
 from tachyvox.tasks.classification.task import Classification
-from tachyvox.tasks.protocol import Task
 from tachyvox.tasks.reconstruction.task import Reconstruction
 from tachyvox.tasks.segmentation.task import Segmentation
 

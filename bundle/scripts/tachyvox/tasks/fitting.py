@@ -9,10 +9,10 @@ import torch
 
 from tachyvox.distributed.devices import Hardware
 from tachyvox.engine.memory import Step, peak_bytes
-from tachyvox.logs import log_levels, package_logger
 from tachyvox.plan import Plan
-from tachyvox.planning.brief import Brief
-from tachyvox.tasks.protocol import Task
+from tachyvox.planning.planner_input import Brief
+from tachyvox.system.logs import log_levels, package_logger
+from tachyvox.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import torch
 from tachyvox.engine.procedure import Ensemble
 from tachyvox.errors import UserError
 from tachyvox.networks.losses import activate
+from tachyvox.tasks.base import Task
 from tachyvox.tasks.interface import Interface
-from tachyvox.tasks.protocol import Task
 
 
 def interfaces(task: Task) -> list[Interface]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tachyvox.data.split import Split
 from tachyvox.errors import listing
-from tachyvox.tasks.protocol import Task
+from tachyvox.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 

@@ -7,18 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tachyvox.atomic import require_writable
 from tachyvox.case import Collection
-from tachyvox.data.split import require_column
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep, require_no_failure
 from tachyvox.engine.inference import Origins
 from tachyvox.engine.notes import sparing_results
 from tachyvox.engine.procedure import Procedure
-from tachyvox.engine.run_folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
+from tachyvox.layouts.columns import require_column
 from tachyvox.left_out import LEFT_OUT_FILE, in_rows
 from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.planning.traits import oddities, trait_ranges
@@ -26,12 +24,15 @@ from tachyvox.report.blocks import facts
 from tachyvox.report.page import Section
 from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, ScoreSheet, score_outputs, unseen, write_results
+from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
+from tachyvox.system.atomic import require_writable
+from tachyvox.system.redaction import without_folders
 from tachyvox.tasks import task_named
-from tachyvox.tasks.protocol import Assignment
-from tachyvox.workflows.cases import collect
+from tachyvox.tasks.base import Assignment
+from tachyvox.workflows.cohort import collect
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.leakage import leak_warning, leaks, seen_by
-from tachyvox.workflows.provenance import provenance, provenance_in_words, without_folders
+from tachyvox.workflows.provenance import provenance, provenance_in_words
 from tachyvox.workflows.screening import (
     SHEET_CASES,
     SHEET_FILE,

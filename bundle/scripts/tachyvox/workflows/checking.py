@@ -5,22 +5,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tachyvox.atomic import require_writable
 from tachyvox.data.caching import discard_decoded
-from tachyvox.data.entries import Item
 from tachyvox.data.prefetch import divide
+from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
 from tachyvox.errors import listed_at_most, listing
-from tachyvox.machine import GB
 from tachyvox.outputs import Outputs
-from tachyvox.planning.outliers import outliers, trait_table
+from tachyvox.planning.traits import outliers, trait_table
 from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example
 from tachyvox.report.score_page import left_out_section
+from tachyvox.system.atomic import require_writable
+from tachyvox.system.machine import GB
+from tachyvox.tasks.base import Task
 from tachyvox.tasks.fitting import plan_memory
-from tachyvox.tasks.protocol import Task
 from tachyvox.workflows.announcements import announce_plan
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.groundwork import Groundwork

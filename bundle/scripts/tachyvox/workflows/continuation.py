@@ -9,16 +9,16 @@ from typing import Any
 from tachyvox.case import Collection
 from tachyvox.data.split import Split
 from tachyvox.draws import digest
-from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.plan import Plan
 from tachyvox.records import convert
+from tachyvox.runs.folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.settings import Settings
+from tachyvox.system.redaction import without_secrets
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.overrides import as_changes
-from tachyvox.workflows.provenance import without_secrets
 from tachyvox.workflows.splitting import split_changes
 
 GIVEN_PLAN = "plan.given.yaml"  # the user's own file, if it lay where the run's plan goes

@@ -8,16 +8,16 @@ import monai.data
 from ignite.engine import Events
 
 from tachyvox.case import Collection
+from tachyvox.data.loading import SweepLoader
 from tachyvox.data.split import Split
-from tachyvox.data.sweep import SweepLoader
 from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep
 from tachyvox.engine.handlers import ProgressBar
 from tachyvox.engine.procedure import Procedure, Review
-from tachyvox.engine.run_folder import RunFolder, load_tensors
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError
+from tachyvox.runs.folder import RunFolder, load_tensors
 from tachyvox.settings import Settings
-from tachyvox.tasks.protocol import Assignment, Task
+from tachyvox.tasks.base import Assignment, Task
 
 logger = logging.getLogger(__name__)
 

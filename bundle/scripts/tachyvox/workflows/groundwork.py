@@ -6,23 +6,22 @@ from typing import Any
 
 from tachyvox.case import Collection, Query
 from tachyvox.data.caching import open_store
-from tachyvox.data.entries import Item
+from tachyvox.data.preprocessed import Item
 from tachyvox.data.split import Split, hold_out
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
-from tachyvox.engine.run_folder import read_plan
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.left_out import gathering_left_out
 from tachyvox.plan import Plan
-from tachyvox.planning.brief import Brief, device_kind
-from tachyvox.planning.refusals import require_none
-from tachyvox.planning.survey import survey_what_is_usable, twins
+from tachyvox.planning.fingerprint import require_none, survey_what_is_usable, twins
+from tachyvox.planning.planner_input import Brief, device_kind
 from tachyvox.planning.traits import trait_ranges
+from tachyvox.runs.folder import read_plan
 from tachyvox.settings import Settings
 from tachyvox.tasks import task_named
+from tachyvox.tasks.base import Task
 from tachyvox.tasks.fitting import fitted_plan
-from tachyvox.tasks.protocol import Task
-from tachyvox.workflows.cases import collect, layout_defaults
+from tachyvox.workflows.cohort import collect, layout_defaults
 from tachyvox.workflows.config import Request
 from tachyvox.workflows.continuation import with_schedule
 from tachyvox.workflows.leakage import known_to

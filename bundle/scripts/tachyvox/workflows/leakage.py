@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tachyvox.case import Case, Collection
-from tachyvox.data.layouts.subjects import person_in
 from tachyvox.data.prefetch import attempt, divide
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.engine.run_folder import RunFolder, TrainingImage
 from tachyvox.errors import listing
 from tachyvox.formats.documents import read_json
-from tachyvox.planning.survey import Findings, Surveyor
+from tachyvox.layouts.subjects import person_in
+from tachyvox.planning.fingerprint import Findings, Surveyor
 from tachyvox.planning.traits import HIGH, LOW
+from tachyvox.runs.folder import RunFolder, TrainingImage
 from tachyvox.tasks import task_named
 
 Traits = Mapping[str, float]

@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 from tqdm import tqdm
 
+from tachyvox.engine.handlers import HIGH_WAIT, remedy
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.profiling import StepProfile, profile_steps
 from tachyvox.engine.trainer import SupervisedTrainer
-from tachyvox.engine.waiting import HIGH_WAIT, remedy
 from tachyvox.errors import listing
 from tachyvox.workflows.config import built_node
 from tachyvox.workflows.training import TrainingJob

@@ -1,13 +1,11 @@
 """What made a result: the command, the versions and the hardware."""
 
 import json
-import os
 import platform
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import ignite
@@ -17,13 +15,9 @@ import torch
 
 from tachyvox import __version__
 from tachyvox.distributed import Group
-from tachyvox.machine import usable_cores
+from tachyvox.system.machine import usable_cores
+from tachyvox.system.redaction import last_part, without_secrets
 from tachyvox.workflows.config import Request
-
-HIDDEN = "***"
-SECRET_NAME = re.compile(r"(^|[\W_])(password|passwd|secret|token|api_?key|credentials?)$", re.IGNORECASE)
-REVISED_REPOSITORY = r"(?<=hf://)[\w.-]+/[\w.-]+@"  # this @ ends no login
-URL = re.compile(rf"://((?!{REVISED_REPOSITORY})[^\s?]*@)?(?P<place>[^\s?]*)\S*")
 
 
 def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
@@ -51,27 +45,6 @@ def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
         "Versions": ", ".join(f"{name} {version}" for name, version in made["versions"].items()),
         "Hardware": f"{hardware['devices']}; {hardware['cores']} core(s); {hardware['system']}",
     }
-
-
-def without_secrets(value: Any) -> Any:
-    """Plain values, less the logins and queries of URLs, and whatever is named like a password."""
-    if isinstance(value, Mapping):
-        return {key: HIDDEN if SECRET_NAME.search(str(key)) else without_secrets(one) for key, one in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(one) for one in value]
-    return URL.sub(r"://\g<place>", value) if isinstance(value, str) else value
-
-
-def without_folders(text: str, roots: Sequence[Path]) -> str:
-    """Returns a message with the paths in it made relative to the datasets."""
-    for root in roots:
-        text = text.replace(f"{root if root.is_dir() else root.parent}{os.sep}", "")
-    return text
-
-
-def last_part(location: str) -> str:
-    """Returns an absolute path's own name, and any other text as it is. Pages are passed on to others."""
-    return Path(location).name if Path(location).is_absolute() else location
 
 
 def _without_path(word: str) -> str:

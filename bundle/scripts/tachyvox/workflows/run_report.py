@@ -9,15 +9,15 @@ from tqdm import tqdm
 
 from tachyvox.data.split import Split
 from tachyvox.engine.notes import sparing_results
-from tachyvox.engine.progress import Progress
-from tachyvox.engine.run_folder import RunFolder, RunRecord
 from tachyvox.outputs import Outputs
 from tachyvox.planning.traits import range_in_words
 from tachyvox.report.blocks import facts, tiles
 from tachyvox.report.page import Section, write_page
 from tachyvox.report.run_page import curve_sections
 from tachyvox.report.score_page import detail_sections, headline_section, left_out_section, worst_section
-from tachyvox.tasks.protocol import Task
+from tachyvox.runs.folder import RunFolder, RunRecord
+from tachyvox.runs.progress import Progress
+from tachyvox.tasks.base import Task
 from tachyvox.workflows.announcements import plan_in_words, split_in_words
 from tachyvox.workflows.final_validation import Validated
 from tachyvox.workflows.provenance import provenance_in_words

@@ -21,8 +21,8 @@ from tachyvox.errors import (
     causes,
     user_error_in,
 )
-from tachyvox.logs import logging_of_process
-from tachyvox.signals import deferring_signals
+from tachyvox.system.logs import logging_of_process
+from tachyvox.system.signals import deferring_signals
 from tachyvox.workflows.config import calling
 
 logger = logging.getLogger(__name__)

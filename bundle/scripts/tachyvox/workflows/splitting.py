@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tachyvox.case import Case, Collection
-from tachyvox.data.split import SETS, Split, hold_out, inseparable, make_split, own_sets, read_split
+from tachyvox.data.split import Split, hold_out, inseparable, make_split, own_sets, read_split
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
+from tachyvox.layouts.columns import SETS
 from tachyvox.left_out import leave_out
-from tachyvox.logs import log_levels
 from tachyvox.settings import Settings
+from tachyvox.system.logs import log_levels
 
 logger = logging.getLogger(__name__)
 

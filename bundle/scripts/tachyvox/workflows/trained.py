@@ -14,18 +14,17 @@ from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.draws import digest
 from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import to_channels_last
-from tachyvox.engine.run_folder import RunFolder
 from tachyvox.errors import UserError
+from tachyvox.models.contents import Weights, joined_weights, read_members
+from tachyvox.models.sources import Source, checked_checksum, expanded, opened, require_plain_tensors
+from tachyvox.models.trust import is_own, require_fit, require_harmless
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Network, Plan
+from tachyvox.runs.folder import RunFolder
 from tachyvox.settings import INCLUDED_MODEL, Settings
+from tachyvox.system.redaction import last_part, without_secrets
 from tachyvox.tasks import TASKS, task_named
 from tachyvox.tasks.standalone import Averaging
-from tachyvox.workflows.models.archives import require_plain_tensors
-from tachyvox.workflows.models.contents import Weights, joined_weights, read_members
-from tachyvox.workflows.models.sources import Source, checked_checksum, expanded, opened
-from tachyvox.workflows.models.trust import is_own, require_fit, require_harmless
-from tachyvox.workflows.provenance import last_part, without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -7,32 +7,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from tachyvox.atomic import write_json
 from tachyvox.data.caching import choose_cache, discard_unused
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.checkpointer import publish
 from tachyvox.engine.optimizer import parameter_groups
-from tachyvox.engine.progress import Limits, Progress
-from tachyvox.engine.run_folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError
-from tachyvox.logs import write_log_to
+from tachyvox.models.trust import is_own, require_modest, signature
 from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.plan import Plan
 from tachyvox.records import to_plain
 from tachyvox.report.page import is_our_page
+from tachyvox.runs.folder import Checkpoint, RunFolder, RunRecord, read_plan
+from tachyvox.runs.progress import Limits, Progress
+from tachyvox.system.atomic import write_json
+from tachyvox.system.logs import write_log_to
+from tachyvox.system.redaction import without_secrets
+from tachyvox.tasks.base import Task
 from tachyvox.tasks.fitting import plan_memory
-from tachyvox.tasks.protocol import Task
 from tachyvox.workflows import continuation
 from tachyvox.workflows.announcements import announce_plan, announce_result
 from tachyvox.workflows.config import Request, built_node
 from tachyvox.workflows.final_validation import FinalValidation, Validated
 from tachyvox.workflows.groundwork import Groundwork
 from tachyvox.workflows.leakage import inherited_from, training_image
-from tachyvox.workflows.models.trust import is_own, require_modest, signature
-from tachyvox.workflows.provenance import provenance, without_secrets
+from tachyvox.workflows.provenance import provenance
 from tachyvox.workflows.run_report import write_run_report
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 from tachyvox.metrics.classification import positive_class
 from tachyvox.records import to_plain
-from tachyvox.tasks.classification.classifier import Decision
-from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.predict import Decision
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,21 +11,33 @@ from torch import nn
 
 from tachyvox.augment.recipe import Augmentation, for_whole_pictures
 from tachyvox.errors import UserError, suggestion
+from tachyvox.metrics.classification import membership
 from tachyvox.networks.pretrained import encoder_arguments, read_pretrained
 from tachyvox.networks.resnet import ResNet
 from tachyvox.plan import Network, Plan, Training
-from tachyvox.planning.brief import Brief, clamp
+from tachyvox.planning.channels import are_colour_pictures, choose_channels, true_colours
 from tachyvox.planning.geometry import coarse_axes, shrunk
+from tachyvox.planning.planner_input import Brief, clamp
 from tachyvox.records import convert, to_plain
-from tachyvox.scans.channels import are_colour_pictures, choose_channels, true_colours
 from tachyvox.scans.normalization import Channel, least_white
 from tachyvox.settings import CLASSIFICATION
-from tachyvox.tasks.classification.cues import depend_on_brightness, depend_on_direction
-from tachyvox.tasks.classification.findings import ClassFindings, spread_axes
-from tachyvox.tasks.classification.frames import choose_frame, volume_spacing
-from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.fingerprint import ClassFindings, spread_axes
+from tachyvox.tasks.classification.plan import Recipe
 
 logger = logging.getLogger(__name__)
+
+MULTIPLE = 4
+LEAST_SIDE = 16
+ROOMY_PERCENTILE = 90  # of the volumes' extents; the few that are larger shrink to fit
+
+DIRECTED_NAME = re.compile(
+    r"left|right|horizontal|vertical|diagonal|clockwise|rotat|mirror|flip|upside"
+    r"|(?<![a-z])(l|r|lt|rt|od|os|up|down|upper|lower|top|bottom)(?![a-z])",
+    re.IGNORECASE,
+)
+CLEAR_DEVIATIONS = 1.5  # between a class and the rest, in deviations within them
+CLEAR_ERRORS = 4.0  # the same in standard errors, so that a few cases do not differ by chance
+VISIBLE_LEVEL = 0.25  # of the deviation within an image
 
 
 @dataclass(frozen=True)
@@ -189,3 +202,57 @@ def _choose_training(brief: Brief, budget: Budget) -> Training:
     # A case is validated alone, which on a GPU takes a good part of the time of a whole batch.
     validation_samples = len(brief.validation) * (1 if brief.device == "cpu" else budget.batch / 4)
     return brief.training(budget.batch, steps, budget.steps, validation_samples, budget.learning_rate, WEIGHT_DECAY)
+
+
+def choose_frame(scans: Sequence[ClassFindings], most_voxels: float) -> tuple[int, ...]:
+    """Of the images' usual proportions, and along no axis finer than they are."""
+    extents = _extents(scans)
+    shape = np.median([np.take(scan.shape, spread_axes(scan.shape)) for scan in scans], axis=0)
+    if len(shape) == 2:
+        extent = np.median(extents / extents.max(axis=1, keepdims=True), axis=0)
+        finest = extent / extent.max() * shape.max()
+    else:
+        extent = np.percentile(extents, ROOMY_PERCENTILE, axis=0)
+        finest = extent / np.median([scan.spacing_mm for scan in scans], axis=0)
+    step = (extent / finest).min()
+    while np.prod(frame := np.minimum(extent / step, finest)) > most_voxels:
+        step *= 1.01
+    frame *= max(1, LEAST_SIDE / frame.max())
+    return tuple(MULTIPLE * max(1, round(size / MULTIPLE)) for size in frame)
+
+
+def volume_spacing(scans: Sequence[ClassFindings], frame: Sequence[int]) -> tuple[float, ...]:
+    """At which nearly every volume lies within the frame."""
+    extent = np.percentile(_extents(scans), ROOMY_PERCENTILE, axis=0)
+    return tuple(float(f"{step:.5g}") for step in extent / frame)
+
+
+def _extents(scans: Sequence[ClassFindings]) -> np.ndarray:
+    return np.array([np.multiply(scan.shape, scan.spacing_mm)[spread_axes(scan.shape)] for scan in scans])
+
+
+def depend_on_direction(scans: Sequence[ClassFindings], classes: Sequence[str]) -> bool:
+    """By their names, or because their pictures lie differently."""
+    named = any(DIRECTED_NAME.search(name) for name in classes)
+    return named or _tell_apart(np.array([scan.pose for scan in scans]), scans, classes)
+
+
+def depend_on_brightness(scans: Sequence[ClassFindings], classes: Sequence[str], channels: int) -> bool:
+    levels = np.array([np.resize(scan.levels, channels) for scan in scans])
+    least = VISIBLE_LEVEL * float(np.median([np.mean(scan.deviations) for scan in scans]))
+    hues = levels - levels.mean(axis=1, keepdims=True)
+    return _tell_apart(levels, scans, classes, least) or _tell_apart(hues, scans, classes, least)
+
+
+def _tell_apart(figures: np.ndarray, scans: Sequence[ClassFindings], classes: Sequence[str], least: float = 0) -> bool:
+    """Whether any column of (scans, figures) clearly sets a class apart from the others, and by more than `least`."""
+    for has in membership([scan.classes for scan in scans], classes).T:
+        sides = figures[has], figures[~has]
+        if min(map(len, sides)) < 2:
+            continue
+        gap = np.abs(sides[0].mean(axis=0) - sides[1].mean(axis=0))
+        deviation = np.sqrt(sum(len(side) * side.var(axis=0) for side in sides) / (len(figures) - 2))
+        needed = max(CLEAR_DEVIATIONS, CLEAR_ERRORS * np.sqrt(sum(1 / len(side) for side in sides)))
+        if (gap > np.maximum(needed * deviation, least)).any():
+            return True
+    return False

@@ -13,7 +13,7 @@ from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel, plane
 from tachyvox.report.scores import Rows
 from tachyvox.scans.normalization import in_own_colours
 from tachyvox.scans.reading import Scan
-from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.plan import Recipe
 
 SHOWN_COLUMNS = ("case", "true", "predicted", "log_loss")
 

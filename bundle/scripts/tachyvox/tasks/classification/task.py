@@ -14,33 +14,32 @@ from torch import nn
 
 from tachyvox.augment.apply import augment
 from tachyvox.case import Case, Declared, Query
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.disk_cache import Store
 from tachyvox.data.loading import Cut
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.data.sampling import Weigh
-from tachyvox.data.store import Store
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, require_all
 from tachyvox.metrics.classification import positive_class
 from tachyvox.plan import Plan
-from tachyvox.planning.brief import Brief
-from tachyvox.planning.outliers import refuse_wrong_spacings
-from tachyvox.planning.survey import Surveyor
-from tachyvox.planning.traits import HIGH
+from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
+from tachyvox.planning.fingerprint import Surveyor
+from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.traits import HIGH, refuse_wrong_spacings
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.scans.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
 from tachyvox.settings import Settings
+from tachyvox.tasks.base import Assignment, Task
 from tachyvox.tasks.classification import interface, planner
-from tachyvox.tasks.classification.classifier import Classifier, Decision, mirrored_axes
-from tachyvox.tasks.classification.evaluation import KEY_SCORE, ModelScoring, TableScoring, Validation, require_classes
-from tachyvox.tasks.classification.findings import ClassFindings, ClassSurveyor, spread_axes
-from tachyvox.tasks.classification.outputs import TableInference
-from tachyvox.tasks.classification.preparation import Preparation
-from tachyvox.tasks.classification.recipe import Recipe
+from tachyvox.tasks.classification.fingerprint import ClassFindings, ClassSurveyor, spread_axes
+from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.predict import Classifier, Decision, mirrored_axes
+from tachyvox.tasks.classification.preprocess import Preparation
 from tachyvox.tasks.classification.review import panels_of_prepared
-from tachyvox.tasks.classification.samples import ClassificationLoss, Sampler, weigh_by_class
+from tachyvox.tasks.classification.sample import ClassificationLoss, Sampler, weigh_by_class
+from tachyvox.tasks.classification.score import KEY_SCORE, ModelScoring, TableScoring, Validation, require_classes
+from tachyvox.tasks.classification.write import TableInference
 from tachyvox.tasks.interface import Interface
-from tachyvox.tasks.protocol import Assignment, Task
 
 
 class Classification(Task):

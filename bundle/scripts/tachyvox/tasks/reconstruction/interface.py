@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port
-from tachyvox.tasks.reconstruction.masking import Masking
+from tachyvox.tasks.reconstruction.sample import Masking
 
 ANY_SIZE = ("63+n", "63+p")  # MONAI's way to say "from 64 up"
 TRIALS = (  # the shape of k-space, the crop, and the centre lines

@@ -2,7 +2,7 @@
 
 from tachyvox.errors import UserError, suggestion
 from tachyvox.plan import Network, Plan
-from tachyvox.planning.brief import Brief
+from tachyvox.planning.planner_input import Brief
 from tachyvox.settings import RECONSTRUCTION
 
 PUBLISHED = "_published"

@@ -10,9 +10,9 @@ from monai.inferers import SimpleInferer
 from torch import nn
 
 from tachyvox.case import Case, Declared
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.disk_cache import Store
 from tachyvox.data.loading import Cut
-from tachyvox.data.store import Store
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError
@@ -20,17 +20,17 @@ from tachyvox.formats.kspace import combined_magnitude
 from tachyvox.networks.reconstruction import ReconstructionUNet, SsimLoss, ZeroFilled
 from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
-from tachyvox.planning.brief import Brief
-from tachyvox.planning.survey import Surveyor, survey
+from tachyvox.planning.fingerprint import Surveyor, survey
+from tachyvox.planning.planner_input import Brief
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
 from tachyvox.settings import RECONSTRUCTION, Settings
+from tachyvox.tasks.base import Assignment, Task
 from tachyvox.tasks.interface import Interface
-from tachyvox.tasks.protocol import Assignment, Task
 from tachyvox.tasks.reconstruction import interface, planner
-from tachyvox.tasks.reconstruction.masking import Masking
-from tachyvox.tasks.reconstruction.outputs import ReconstructionWriter
-from tachyvox.tasks.reconstruction.scoring import FileScoring, ModelScoring, Validation, find_reconstructions
-from tachyvox.tasks.reconstruction.slices import KspaceFindings, KspaceSurveyor, SliceReader, slice_items
+from tachyvox.tasks.reconstruction.preprocess import KspaceFindings, KspaceSurveyor, SliceReader, slice_items
+from tachyvox.tasks.reconstruction.sample import Masking
+from tachyvox.tasks.reconstruction.score import FileScoring, ModelScoring, Validation, find_reconstructions
+from tachyvox.tasks.reconstruction.write import ReconstructionWriter
 
 
 class Reconstruction(Task):

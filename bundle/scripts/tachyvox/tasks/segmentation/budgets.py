@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from tachyvox.augment.recipe import Augmentation
-from tachyvox.planning.brief import Brief
+from tachyvox.planning.planner_input import Brief
 from tachyvox.settings import Framing, Settings
 from tachyvox.tasks.segmentation.architectures import Size
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from tachyvox.case import Declared
 from tachyvox.errors import UserError
-from tachyvox.scans.channels import choose_channels, compressed
+from tachyvox.planning.channels import choose_channels, compressed
 from tachyvox.scans.normalization import Channel
-from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings
 from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.plan import Recipe
 
 AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.draws import spread
 from tachyvox.engine.procedure import Model, Results
 from tachyvox.metrics.lesions import components
 from tachyvox.metrics.overlap import bounding_box
 from tachyvox.records import to_plain
-from tachyvox.tasks.protocol import Assignment
+from tachyvox.tasks.base import Assignment
 from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned
-from tachyvox.tasks.segmentation.evaluation import ModelScoring
+from tachyvox.tasks.segmentation.score import ModelScoring
 from tachyvox.tasks.segmentation.segmenter import Segmenter
 
 MOST_CASES = 24  # of the validation cases, and again of the training cases, whose labels alone are looked at

@@ -3,8 +3,8 @@
 from tachyvox.plan import Network
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
-from tachyvox.tasks.segmentation.predictor import window_multiples
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.predict import window_multiples
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
 

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tachyvox.case import Declared
-from tachyvox.data.layouts.legends import LEAST_SHADE
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.formats.pictures import COLOUR
+from tachyvox.layouts.legends import LEAST_SHADE
 from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES
-from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings
 from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tachyvox.tasks.segmentation.findings import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings
 from tachyvox.tasks.segmentation.labels import Labels
 
 SIDED_NAME = re.compile(r"left|right|(?<![a-z])(l|r|lh|rh|lt|rt|lv|rv)(?![a-z])", re.IGNORECASE)

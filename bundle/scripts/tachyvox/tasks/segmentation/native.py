@@ -1,9 +1,9 @@
-"""Brings probabilities back to a scan's own grid and decides there, a few rows at a time."""
+"""Brings probabilities back to a scan's own grid and decides there, a few rows at a time, into compact masks."""
 
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,76 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from tachyvox.augment.intensity import blur
 from tachyvox.engine.procedure import require_finite
 from tachyvox.errors import UserError
-from tachyvox.tasks.segmentation.enlarging import LEAST_GROWTH, fill_enlarged, smoothed
+from tachyvox.tasks.segmentation.cleanup import Cleanup, cleaned_classes
 from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.masks import Masks, likeliest, set_bits
 
 CHUNK_VOXELS = 2**20
+
+LEAST_GROWTH = 3
+SMOOTHING_PIXELS = 0.7
+ROUNDING_GROWTH = 3
+
+Decide = Callable[[torch.Tensor], np.ndarray]  # from (classes, ...) probabilities to (bytes, ...) codes
+
+
+@dataclass(frozen=True)
+class Masks:
+    codes: np.ndarray  # (1, x, y, z) class indices if the labels are exclusive; else (bytes, x, y, z), a bit per class
+    labels: Labels
+
+    @staticmethod
+    def empty(labels: Labels, shape: Sequence[int]) -> "Masks":
+        if labels.exclusive:
+            return Masks(np.zeros((1, *shape), labels.index_type), labels)
+        return Masks(np.zeros((math.ceil(len(labels.classes) / 8), *shape), np.uint8), labels)
+
+    def plane(self, index: int) -> np.ndarray:
+        if self.labels.exclusive:
+            return self.codes[0] == index + 1
+        return (self.codes[index // 8] & (1 << index % 8)) != 0
+
+    def cleaned(self, each: Sequence[Cleanup], voxel_mm3: float) -> "Masks":
+        if not any(each):
+            return self
+        if self.labels.exclusive:
+            return Masks(cleaned_classes(self.codes[0], each, voxel_mm3)[None], self.labels)
+        cleaned = Masks.empty(self.labels, self.codes.shape[1:])
+        set_bits(cleaned.codes, (one.mask(self.plane(index), voxel_mm3) for index, one in enumerate(each)))
+        return cleaned
+
+    def painted(self) -> np.ndarray:
+        """The user's own values. Where classes overlap, regions go in their order, and other classes largest first."""
+        values = [0, *(one.written for one in self.labels.classes)]
+        palette = np.array(values, np.promote_types(np.min_scalar_type(min(values)), np.min_scalar_type(max(values))))
+        if self.labels.exclusive and len(palette) == 2:
+            return self.codes[0] * palette[1]  # many times quicker than looking each voxel up
+        if self.labels.exclusive:
+            return np.stack(
+                [palette[row] for row in self.codes[0]]
+            )  # at once, NumPy would widen every index to 8 bytes
+        order = list(range(len(self.labels.classes)))
+        if self.labels.file_per_class:
+            order.sort(key=lambda index: -np.count_nonzero(self.plane(index)))
+        painted = np.zeros(self.codes.shape[1:], palette.dtype)
+        for index in order:
+            np.copyto(painted, palette[index + 1], where=self.plane(index))
+        return painted
+
+
+def set_bits(codes: np.ndarray, planes: Iterable[np.ndarray]) -> None:
+    for index, plane in enumerate(planes):
+        codes[index // 8] |= plane.view(np.uint8) << index % 8
+
+
+def likeliest(probabilities: torch.Tensor, threshold: float | None) -> torch.Tensor:
+    """Among exclusive classes, the background first. With a threshold, the likeliest other class that reaches it."""
+    if len(probabilities) == 1:
+        return torch.zeros_like(probabilities[0], dtype=torch.long)
+    best, index = probabilities[1:].max(dim=0)
+    return (index + 1) * (best > probabilities[0] if threshold is None else best >= threshold)
 
 
 @dataclass(frozen=True)
@@ -129,3 +192,37 @@ def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: i
 
 def _plane_resized(chunk: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     return chunk if list(chunk.shape[2:]) == list(size) else functional.interpolate(chunk, tuple(size), mode="bilinear")
+
+
+def smoothed(probabilities: torch.Tensor) -> torch.Tensor:
+    """(classes, rows, columns), a few times finer. Stretched straight, a confident mask would show its pixels."""
+    blurred = blur(probabilities, torch.full((len(probabilities), 2), SMOOTHING_PIXELS))
+    return functional.interpolate(blurred[None], scale_factor=ROUNDING_GROWTH, mode="bicubic")[0].clamp_(0, 1)
+
+
+def fill_enlarged(codes: np.ndarray, probabilities: torch.Tensor, decide: Decide) -> None:
+    """Fills (bytes, rows, columns) codes as deciding on the bilinear enlargement would.
+
+    Between four pixels that agree no other decision can arise, so only the other cells are interpolated.
+    """
+    padded = functional.pad(probabilities.cpu()[None], (0, 1, 0, 1), mode="replicate")[0]
+    coarse = decide(padded)
+    corner = coarse[:, :-1, :-1]
+    mixed = ((corner != coarse[:, 1:, :-1]) | (corner != coarse[:, :-1, 1:]) | (corner != coarse[:, 1:, 1:])).any(
+        axis=0
+    )
+    (tops, downs), (lefts, rights) = map(_cells, probabilities.shape[1:], codes.shape[1:])
+    for top in np.unique(tops).tolist():
+        band = slice(*np.searchsorted(tops, (top, top + 1)))
+        codes[:, band] = corner[:, top].take(lefts, axis=1)[:, None]
+        columns = np.flatnonzero(mixed[top, lefts])
+        if len(columns):
+            pair = padded[:, top : top + 2]
+            across = torch.lerp(pair[..., lefts[columns]], pair[..., lefts[columns] + 1], rights[columns])
+            codes[:, band, columns] = decide(torch.lerp(across[:, :1], across[:, 1:], downs[band, None]))
+
+
+def _cells(size: int, target: int) -> tuple[np.ndarray, torch.Tensor]:
+    """For each target pixel, the pixel before it and the weight of the next."""
+    position = ((np.arange(target) + 0.5) * size / target - 0.5).clip(0, size - 1)
+    return position.astype(int), torch.from_numpy(position % 1).float()

@@ -1,17 +1,18 @@
 """What reports show of a segmentation: outlines over the picture, or over three planes through what matters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
-from tachyvox.data.entries import Entry
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.engine.notes import Notes
 from tachyvox.metrics.bootstrap import defined_mean
-from tachyvox.report.page import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW, shown
+from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW, shown
 from tachyvox.report.pictures import (
     SIDE,
     THUMBNAIL_SIDE,
@@ -26,9 +27,10 @@ from tachyvox.report.pictures import (
 )
 from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
-from tachyvox.tasks.segmentation.findings import ScanFindings
-from tachyvox.tasks.segmentation.masks import Masks
-from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings
+from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.native import Masks, set_bits
+from tachyvox.tasks.segmentation.plan import Recipe, working_axes
 
 REFERENCE, PREDICTION = Pen("reference", SKY), Pen("prediction", ORANGE, dashed=True, order=1)
 PATCH = Pen("one patch", "#ffffff", dashed=True, order=10**6)
@@ -148,3 +150,54 @@ def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
             point = [row, *(part.start + at for part, at in zip(window, deepest, strict=True))]
             return ((np.array(point) + 0.5) / (rows, *plane.shape)).tolist()
     return [0.5] * 3
+
+
+def class_frequencies(labels: Labels, scans: Sequence[ScanFindings]) -> list[dict[str, Any]]:
+    rows = []
+    for index, one in enumerate(labels.classes):
+        file = index if labels.file_per_class else 0
+        shares = [
+            sum(
+                part.share
+                for part in scan.structures
+                if part.file == file and (labels.are_masks or part.value in one.values)
+            )
+            for scan in scans
+        ]
+        rows.append(
+            {"class": one.name, "cases": int(np.count_nonzero(shares)), "% of voxels": 100 * float(np.mean(shares))}
+        )
+    return rows
+
+
+def label_panels(recipe: Recipe, item: Item, entry: Entry) -> list[Panel]:
+    """The first rater's labels over the image, both as training sees them, with the outline of a patch."""
+    label = entry.arrays["label"][0]
+    masks = Masks(label, recipe.labels) if recipe.labels.exclusive else Masks.empty(recipe.labels, label.shape[1:])
+    if not recipe.labels.exclusive:
+        set_bits(masks.codes, label >= 0.5)
+    patch = recipe.window if np.less(recipe.patch, label.shape[-recipe.spatial_dims :]).any() else ()
+    return prediction_panels(masks, Backdrop.of_training(entry.arrays["image"], recipe, item.findings), patch)
+
+
+def sample_view(recipe: Recipe, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+    """A patch under its labels, and their names."""
+    extent = [size * step for size, step in zip(image.shape[1:], recipe.spacing_mm, strict=True)]
+    outlines = list(_outlines(target, recipe.labels))
+    caption = ", ".join(outline.pen.name for outline in outlines) or "no label"
+    if len(extent) == 2:
+        pixels = in_own_colours(image, recipe.channels)
+        return [picture_panel(pixels, extent[1] / extent[0], outlines, THUMBNAIL_SIDE)], caption
+    through = (np.median(np.argwhere(outlines[-1].mask), 0) + 0.5) / image.shape[1:] if outlines else (0.5,) * 3
+
+    def across(axis: int) -> list[Outline]:
+        return [Outline(pen, cut(mask, axis, through)) for pen, mask in outlines]
+
+    return plane_panels(image[0], extent, through, across, THUMBNAIL_SIDE), caption
+
+
+def _outlines(target: np.ndarray, labels: Labels) -> Iterator[Outline]:
+    for index, one in enumerate(labels.classes):
+        mask = target[0] == index + 1 if labels.exclusive else target[index] >= 0.5
+        if mask.any():
+            yield Outline(Pen(one.name, COLOURS[index % len(COLOURS)]), mask)

@@ -11,29 +11,32 @@ from tachyvox.case import Declared
 from tachyvox.errors import UserError
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
-from tachyvox.planning.brief import Brief, clamp
+from tachyvox.planning.channels import are_colour_pictures
+from tachyvox.planning.planner_input import Brief, clamp
 from tachyvox.records import convert, to_plain
-from tachyvox.scans.channels import are_colour_pictures
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
 from tachyvox.tasks.segmentation.architectures import design, design_pretrained, local_multiples, nearest_fitting_patch
 from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
 from tachyvox.tasks.segmentation.channel_choice import air_below_hu, channels_to_fine_tune, have_air, plan_channels
-from tachyvox.tasks.segmentation.findings import ScanFindings
-from tachyvox.tasks.segmentation.framing import choose_framing, frame
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
-from tachyvox.tasks.segmentation.overview import class_frequencies
-from tachyvox.tasks.segmentation.predictor import VALIDATION_OVERLAP, planned_windows
-from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe, working_axes
+from tachyvox.tasks.segmentation.pictures import class_frequencies
+from tachyvox.tasks.segmentation.plan import Recipe, working_axes
+from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
+from tachyvox.tasks.segmentation.preprocess import Preparation
 
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
 WEIGHT_DECAY = 0.05
 TRUNCATION_PROBABILITY, MAGNITUDE_BRIGHTNESS_PROBABILITY = 0.15, 0.6
 AXIS_NAMES = ("sagittal", "coronal", "axial")
+
+# Of the long side. Skin lesions and lungs are about 0.2 thick, ribs 0.03, and cells, axons and vessels under 0.02.
+THICK_SHARE = 0.035
+PIXELS_ACROSS_THINNEST = 8
 
 
 def make_plan(brief: Brief) -> Plan:
@@ -235,3 +238,31 @@ def _choose_training(brief: Brief, recipe: Recipe, network: Network, budget: Bud
     rates = budget.learning_rate, WEIGHT_DECAY
     training = brief.training(batch, steps, budget.steps, cost, *rates, budget.steps_in_a_minute)
     return replace(training, optimizer="muon") if budget.muon else training
+
+
+def choose_framing(brief: Brief, base: Recipe | None, most_pixels: float) -> Framing:
+    """Whole, if the pictures are larger than a patch and their thinnest class is still thick."""
+    scans, settings = list(brief.train.values()), brief.settings
+    if settings.framing == "whole" and not scans[0].picture:
+        raise UserError("framing: whole is for 2D pictures, not for volumes.")
+    if settings.framing == "whole" and settings.spacing:
+        raise UserError("spacing is for framing: patches. For whole pictures, patch_size sets the resolution.")
+    if base or settings.framing:
+        return base.framing if base else settings.framing or "patches"
+    if not scans[0].picture or settings.spacing or np.median([np.prod(scan.shape) for scan in scans]) <= most_pixels:
+        return "patches"
+    return "whole" if thinnest_share(scans) >= THICK_SHARE else "patches"
+
+
+def thinnest_share(scans: Sequence[ScanFindings]) -> float:
+    shares = [scan.thinnest_share for scan in scans if scan.structures]
+    return float(np.median(shares)) if shares else 0.0
+
+
+def frame(scans: Sequence[ScanFindings], pixels: float) -> list[float]:
+    """Of the usual proportions. It grows, up to twice, until the thinnest class is clear; never past the pictures."""
+    extent = np.median([np.multiply(scan.shape, scan.spacing_mm)[:2] for scan in scans], axis=0)
+    shape = extent * np.sqrt(pixels / extent.prod())
+    growth = np.clip(PIXELS_ACROSS_THINNEST / (max(thinnest_share(scans), 1e-6) * shape.max()), 1, 2)
+    longest = np.median([max(scan.shape) for scan in scans])
+    return (shape * min(growth, longest / shape.max())).tolist()

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 
 from tachyvox.case import Case, Collection, Declared, Source
-from tachyvox.data.entries import Entry, Item
-from tachyvox.data.layouts.dataset_json import read_description
-from tachyvox.data.layouts.legends import harmonized
 from tachyvox.data.prefetch import divide
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.engine.procedure import Model
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem, mask_colours
 from tachyvox.formats.listing import find_images
+from tachyvox.layouts.dataset_json import read_description
+from tachyvox.layouts.legends import harmonized
 from tachyvox.outputs import Outputs
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import VoxelGrid, label_values, read_aloud
-from tachyvox.tasks.protocol import Assignment
+from tachyvox.tasks.base import Assignment
 from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
-from tachyvox.tasks.segmentation.evaluation import Scoring
 from tachyvox.tasks.segmentation.label_choice import check_names, classes_of
 from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.outputs import Output
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.score import Scoring
+from tachyvox.tasks.segmentation.write import Output
 
 logger = logging.getLogger(__name__)
 

@@ -7,16 +7,15 @@ from pathlib import Path
 import torch
 
 from tachyvox.case import Case
-from tachyvox.data.entries import Entry
+from tachyvox.data.preprocessed import Entry
 from tachyvox.engine.procedure import Model
 from tachyvox.scans.reading import Scan, read_aloud, read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.cleanup import Cleanup
-from tachyvox.tasks.segmentation.masks import Masks
-from tachyvox.tasks.segmentation.native import Prediction, rows_on_grid
-from tachyvox.tasks.segmentation.predictor import probabilities, views
-from tachyvox.tasks.segmentation.preparation import Geometry, Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.native import Masks, Prediction, rows_on_grid
+from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.predict import probabilities, views
+from tachyvox.tasks.segmentation.preprocess import Geometry, Preparation
 
 logger = logging.getLogger(__name__)
 

@@ -11,40 +11,41 @@ from torch import nn
 
 from tachyvox.augment.apply import augment
 from tachyvox.case import Case, Declared, Query
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.disk_cache import Store
 from tachyvox.data.loading import Curriculum, Cut
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.data.sampling import Weigh
-from tachyvox.data.store import Store
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, require_all
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
-from tachyvox.planning.brief import Brief
-from tachyvox.planning.outliers import refuse_wrong_spacings
-from tachyvox.planning.survey import Surveyor
+from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
+from tachyvox.planning.fingerprint import Surveyor
+from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.traits import refuse_wrong_spacings
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.scans.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
 from tachyvox.settings import Settings
+from tachyvox.tasks.base import Assignment, Task
 from tachyvox.tasks.interface import Interface, times
-from tachyvox.tasks.protocol import Assignment, Task
-from tachyvox.tasks.segmentation import interface, overview, planner
+from tachyvox.tasks.segmentation import interface, planner
+from tachyvox.tasks.segmentation import pictures as overview
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
 from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned, cleanups, in_words
 from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, CleanupTuning
-from tachyvox.tasks.segmentation.evaluation import ModelScoring
-from tachyvox.tasks.segmentation.findings import ScanFindings, ScanSurveyor
+from tachyvox.tasks.segmentation.fingerprint import ScanFindings, ScanSurveyor
 from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels
-from tachyvox.tasks.segmentation.outputs import SegmentationWriter
-from tachyvox.tasks.segmentation.patches import PatchCutter
+from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
 from tachyvox.tasks.segmentation.prediction_files import FileScoring
-from tachyvox.tasks.segmentation.predictor import VALIDATION_OVERLAP, planned_windows
-from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.preprocess import Preparation
+from tachyvox.tasks.segmentation.sample import PatchCutter
+from tachyvox.tasks.segmentation.score import ModelScoring
 from tachyvox.tasks.segmentation.segmenter import Segmenter
 from tachyvox.tasks.segmentation.validation import NativeValidation, Validation
+from tachyvox.tasks.segmentation.write import SegmentationWriter
 
 logger = logging.getLogger(__name__)
 

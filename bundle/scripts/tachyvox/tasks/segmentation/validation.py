@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.data.entries import Entry, Item
+from tachyvox.data.preprocessed import Entry, Item
 from tachyvox.engine.procedure import Model, Procedure, Results, Review
 from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.metrics.overlap import dice
 from tachyvox.report.scores import reviewed
 from tachyvox.scans.reading import VoxelGrid
-from tachyvox.tasks.segmentation.evaluation import ModelScoring
-from tachyvox.tasks.segmentation.masks import Masks
-from tachyvox.tasks.segmentation.native import Prediction
+from tachyvox.tasks.segmentation.native import Masks, Prediction
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
-from tachyvox.tasks.segmentation.predictor import View, probabilities
-from tachyvox.tasks.segmentation.preparation import Preparation
-from tachyvox.tasks.segmentation.recipe import Recipe
+from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.predict import View, probabilities
+from tachyvox.tasks.segmentation.preprocess import Preparation
+from tachyvox.tasks.segmentation.score import ModelScoring
 
 
 class MeanDice(Procedure):

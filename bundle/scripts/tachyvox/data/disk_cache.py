@@ -1,0 +1,100 @@
+"""The cache's folder. Entries are named by a digest of all that made them, so none is ever stale."""
+
+import math
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from tachyvox.data.preprocessed import Entry, dataset_of, read_entry, write_entry
+from tachyvox.system.atomic import PARTIAL_PREFIX
+from tachyvox.system.machine import free_disk_bytes
+
+# A survey leaves a case decoded, so that preparation need not read its source again.
+Kind = Literal["survey", "decoded", "prepared"]
+SUFFIX = ".tachyvox"
+BUFFERED_BYTES = 2**29  # so much is written to RAM alone; more has to wait for the disk
+DISK_BYTES_PER_SECOND = 1e8
+OWNER_ONLY = 0o700
+ABANDONED_SECONDS = 3600  # a newer unfinished file may be one that a run is writing
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    dataset: str = ""  # for `tachyvox cache` to show
+    free_at_start: int = 0  # bytes; 0 where no decoded case is to be left
+
+    def make_private(self) -> None:
+        """Creates the folders so that only their owner can enter them: entries are patients' images."""
+        self.folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+        for folder in (self.folder / kind for kind in get_args(Kind)):
+            folder.mkdir(OWNER_ONLY, exist_ok=True)
+            folder.chmod(OWNER_ONLY)
+
+    def load(self, kind: Kind, key: str, verify: bool = False) -> Entry | None:
+        return read_entry(self._path(kind, key), verify)
+
+    def save(self, kind: Kind, key: str, entry: Entry) -> None:
+        with suppress(OSError):  # writing will say what is wrong
+            self.make_private()  # the folder may have been deleted meanwhile
+        write_entry(self._path(kind, key), entry, self.dataset)
+
+    def leave_decoded(self, key: str, entry: Entry, reading_seconds: float) -> None:
+        """Saves a decoded case where that is quicker than reading its source again, and the disk has room to spare."""
+        nbytes = sum(array.nbytes for array in entry.arrays.values())
+        is_slow = nbytes < DISK_BYTES_PER_SECOND * reading_seconds
+        room = min(self.free_at_start / 2, math.inf if is_slow else BUFFERED_BYTES)
+        if self.free_at_start and self.free_at_start - self.free_bytes() + nbytes < room:
+            self.save("decoded", key, entry)
+
+    def size(self, kind: Kind, key: str) -> int:
+        return size_of(self._path(kind, key))
+
+    def state(self, kind: Kind, key: str) -> object:
+        """Changes whenever the file does."""
+        with suppress(FileNotFoundError):
+            status = self._path(kind, key).stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns
+        return object()
+
+    def discard(self, kind: Kind, key: str) -> None:
+        self._path(kind, key).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        return free_disk_bytes(self.folder)
+
+    def leave_mark(self) -> Path:
+        """A file by which other processes can tell whether this folder is the one that they see."""
+        mark = self.folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{SUFFIX}"
+        mark.touch()
+        return mark
+
+    def contents(self) -> dict[str, list[Path]]:
+        """Our files, by dataset. Nothing else in the folder is ever listed or removed."""
+        files = defaultdict(list)
+        for path in self._files():
+            whole = not path.name.startswith(PARTIAL_PREFIX)
+            with suppress(FileNotFoundError):  # a run has renamed or used it meanwhile
+                if whole or time.time() - path.stat().st_ctime > ABANDONED_SECONDS:
+                    files[(whole and dataset_of(path)) or "(unfinished or damaged)"].append(path)
+        return dict(sorted(files.items()))
+
+    def _files(self) -> Iterator[Path]:
+        for kind in get_args(Kind):
+            yield from (self.folder / kind).glob(f"*/*{SUFFIX}")
+
+    def _path(self, kind: Kind, key: str) -> Path:
+        return self.folder / f"{kind}/{key[:2]}/{key}{SUFFIX}"
+
+
+def size_of(path: Path) -> int:
+    """In bytes; 0 if it is not there."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,50 @@
+"""The values that a dataset's tables give its cases, such as site or sex."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from tachyvox.case import Case
+from tachyvox.errors import UserError
+
+MISSING = "n/a"
+SETS = ("train", "validation", "test")  # the values of the column "set", by which a dataset brings its own split
+
+
+def column_value(case: Case, column: str) -> str:
+    """The case's value in a column, whatever the letter case of its name, or "n/a"."""
+    return plain_value(_columns(case).get(column.lower(), "")) or MISSING
+
+
+def plain_value(value: str) -> str:
+    """Spreadsheets write 1.0 or 1,0 for 1, and an accent is one character or two. 2.50 stays: it may be a code."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", value).strip())
+
+
+def is_number(value: str) -> bool:
+    return as_number(value) != math.inf
+
+
+def value_order(value: str) -> tuple[float, str]:
+    """A sort key: numbers by their value, then text."""
+    return as_number(value), value
+
+
+def require_column(cases: Sequence[Case], column: str) -> None:
+    known = {name for case in cases for name in _columns(case)}
+    if column.lower() not in known:
+        raise UserError(f"The dataset has no column '{column}'. Its columns: {', '.join(sorted(known))}.")
+
+
+def _columns(case: Case) -> dict[str, str]:
+    return {"case": case.name, "subject": case.subject, **{k.lower(): v for k, v in case.columns.items()}}
+
+
+def as_number(value: str) -> float:
+    """Text sorts after every number."""
+    try:
+        number = float(value)
+    except ValueError:
+        return math.inf
+    return number if math.isfinite(number) else math.inf

@@ -1,0 +1,69 @@
+"""images/ beside labels/ or masks/, paired by name, with an optional dataset.json and optional tables."""
+
+from functools import partial
+from pathlib import Path
+
+from tachyvox.case import Collection, Query, Source
+from tachyvox.errors import UserError
+from tachyvox.formats.images import image_stem
+from tachyvox.formats.listing import find_images
+from tachyvox.layouts import class_folders, loose
+from tachyvox.layouts.channels import input_cases
+from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts.dataset_json import read_description
+from tachyvox.layouts.file_index import FileIndex
+from tachyvox.layouts.masks import separate, without_superpixels
+from tachyvox.layouts.pairing import pair
+from tachyvox.layouts.sheet import Sheet, tables_in
+
+LABEL_FOLDERS = ("labels", "masks")
+FOR_CLASSES = "Classes need a table that names the images, or a folder each in images/ and --task classification."
+
+
+def subfolder(root: Path, name: str) -> Path | None:
+    """The folder of that name, in any letter case."""
+    found = [path for path in root.iterdir() if path.name.lower() == name.lower()] if root.is_dir() else []
+    return min((path for path in found if path.is_dir()), key=lambda path: (path.name != name, path), default=None)
+
+
+def recognises(root: Path) -> bool:
+    images = subfolder(root, "images")
+    if images is None:
+        return False
+    if any(subfolder(root, name) for name in LABEL_FOLDERS):
+        return True
+    others = [path for path in root.iterdir() if path != images and not path.name.startswith(".")]
+    return not any(path.is_dir() or image_stem(path) for path in others)
+
+
+def read(root: Path, query: Query) -> Collection | None:
+    declared = read_description(root).declared
+    folder = subfolder(root, "images") or root / "images"
+    images, beside = separate(find_images(folder))
+    if not images:
+        raise UserError(f"{folder} holds no images.")
+    sheet = Sheet(tables_in(root), FileIndex(root, images))
+    if sheet.mask_column:  # the table pairs them, whatever their names
+        return loose.read(root, query)
+    if not query.labelled:
+        cases = input_cases(sheet.index.images, query, len(declared.channels))
+        return Collection("folders", "segmentation", (root,), tuple(cases), declared)
+    masks = _masks(root) or beside
+    labels = Labels(
+        sheet,
+        partial(pair, root, images, masks, len(declared.channels)) if masks else None,
+        class_folders.read_classes(folder, images, doubtful=True),
+        declared,
+    )
+    if collection := choose_task("folders", root, query, labels):
+        return collection
+    advice = sheet.lacks_labels if sheet.tables else FOR_CLASSES
+    raise UserError(f"{root} has no usable case: found no label files in labels/ or masks/ beside images/. {advice}")
+
+
+def _masks(root: Path) -> dict[str, Source]:
+    folders = [folder for name in LABEL_FOLDERS if (folder := subfolder(root, name))]
+    found = [labels for folder in folders if (labels := without_superpixels(find_images(folder)))]
+    if len(found) > 1:
+        raise UserError(f"{root} has label files in both labels/ and masks/. Rename the one that is not to be used.")
+    return found[0] if found else {}

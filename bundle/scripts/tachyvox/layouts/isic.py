@@ -1,0 +1,92 @@
+"""The downloads of the ISIC challenges of 2016 to 2019, unpacked side by side."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tachyvox.case import Case, Collection, Query
+from tachyvox.errors import UserError
+from tachyvox.formats.listing import find_images, walk
+from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts.file_index import FileIndex
+from tachyvox.layouts.masks import Images, without_superpixels
+from tachyvox.layouts.pairing import pair
+from tachyvox.layouts.sets import set_in
+from tachyvox.layouts.sheet import Sheet, is_table, tables_in
+
+DOWNLOAD = re.compile(r"(ISBI\d+_)?ISIC.*_(Training|Validation|Test)(_\w+)?_(Data|Input|GroundTruth).*", re.IGNORECASE)
+MASK = "_segmentation"
+DIAGNOSES_OF_2016 = {"0": "benign", "1": "malignant"}  # its test table has numbers where the other has names
+
+
+def recognises(root: Path) -> bool:
+    """A download that was sorted into folders of its own, such as images/ and masks/, is read as those."""
+    if _is_download(root) and root.is_dir():
+        return all(_is_download(Path(prefix)) for _, prefix, _ in walk(root, "", frozenset()) if prefix)
+    return bool(_downloads(_top(root)))
+
+
+def read(root: Path, query: Query) -> Collection:
+    top = _top(root)
+    images, masks, sets = _pictures([root] if root.is_dir() and _is_download(root) else _downloads(top))
+    if not images:
+        raise UserError(f"{root} has ISIC's ground truth, but no photographs. Unpack the Data or Input beside it.")
+    sheet = Sheet([root] if is_table(root) else _tables(root) if query.labelled else [], FileIndex(top, images))
+    if is_table(root):
+        sheet.keep_listed()
+    if not query.labelled:
+        cases = tuple(Case(name, name, (source,)) for name, source in sheet.index.images.items())
+        return Collection("isic", "segmentation", (root,), cases)
+    _name_diagnoses(sheet)
+    with_masks = partial(pair, root, images, masks, 0) if masks and root.is_dir() else None
+    collection = choose_task("isic", root, query, Labels(sheet, with_masks))
+    if collection is None:
+        raise UserError(
+            f"{root} has ISIC's photographs, but no masks and no diagnoses. "
+            "Unpack a GroundTruth download beside them, and give the folder that holds both as dataset_dir."
+        )
+    cases = tuple(replace(case, columns={**case.columns, "set": sets.get(case.name, "")}) for case in collection.cases)
+    return replace(collection, cases=cases)
+
+
+def _is_download(path: Path) -> bool:
+    return bool(DOWNLOAD.fullmatch(path.name))
+
+
+def _top(root: Path) -> Path:
+    """The folder that the downloads lie in. `root` may be one of them."""
+    if not (_is_download(root) and (root.is_dir() or is_table(root))):
+        return root
+    return next(folder for folder in root.absolute().parents if not _is_download(folder))
+
+
+def _downloads(top: Path) -> list[Path]:
+    return sorted(path for path in top.iterdir() if _is_download(path) and path.is_dir()) if top.is_dir() else []
+
+
+def _pictures(downloads: list[Path]) -> tuple[Images, Images, dict[str, str]]:
+    """(photographs, masks, each photograph's set), by ISIC's ids. The parts of a year repeat its photographs."""
+    images: Images = {}
+    masks: Images = {}
+    sets: dict[str, str] = {}
+    for download in downloads:
+        for path, source in without_superpixels(find_images(download)).items():
+            name = path.rpartition("/")[2]
+            if name.lower().endswith(MASK):
+                masks.setdefault(name[: -len(MASK)] + MASK, source)
+            elif "groundtruth" not in download.name.lower():  # the rest there are maps of dermoscopic features
+                images.setdefault(name, source)
+                sets.setdefault(name, set_in(download.name))
+    return images, masks, sets
+
+
+def _tables(root: Path) -> list[Path]:
+    below = (folder for download in _downloads(root) for folder, _, _ in walk(download, "", frozenset()))
+    return [table for folder in (root, *below) for table in tables_in(folder)]
+
+
+def _name_diagnoses(sheet: Sheet) -> None:
+    if set(sheet.values("class")) & set(DIAGNOSES_OF_2016.values()):
+        for row in (row for rows in sheet.rows.values() for row in rows if "class" in row):
+            row["class"] = DIAGNOSES_OF_2016.get(row["class"], row["class"])

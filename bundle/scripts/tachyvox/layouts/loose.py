@@ -1,0 +1,82 @@
+"""Any folder of images, one image, or one table. Its labels are in a table, in folder names, or beside the images."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from tachyvox.case import Case, Collection, Declared, Query
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.listing import find_images
+from tachyvox.layouts import class_folders
+from tachyvox.layouts.bids.tree import NEVER_INPUT
+from tachyvox.layouts.channels import input_cases
+from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts.dataset_json import read_description
+from tachyvox.layouts.file_index import FileIndex
+from tachyvox.layouts.masks import Images, in_mask_folder, separate
+from tachyvox.layouts.pairing import pair
+from tachyvox.layouts.sheet import Sheet, is_table, tables_in
+from tachyvox.layouts.table_masks import listed_masks, with_listed_masks
+from tachyvox.left_out import leave_out
+
+logger = logging.getLogger(__name__)
+
+
+def recognises(root: Path) -> bool:
+    return True
+
+
+def read(root: Path, query: Query) -> Collection | None:
+    folder = root.parent if is_table(root) else root
+    found = _without_derivatives(find_images(folder))
+    inputs, masks = separate(found)
+    inputs = {name: source for name, source in inputs.items() if not in_mask_folder(name)}
+    others = {name: source for name, source in found.items() if name not in inputs}
+    top = folder
+    if inputs and all(name.startswith("images/") for name in inputs):
+        top, inputs, masks = folder / "images", _below_images(inputs), _below_images(masks)
+    sheet = Sheet([root] if is_table(root) else tables_in(root) if root.is_dir() else [], FileIndex(folder, inputs))
+    listed = listed_masks(sheet, others)
+    if is_table(root):
+        sheet.keep_listed()
+    if not query.labelled:
+        return _unlabelled(root, query, sheet, others)
+    if sheet.mask_column:
+        with_masks = partial(with_listed_masks, root, sheet, listed)
+        return choose_task("table", root, query, Labels(sheet, with_masks, None, read_description(folder).declared))
+    labels = Labels(sheet)
+    if root.is_dir():
+        classes = class_folders.read_classes(top, inputs, doubtful=any(map(in_mask_folder, others)))
+        labels = Labels(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
+    is_segmented = labels.with_masks and query.task != "classification"
+    layout = "images with masks" if is_segmented else "table" if sheet.tables else "class folders"
+    collection = choose_task(layout, root, query, labels)
+    if collection is None and sheet.tables:
+        raise UserError(sheet.lacks_labels)
+    return collection
+
+
+def _without_derivatives(found: Images) -> Images:
+    images = {name: source for name, source in found.items() if NEVER_INPUT.isdisjoint(name.split("/")[:-1])}
+    leave_out(dict.fromkeys(sorted(found.keys() - images.keys()), "it lies in derivatives/ or sourcedata/"))
+    return images
+
+
+def _below_images(images: Images) -> Images:
+    return {name.removeprefix("images/"): source for name, source in images.items()}
+
+
+def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Collection:
+    images = sheet.index.images
+    if not images:
+        raise UserError(f"Found no images in {root}. Looked for NIfTI, DICOM, NRRD, MetaImage and pictures.")
+    leave_out(sheet.absent if is_table(root) else {})
+    if others and not is_table(root):
+        logger.info(listing(f"Left out of {root}, as they are masks or superpixels:", others))
+    if sheet.tables:  # a row is a case, whatever number its file's name ends in
+        cases = [Case(name, name, (source,)) for name, source in images.items()]
+    else:
+        cases = input_cases(images, query)
+    is_part = root.is_dir() and root.name.lower() in ("images", "imagestr", "imagests")
+    declared = read_description(root.parent).declared if is_part else Declared()
+    return Collection("images", "segmentation", (root,), tuple(cases), declared)

@@ -1,0 +1,182 @@
+"""From what the user gave as `model` to the plan and the weights of each model there. A zip yields only these two."""
+
+import re
+import shutil
+import stat
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from tempfile import TemporaryDirectory
+
+from tachyvox.draws import file_digest
+from tachyvox.errors import UserError, listing
+from tachyvox.formats.documents import read_json
+from tachyvox.formats.refusal import check_present, reading
+from tachyvox.models.downloads import REPOSITORY, Repository, download
+from tachyvox.records import home_expanded
+from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
+from tachyvox.system.redaction import without_secrets
+
+WEIGHTS = "models/model.pt"
+PLANS = ("models/plan.yaml", "plan.yaml")  # a bundle's, a run's
+MAX_BYTES = 8 * 2**30
+MAX_PLAN_BYTES = 4 * 2**20
+MAX_EXPANSION = 20  # trained weights shrink by about a tenth
+SMALL_BYTES = 16 * 2**20  # which may have shrunk by any factor
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # fit to be shown and stored
+    folder: RunFolder  # for a zip or a URL, none of its files exists
+    plan: Path
+    weights: Path
+
+    @property
+    def is_run(self) -> bool:
+        return self.plan == self.folder.plan and not (self.folder.path / "configs" / "metadata.json").exists()
+
+
+def expanded(locations: Sequence[str]) -> list[str]:
+    """With a cross-validation's folds in the place of its folder."""
+    return [one for location in locations for one in ([location] if _is_url(location) else _runs_in(_path(location)))]
+
+
+def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | None:
+    if checksum is None:
+        return None
+    if len(locations) != 1 or not _is_zip(locations[0]):
+        raise UserError("checksum applies only where model is one zip, or its URL. On Hugging Face, name a commit.")
+    return parse_checksum(checksum)
+
+
+@contextmanager
+def opened(location: str, checksum: str | None) -> Iterator[Source]:
+    """What was downloaded or unpacked is gone after the block."""
+    name = without_secrets(location) if _is_url(location) else location
+    if repository := Repository.at(location):
+        yield Source(name, RunFolder(Path(name)), *repository.files())
+    elif _is_zip(location):
+        with TemporaryDirectory(prefix="tachyvox-") as folder:
+            archive = Path(folder, "bundle.zip") if _is_url(location) else Path(location)
+            try:
+                if _is_url(location):
+                    download(location, archive)
+                if checksum:
+                    require_checksum(archive, checksum)
+                yield Source(name, RunFolder(Path(name)), *unpack(archive, Path(folder)))
+            except UserError as error:  # the temporary names would mean nothing to the user
+                raise UserError(str(error).replace(str(archive), name).replace(folder, name)) from error.__cause__
+    else:
+        yield _in_folder(Path(location))
+
+
+def _is_url(location: str) -> bool:
+    return "://" in location
+
+
+def _is_zip(location: str) -> bool:
+    if _is_url(location):
+        return Repository.at(location) is None
+    return location.lower().endswith(".zip") and Path(location).is_file()
+
+
+def _path(location: str) -> Path:
+    return home_expanded(location).absolute()
+
+
+def _runs_in(path: Path) -> list[str]:
+    index = path / CROSSVAL_RECORD
+    if not index.is_file():
+        return [str(path)]
+    content = read_json(index)
+    names = content.get("folds") if isinstance(content, dict) else None
+    if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
+        raise UserError(f"{index} lists no folds.")
+    runs = [RunFolder(path / name) for name in names]
+    if unfinished := [run.path.name for run in runs if not (run.record.is_file() and run.read_record().result)]:
+        heading = f"model: these folds of {path} are not finished; repeat the crossval command to continue them:"
+        raise UserError(listing(heading, unfinished))
+    return [str(run.path) for run in runs]
+
+
+def _in_folder(path: Path) -> Source:
+    """`path` is a run, a bundle, or a file in either."""
+    if not path.exists():
+        raise UserError(f"model: {path} does not exist. {_advice(path)}")
+    parent = path.parent if path.is_file() else path
+    folder = RunFolder(parent.parent if parent.name == "models" and not (parent / "models").is_dir() else parent)
+    weights = path if path.is_file() and path.suffix != ".yaml" else folder.weights
+    plan = next((plan for plan in (folder.plan, folder.weights.with_name("plan.yaml")) if plan.is_file()), None)
+    if plan is None or not weights.is_file():
+        raise UserError(f"model: {path} holds no trained model: it has no {WEIGHTS if plan else 'plan.yaml'}.")
+    return Source(str(folder.path), folder, plan, weights)
+
+
+def _advice(missing: Path) -> str:
+    typed = missing.relative_to(Path.cwd()).as_posix() if missing.is_relative_to(Path.cwd()) else ""
+    hub = f" For a repository on Hugging Face, write hf://{typed}" if re.fullmatch(f"{REPOSITORY}(@.+)?", typed) else ""
+    return f"Give the output_dir of a training run, or a bundle, its zip or URL.{hub}"
+
+
+def require_checksum(path: Path, checksum: str) -> None:
+    with reading(path):
+        found = file_digest(path)
+    if found != checksum:
+        raise UserError(f"checksum: {path} has the SHA-256 {found}, not {checksum}. It is damaged, or another file.")
+
+
+def parse_checksum(text: str) -> str:
+    found = re.fullmatch(r"(?:sha-?256[:=])?([0-9a-f]{64})", text.strip().lower())
+    if not found:
+        raise UserError(f"checksum must be a SHA-256, which has 64 hexadecimal digits, not {text[:80]!r}.")
+    return found[1]
+
+
+def require_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"model: {name} is larger than the limit of {limit / 2**20:,.0f} MB.")
+
+
+def unpack(path: Path, folder: Path) -> tuple[Path, Path]:
+    """The plan and the weights, under names of our own in `folder`."""
+    check_present(path)
+    files = folder / "plan.yaml", folder / "model.pt"
+    with reading(path), zipfile.ZipFile(path) as archive:
+        plan, weights = _model_in(archive)
+        require_size(f"the plan in {path}", plan.file_size, MAX_PLAN_BYTES)
+        require_size(f"the weights file in {path}", weights.file_size, MAX_BYTES)
+        if weights.file_size > max(SMALL_BYTES, MAX_EXPANSION * path.stat().st_size):
+            raise ValueError(f"its weights would unpack to more than {MAX_EXPANSION} times its size")
+        for member, file in zip((plan, weights), files, strict=True):
+            # Only for these does zipfile stop inflating at the size that the member declares.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is compressed by another method than deflate")
+            with archive.open(member) as source, file.open("wb") as target:
+                shutil.copyfileobj(source, target)
+    return files
+
+
+def require_plain_tensors(path: Path) -> None:
+    """A weights file is itself a zip. torch allocates what it declares, and never compresses it."""
+    check_present(path)
+    with reading(path), zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+            raise ValueError("it would unpack to more than its own size, so torch did not write it")
+
+
+def _model_in(archive: zipfile.ZipFile) -> tuple[zipfile.ZipInfo, zipfile.ZipInfo]:
+    for member in archive.infolist():
+        name = PureWindowsPath(member.filename)  # which splits at both kinds of slash
+        if name.anchor or ".." in name.parts or stat.S_ISLNK(member.external_attr >> 16):
+            raise ValueError(f"its member {member.filename[:80]!r} is a link, or would unpack outside its folder")
+    members = {PurePosixPath(*PureWindowsPath(one.filename).parts): one for one in archive.infolist()}
+    tops = [name.parents[1] for name in members if name.match(WEIGHTS) and len(name.parts) <= 3]
+    if len(tops) != 1:
+        raise ValueError(f"it holds {len(tops) or 'no'} {WEIGHTS}, where a packed bundle has one")
+    plan = next((members[tops[0] / name] for name in PLANS if tops[0] / name in members), None)
+    if plan is None:
+        raise ValueError(f"it has no {PLANS[0]}, so `tachyvox pack` did not write it")
+    return plan, members[tops[0] / WEIGHTS]

@@ -1,0 +1,111 @@
+"""What a model's plan may ask for. Only the user's own run, or `trust`, lets it name any installed class."""
+
+import hmac
+import math
+import os
+import secrets
+import tempfile
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from tachyvox.draws import digest
+from tachyvox.errors import UserError, listing
+from tachyvox.models.contents import Weights
+from tachyvox.models.sources import SMALL_BYTES, Source
+from tachyvox.networks.vetting import outline, require_vetted
+from tachyvox.plan import Plan
+from tachyvox.records import Count, convert, to_plain
+from tachyvox.runs.folder import RunFolder
+from tachyvox.system.machine import user_cache_dir
+from tachyvox.tasks import task_named
+
+KEY_BYTES = 32
+MAX_REPEATS = 8  # a network may list one tensor under several names
+MAX_PATCH_VOXELS = 384**3  # eight times the largest that we plan
+
+
+def is_own(folder: RunFolder, plan: Plan) -> bool:
+    """Whether this user trained the run, with this network: its record is signed with a key that nobody else has."""
+    key = _key_file()
+    if not (needs_trust(plan) and folder.record.is_file() and key.is_file()):
+        return False
+    return hmac.compare_digest(folder.read_record().signature.encode(), _signed(plan, key).encode())
+
+
+def signature(plan: Plan) -> str:
+    """Returns what lets the user's own run name any network later on; nothing if it needs no trust, or has no key."""
+    key = _key_file()
+    with suppress(OSError):
+        if needs_trust(plan):
+            key.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=key.parent) as file, suppress(FileExistsError):  # for the owner alone
+                file.write(secrets.token_bytes(KEY_BYTES))
+                file.flush()
+                os.link(file.name, key)  # whole or not at all, and never over another process's
+            return _signed(plan, key)
+    return ""
+
+
+def needs_trust(plan: Plan) -> bool:
+    try:
+        require_modest(plan, "")
+    except UserError:
+        return True
+    return False
+
+
+def _key_file() -> Path:
+    return user_cache_dir() / "signing-key"
+
+
+def _signed(plan: Plan, key: Path) -> str:
+    return hmac.new(key.read_bytes(), digest(to_plain(plan.network), _sizes(plan)).encode(), "sha256").hexdigest()
+
+
+def _sizes(plan: Plan) -> tuple[int, ...]:
+    return convert(plan.recipe.get("patch") or plan.recipe.get("frame") or (), tuple[Count, ...], "The plan's patch")
+
+
+def require_modest(plan: Plan, name: str) -> None:
+    """Refuses a plan that names a network which could run strange code, or inputs that could fill the memory."""
+    if math.prod(_sizes(plan)) > MAX_PATCH_VOXELS:  # every image would be padded to it
+        raise UserError(
+            f"model: the plan of {name} asks for inputs of more than {MAX_PATCH_VOXELS:,} voxels. "
+            "If you trust whoever wrote it, and have the memory, add --trust true."
+        )
+    try:
+        require_vetted(plan.network, task_named(plan.task).architectures)
+    except UserError as error:
+        advice = "If you trust whoever wrote it to run code here, add --trust true."
+        raise UserError(f"model: the plan of {name} is refused: {error}. {advice}") from error
+
+
+def require_harmless(source: Source, plan: Plan, weights: Weights) -> None:
+    """So that the network that is built later runs no strange code, and is no larger than the weights file."""
+    require_modest(plan, source.name)
+    network = outline(plan.network, task_named(plan.task).architectures, len(weights))
+    require_fit(network, weights, source.name)
+    needed = max(_bytes(weights.values()), _bytes([*network.parameters(), *network.buffers()]))
+    if needed > SMALL_BYTES + MAX_REPEATS * source.weights.stat().st_size:
+        raise UserError(f"model: the network of {source.name} needs {needed:,} bytes, far more than its weights file.")
+
+
+def require_fit(network: nn.Module, weights: Weights, name: str, skipping: Collection[str] = ()) -> None:
+    """Strictly: a weight that is missing, surplus or of another shape is an error."""
+    own = network.state_dict()
+    misfits = [
+        key
+        for key in sorted((own.keys() | weights.keys()) - set(skipping))
+        if key not in own or key not in weights or own[key].shape != weights[key].shape
+    ]
+    if misfits:
+        heading = f"The weights file of {name} does not fit the plan's network. These differ:"
+        raise UserError(listing(heading, misfits[:5]))
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

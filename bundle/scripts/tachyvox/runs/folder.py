@@ -1,0 +1,128 @@
+"""The files of a run, and their formats."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tachyvox.data.caching import CacheChoice
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_json, read_yaml, write_yaml
+from tachyvox.plan import Plan, require_format
+from tachyvox.records import convert, to_plain
+from tachyvox.runs.progress import Progress
+from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path, write_json
+
+CROSSVAL_RECORD = "crossval.json"  # marks a folder whose runs are the folds of one cross-validation
+RUN_FORMAT_VERSION = 2  # version 1 lacks left_out and signature
+CHECKPOINT_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TrainingImage:
+    """By which an evaluation knows a case that was trained on."""
+
+    fingerprint: str  # without the labels
+    hints: tuple[str, ...] = ()  # digests of its traits, of which a copy shares at least one
+    subject: str = ""  # if the dataset gives one
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What made a run: a command that continues it must agree."""
+
+    settings: dict[str, Any]
+    overrides: dict[str, Any]
+    plan: str  # a digest
+    cases: dict[str, str]  # name -> fingerprint of the content
+    cache: CacheChoice
+    fine_tuned_from: str | None = None  # a digest of the weights
+    result: dict[str, Any] = field(default_factory=dict)  # once it has finished
+    data_fingerprint: str = ""  # of all the cases, whatever their names
+    sittings: list[dict[str, Any]] = field(default_factory=list)  # the command, versions and hardware of each
+    images: dict[str, TrainingImage] = field(default_factory=dict)  # of the cases that were trained on
+    inherited: dict[str, TrainingImage] = field(default_factory=dict)  # likewise, by the run it was fine-tuned from
+    left_out: dict[str, str] = field(default_factory=dict)  # why each of these files or cases was not used
+    signature: str = ""  # shows that this user chose the network, if it is one that needs trust
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    network: dict[str, torch.Tensor]
+    optimizer: dict[int, dict[str, Any]]
+    loss_scaler: dict[str, Any]
+    best_network: dict[str, torch.Tensor]  # of an earlier epoch that was not saved; else empty
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.weights = path / "models" / "model.pt"
+        self.last_weights = path / "models" / "last.pt"  # of a cross-validation's fold
+        self.plan = path / "plan.yaml"
+        self.split = path / "split.json"
+        self.history = path / "history.csv"
+        self.log = path / "train.log"
+        self.report = path / "report.html"
+        self.record = path / "run.json"
+        self.checkpoint = path / "checkpoint.pt"
+
+    @property
+    def is_fold(self) -> bool:
+        """Whether this run is one of a cross-validation's."""
+        return self.path.name.startswith("fold_") and (self.path.parent / CROSSVAL_RECORD).exists()
+
+    def read_record(self) -> RunRecord:
+        content = read_json(self.record)
+        require_format(content, RUN_FORMAT_VERSION, str(self.record))
+        del content["format_version"]
+        return convert(content, RunRecord, f"{self.record}: run")
+
+    def write_record(self, record: RunRecord) -> None:
+        write_json(self.record, {"format_version": RUN_FORMAT_VERSION, **to_plain(record)})
+
+    def write_plan(self, plan: Plan) -> None:
+        write_yaml(self.plan, plan.to_plain())
+
+    def read_checkpoint(self) -> Checkpoint:
+        content = load_tensors(self.checkpoint)
+        require_format(content, CHECKPOINT_FORMAT_VERSION, str(self.checkpoint))
+        progress = convert(content["progress"], Progress, f"{self.checkpoint}: progress")
+        states = content["network"], content["optimizer"], content["loss_scaler"], content.get("best_network", {})
+        return Checkpoint(progress, *states)
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        content = {**vars(checkpoint), "progress": to_plain(checkpoint.progress)}
+        save_tensors(self.checkpoint, {"format_version": CHECKPOINT_FORMAT_VERSION, **content})
+
+    def remove_partial_files(self) -> None:
+        """What a killed run was in the middle of writing."""
+        for folder in (self.path, self.weights.parent):
+            for path in folder.glob(f"{PARTIAL_PREFIX}*"):
+                path.unlink()
+
+
+def read_plan(path: Path) -> Plan:
+    return Plan.from_plain(read_yaml(path), str(path))
+
+
+def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
+    # Through a Python file, so that a full disk is an OSError and the bytes do not depend on the temporary name.
+    with atomic_path(path, durable=True) as partial, partial.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch fails again while closing its archive, which hides the cause
+            raise error.__context__ or error from None
+
+
+def load_tensors(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds more than tensors, or is damaged. Loading it could run code.") from error
+    except (OSError, RuntimeError, EOFError, IndexError, KeyError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: it is missing, truncated or damaged ({str(error)[:80]}).") from error

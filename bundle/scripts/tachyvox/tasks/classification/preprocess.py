@@ -1,0 +1,102 @@
+"""From a scan to what the network sees: normalized, and fitted whole into the frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from monai.transforms import Transform
+
+from tachyvox.data.disk_cache import Store
+from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.signatures import require_unchanged
+from tachyvox.errors import UserError
+from tachyvox.metrics.classification import membership
+from tachyvox.planning.traits import HIGH, LOW
+from tachyvox.scans.normalization import Channel, least_white, normalized, with_channels
+from tachyvox.scans.pictures import PREVIEW_SIDE, fitted
+from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.scans.resampling import resize
+from tachyvox.tasks.classification.fingerprint import spread_axes
+from tachyvox.tasks.classification.plan import Recipe
+
+
+@dataclass(frozen=True)
+class Preparation(Transform):
+    classes: tuple[str, ...]
+    frame: tuple[int, ...]
+    spacing_mm: tuple[float, ...] | None
+    channels: tuple[Channel, ...]
+    long_side: int
+    white: int
+    store: Store | None = field(default=None, repr=False)
+    revision: int = 3  # raise it with any change to an entry's content
+
+    @staticmethod
+    def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
+        return Preparation(
+            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0, store
+        )
+
+    def __call__(self, item: Item) -> Entry:
+        """A training case: its `image`, and a `target` that marks its classes."""
+        survey_suffices = self.long_side == PREVIEW_SIDE or len(self.frame) == 3
+        decoded = self.store.load("decoded", item.findings.fingerprint) if self.store and survey_suffices else None
+        if not decoded:
+            require_unchanged(item.case, item.findings.stamp)
+        scan = Scan.from_entry(decoded) if decoded else read_scan(item.case, self.long_side)
+        target = membership([item.case.classes], self.classes)[0].astype(np.float32)
+        return Entry({"image": self.image(scan, item.case.name), "target": target})
+
+    def image(self, scan: Scan, name: str) -> np.ndarray:
+        """(channels, *frame), in half precision."""
+        self.require_fit(name, scan.shape, len(scan.image), scan.picture)
+        voxels = with_channels(scan.usual_image, len(self.channels)).astype(scan.image.dtype, copy=False)
+        if (white := self._white(scan)) != 65535:
+            voxels = np.rint(voxels * np.float32(65535 / white)).clip(max=65535).astype(np.uint16)
+        axes = spread_axes(scan.shape)
+        extent = np.multiply(scan.shape, scan.spacing_mm)[axes]
+        shape = self._shape(extent)
+        # A flat axis goes first: torch's averaging resize is wrong where the last axis has a length of 1.
+        voxels = voxels.reshape(len(voxels), *(1, *np.take(voxels.shape[1:], axes))[-3:])
+        image = np.empty((len(voxels), *self.frame), np.float16)
+        for index, channel in enumerate(self.channels):
+            values = resize(normalized(voxels[index], channel), (1, *shape)[-3:], ()).reshape(shape)
+            if np.abs(values).max() > np.finfo(image.dtype).max:
+                raise UserError(f"The intensities of {name} are far beyond those that the plan normalizes.")
+            image[index] = _framed(values, self.frame)
+        return image
+
+    def traits(self, scan: Scan) -> dict[str, float]:
+        """Returns the scan's, with a 16-bit picture's intensities as 8 bits where the model was trained on such."""
+        is_converted = self.white == 0 and self._has_white(scan)
+        factor = 255 / self._white(scan) if is_converted else 1
+        return {name: value * (factor if name in (LOW, HIGH) else 1) for name, value in scan.traits().items()}
+
+    def require_fit(self, name: str, shape: Sequence[int], channels: int, picture: bool) -> None:
+        if len(spread_axes(shape)) != len(self.frame):
+            kinds = ("a volume", "2D images") if len(self.frame) == 2 else ("a 2D image", "volumes")
+            raise UserError(f"{name} is {kinds[0]}, but the model is for {kinds[1]}.")
+        expected = len(self.channels)
+        if channels != expected and not (picture and {channels, expected} == {1, 3}):
+            raise UserError(f"{name} has {channels} channel(s), but the model takes {expected}.")
+
+    def _has_white(self, scan: Scan) -> bool:
+        return scan.picture and scan.image.dtype == np.uint16 and self.channels[0].normalization == "colour"
+
+    def _white(self, scan: Scan) -> int:
+        """Cameras fill only 8, 10, 12 or 14 bits of a 16-bit file."""
+        return max(self.white, least_white(scan.usual_image.max())) if self._has_white(scan) else 65535
+
+    def _shape(self, extent: np.ndarray) -> tuple[int, ...]:
+        """Volumes share one spacing where they can, since the size of an organ may be what tells the class."""
+        if self.spacing_mm is None:
+            return fitted(extent.tolist(), self.frame)
+        voxels = extent / self.spacing_mm
+        return fitted(voxels.tolist(), np.minimum(voxels, self.frame).tolist())
+
+
+def _framed(values: np.ndarray, frame: Sequence[int]) -> np.ndarray:
+    """In the middle, with the usual value of its border around it, so that no false edge appears."""
+    border = np.concatenate([values.take([0, -1], axis).ravel() for axis in range(values.ndim)])
+    spare = np.subtract(frame, values.shape)
+    return np.pad(values, np.transpose([spare // 2, spare - spare // 2]), constant_values=np.median(border))

@@ -1,0 +1,72 @@
+"""Undersamples a slice, for training and for applying a network."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tachyvox.augment.undersampling import draw_mask, file_rng
+from tachyvox.data.preprocessed import Entry
+from tachyvox.engine.procedure import Model, require_finite
+from tachyvox.settings import Settings
+
+CENTRE_OF_KEPT_LINES = 0.32  # fastMRI's 0.08 at 4× and 0.04 at 8×
+
+
+class Measurement(NamedTuple):
+    """One slice as a network takes it."""
+
+    kspace: torch.Tensor
+    mask: torch.Tensor
+    centre_lines: torch.Tensor
+    crop: tuple[int, int]
+
+    def batched(self, device: torch.device | str = "cpu") -> tuple[Any, ...]:
+        return (*(tensor[None].to(device) for tensor in (self.kspace, self.mask, self.centre_lines)), self.crop)
+
+    def reconstructed_by(self, model: Model) -> np.ndarray:
+        kspace, *rest = self.batched(model.device)
+        images = [member.inferer(kspace, member, *rest)[0].float() for member in model.members]
+        return require_finite(torch.stack(images).mean(0).cpu()).numpy()
+
+
+@dataclass(frozen=True)
+class Masking:
+    mask_type: str
+    accelerations: tuple[float, ...]
+    center_fractions: tuple[float, ...]
+
+    @staticmethod
+    def of(settings: Settings) -> "Masking":
+        accelerations = settings.accelerations or (4.0,)
+        fractions = settings.center_fractions or tuple(CENTRE_OF_KEPT_LINES / factor for factor in accelerations)
+        return Masking(settings.mask_type or "random", accelerations, fractions)
+
+    def draw(self, columns: int, rng: np.random.RandomState) -> tuple[np.ndarray, int]:
+        return draw_mask(columns, self.mask_type, self.accelerations, self.center_fractions, rng)
+
+    def measure(self, entry: Entry, rng: np.random.RandomState | None = None, unit: float = 1.0) -> Measurement:
+        """Without `rng`, by the mask of the file's name. A file that is already undersampled keeps its own."""
+        kspace, meta = entry.arrays["kspace"], entry.meta
+        if "mask" in entry.arrays:
+            mask, centre_lines = entry.arrays["mask"].copy(), meta["centre_lines"]
+        else:
+            mask, centre_lines = self.draw(kspace.shape[-1], rng or file_rng(meta["file_name"]))
+        first, end = meta["padding"]
+        mask[..., :first] = mask[..., end:] = False
+        weights = np.repeat(mask / np.float32(unit), 2, axis=-1)  # on real pairs, which NumPy multiplies far faster
+        masked = torch.from_numpy((kspace.view(np.float32) * weights).view(np.complex64))
+        return Measurement(masked, torch.from_numpy(mask), torch.tensor(centre_lines), tuple(meta["crop"]))
+
+    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+        """A training sample with a new mask, in units of its volume's maximum, as the loss expects."""
+        maximum = entry.meta["maximum"] or 1.0
+        measurement = self.measure(entry, np.random.RandomState(rng.bit_generator), maximum)
+        return {
+            "kspace": measurement.kspace,
+            "mask": measurement.mask,
+            "centre_lines": measurement.centre_lines,
+            "target": torch.from_numpy(entry.arrays["target"] / np.float32(maximum)),
+            "host": {"crop": torch.tensor(measurement.crop)},
+        }

@@ -1,0 +1,210 @@
+"""What the survey learns from one scan."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tachyvox.case import Case
+from tachyvox.data.disk_cache import Store
+from tachyvox.draws import digest, file_digest
+from tachyvox.errors import UserError
+from tachyvox.metrics.overlap import bounding_box
+from tachyvox.planning.channels import ImageFindings
+from tachyvox.planning.fingerprint import Surveyor, image_fingerprint, value_fingerprint
+from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
+from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
+
+SAMPLED_VOXELS = 2000
+SAMPLED_INTENSITIES = 100
+MOST_VALUES = 1000
+THINNEST_IN_PREVIEW = 3 / PREVIEW_SIDE
+
+
+@dataclass(frozen=True)
+class Structure:
+    file: int  # which of the case's label files it is in
+    value: int
+    centre: tuple[float, ...]  # from 0 to 1 along each axis of the scan
+    spread: tuple[float, ...]  # the deviation of its voxels' positions, in the same measure
+    thickness_mm: tuple[float, ...]  # the mean length of a line through it, along each axis
+    share: float = 0.0  # of the scan's voxels
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanFindings(ImageFindings):
+    shape: tuple[int, ...]  # without the border of zeros
+    spacing_mm: tuple[float, ...]
+    sized: bool
+    values: tuple[tuple[int, ...], ...]  # the whole values other than 0, for each class's files
+    fractions: tuple[float, ...]  # lowest and highest in the files that hold fractions; empty if none does
+    overlap_share: float  # of the smallest class that lies in another class's file too
+    raters: int
+    structures: tuple[Structure, ...]
+    body_shape: tuple[int, ...] = ()  # a volume's, without a border of its lowest value, such as air
+    air_share: float = 0.0  # of a volume's voxels, in its first channel
+
+    @property
+    def thinnest_share(self) -> float:
+        """Of a picture's long side, the thickness of its thinnest structure; 1 if it has none."""
+        long_side_mm = max(np.multiply(self.shape, self.spacing_mm)[:2])
+        return min((min(one.thickness_mm[:2]) / long_side_mm for one in self.structures), default=1.0)
+
+
+@dataclass(frozen=True)
+class ScanSurveyor(Surveyor):
+    findings = ScanFindings
+    store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
+    ignore: int | None  # the label value that marks no structure
+    revision: int = 7
+
+    def __call__(self, case: Case) -> ScanFindings:
+        """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
+        started = time.perf_counter()
+        scan = read_scan(case, PREVIEW_SIDE)
+        seconds = time.perf_counter() - started
+        found = _findings(case, scan, self.ignore)
+        if scan.is_shrunk and self._is_too_fine(found):
+            scan = read_scan(case)
+            found = replace(_findings(case, scan, self.ignore), image_fingerprint=found.image_fingerprint)
+        if self.store:
+            self.store.leave_decoded(found.fingerprint, scan.with_labels_shrunk().to_entry(), seconds)
+        return found
+
+    def _is_too_fine(self, found: ScanFindings) -> bool:
+        classes = sum(1 if _are_grey_levels(own) else len({*own} - {self.ignore}) for own in found.values)
+        return found.thinnest_share < THINNEST_IN_PREVIEW or len(found.structures) < classes
+
+
+def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
+    """Around all that is not 0 in any channel; the whole of an image of zeros."""
+    if image.shape[3] == 1:
+        return (*bounding_box(np.asarray(image.any(axis=(0, 3)) | ~image.any())), slice(0, 1))
+    plane, rows = np.zeros(image.shape[2:], bool), []
+    for row in range(image.shape[1]):  # row by row, to hold no mask of the whole scan
+        filled = (image[:, row] != 0).any(axis=0)
+        plane |= filled
+        rows.append(filled.any())
+    profiles = (np.flatnonzero(profile) for profile in (rows, plane.any(axis=1), plane.any(axis=0)))
+    return tuple(
+        slice(int(hits[0]), int(hits[-1]) + 1) if len(hits) else slice(0, size)
+        for hits, size in zip(profiles, image.shape[1:], strict=True)
+    )
+
+
+def sampled(flat: np.ndarray, most: int) -> np.ndarray:
+    return flat if len(flat) <= most else flat[np.sort(np.random.default_rng(0).choice(len(flat), most, replace=False))]
+
+
+def locations_by_value(labels: np.ndarray, ignore: int | None) -> dict[int, np.ndarray]:
+    """A sample of flat indices for each value other than 0 and `ignore`."""
+    return {value: sample for value, (sample, _) in _samples_and_counts(labels, ignore).items()}
+
+
+def _samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
+    flat = np.flatnonzero(labels != 0 if ignore is None else (labels != 0) & (labels != ignore))
+    values = labels.reshape(-1)[flat]
+    each = ((int(value), flat[values == value]) for value in distinct_values(values))
+    return {value: (sampled(own, SAMPLED_VOXELS), len(own)) for value, own in each}
+
+
+def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
+    values, traits = tuple(_values(raters, case) for raters in scan.labels), scan.traits()
+    labels_on_disk = [file_digest(source.path) for raters in case.labels for source in raters if scan.is_shrunk]
+    scan, step = scan.with_labels_shrunk(), np.divide(scan.shape, scan.image.shape[1:])
+    files = [array for raters in scan.labels for array in raters]
+    fractional = [array for array in files if array.dtype.kind == "f"]
+    maps = [
+        _structure_map(raters[0], scan.picture and _are_grey_levels(own))
+        for raters, own in zip(scan.labels, values, strict=True)
+    ]
+    locations = [_samples_and_counts(labels, ignore) for labels in maps]
+    labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat, _ in by_value.values())])
+    shape = tuple(
+        round((axis.stop - axis.start) * size)
+        for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
+    )
+    image = image_fingerprint(case, scan)
+    return ScanFindings(
+        fingerprint=digest(image, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk),
+        image_fingerprint=image,
+        value_fingerprint=value_fingerprint(scan),
+        traits=traits,
+        notes=tuple(scan.notes),
+        shape=shape,
+        filled_share=float(np.prod(shape) / np.prod(scan.shape)),
+        spacing_mm=tuple(scan.spacing_mm),
+        picture=scan.picture,
+        sized=scan.sized,
+        body_shape=() if scan.picture else tuple(map(min, shape, _body_shape(scan.image[0]))),
+        air_share=0.0 if scan.picture else tissue_levels(scan.image[0])[2],
+        ranges=tuple((float(channel.min()), float(channel.max())) for channel in scan.image),
+        intensities=tuple(_intensities(channel, labelled) for channel in scan.image),
+        values=values,
+        fractions=(float(min(map(np.min, fractional))), float(max(map(np.max, fractional)))) if fractional else (),
+        overlap_share=_overlap_share(maps),
+        raters=max(map(len, scan.labels)),
+        structures=tuple(
+            replace(
+                _structure(file, value, flat, maps[file], (step * scan.spacing_mm).tolist()),
+                share=count / maps[file].size,
+            )
+            for file, by_value in enumerate(locations)
+            for value, (flat, count) in by_value.items()
+        ),
+    )
+
+
+def _body_shape(channel: np.ndarray) -> list[int]:
+    steps = [max(1, size // SAMPLED_SIDE) for size in channel.shape]
+    sample = channel[:: steps[0], :: steps[1], :: steps[2]]
+    box = nonzero_box((sample > sample.min())[None])
+    return [(axis.stop - axis.start) * step for axis, step in zip(box, steps, strict=True)]
+
+
+def _are_grey_levels(values: Sequence[int]) -> bool:
+    return len(values) > MOST_PICTURE_CLASSES and values[-1] == 255
+
+
+def _structure_map(labels: np.ndarray, has_grey_levels: bool) -> np.ndarray:
+    """A soft mask is one structure, not one for each of its levels."""
+    return labels >= 0.5 if labels.dtype.kind == "f" else labels >= 128 if has_grey_levels else labels
+
+
+def _values(raters: list[np.ndarray], case: Case) -> tuple[int, ...]:
+    whole = [array for array in raters if array.dtype.kind != "f"]
+    each = {tuple(distinct_values(array)) for array in whole} - {()}
+    values = [255] if each == {(1,), (255,)} else sorted(set().union(*each))  # raters' tools save masks differently
+    if len(values) > MOST_VALUES:
+        raise UserError(f"The label of {case.name} has {len(values)} different values; is it an image?")
+    return tuple(values)
+
+
+def _intensities(channel: np.ndarray, labelled: np.ndarray) -> tuple[float, ...]:
+    """Evenly spaced quantiles stand for the sample."""
+    if not len(labelled):
+        return ()
+    sample = channel.reshape(-1)[labelled].astype(float)
+    return tuple(np.quantile(sample, np.linspace(0.002, 0.998, SAMPLED_INTENSITIES)).tolist())
+
+
+def _structure(file: int, value: int, flat: np.ndarray, labels: np.ndarray, spacing_mm: list[float]) -> Structure:
+    points = np.array(np.unravel_index(flat, labels.shape))
+    thickness = []
+    for axis, step in enumerate(np.eye(3, dtype=int)):
+        at_edge = points[axis] == labels.shape[axis] - 1
+        neighbours = labels[tuple(points + step[:, None] * ~at_edge)]
+        leaving = max(1, int((at_edge | (neighbours != value)).sum()))
+        thickness.append(spacing_mm[axis] * len(flat) / leaving)
+    positions = (points.T + 0.5) / labels.shape
+    centre, spread = (tuple(moment.tolist()) for moment in (positions.mean(axis=0), positions.std(axis=0)))
+    return Structure(file, value, centre, spread, tuple(thickness))
+
+
+def _overlap_share(maps: list[np.ndarray]) -> float:
+    if len(maps) < 2:
+        return 0.0
+    shared = sum((labels != 0).astype(np.uint8) for labels in maps) > 1
+    return max(int(np.count_nonzero(labels[shared])) / max(1, int(np.count_nonzero(labels))) for labels in maps)

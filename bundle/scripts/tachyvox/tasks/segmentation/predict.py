@@ -1,0 +1,86 @@
+"""From a batch of windows to probabilities, averaged over test-time augmentations."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tachyvox.engine.procedure import Model
+from tachyvox.networks.losses import activate
+from tachyvox.plan import Network
+from tachyvox.tasks.segmentation.architectures import local_multiples
+from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
+
+UNCERTAINTY_VIEWS = 8
+VALIDATION_OVERLAP = 0.25  # after each epoch
+
+
+@dataclass(frozen=True)
+class View:
+    flips: tuple[int, ...] = ()  # tensor dimensions
+    shift: tuple[int, ...] = ()  # voxels along each spatial axis
+    gain: float = 1.0
+
+    def apply(self, windows: torch.Tensor) -> torch.Tensor:
+        windows = _shifted(windows, self.shift)
+        return (windows.flip(self.flips) if self.flips else windows) * self.gain
+
+    def undo(self, output: torch.Tensor) -> torch.Tensor:
+        return _shifted(output.flip(self.flips) if self.flips else output, [-voxels for voxels in self.shift])
+
+
+def views(recipe: Recipe, mirror: bool, uncertainty: bool) -> list[View]:
+    """Only the axes that training mirrored are mirrored: any other could swap left and right."""
+    augmentation = recipe.augmentation
+    axes = [
+        2 + axis for axis in augmentation.mirror_axes if augmentation.mirror_probability and (mirror or uncertainty)
+    ]
+    flips = [subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count)]
+    if not uncertainty:
+        return [View(subset) for subset in flips]
+    rng = np.random.default_rng(0)
+    movable = [axis not in augmentation.flat_axes for axis in range(recipe.spatial_dims)]
+    shifts = rng.integers(-2, 3, (UNCERTAINTY_VIEWS, recipe.spatial_dims)) * movable
+    gains = np.linspace(0.85, 1.15, UNCERTAINTY_VIEWS)
+    return [View(*view) for view in zip(itertools.cycle(flips), map(tuple, shifts.tolist()), gains.tolist())]
+
+
+def window_multiples(recipe: Recipe, network: Network) -> tuple[int, ...]:
+    """Returns the steps in which prediction's windows grow; nothing where they keep the patch's size."""
+    return tuple(local_multiples(network)) if recipe.window_voxels else ()
+
+
+def planned_windows(recipe: Recipe, network: Network, overlap: float) -> SlidingWindowInferer:
+    if multiples := window_multiples(recipe, network):
+        return SlidingWindowInferer(recipe.window, overlap, recipe.window_voxels, (1, *multiples)[-3:])
+    return SlidingWindowInferer(recipe.window, overlap)
+
+
+def probabilities(image: np.ndarray, recipe: Recipe, model: Model, seen: list[View]) -> Iterable[torch.Tensor]:
+    """Slabs of (output channels, some rows, y, z), in order."""
+
+    def predict(windows: torch.Tensor) -> torch.Tensor:
+        windows = (windows[:, :, 0] if recipe.spatial_dims == 2 else windows).float()
+        outputs = (view.undo(activate(model(view.apply(windows)), recipe.labels.activation)) for view in seen)
+        mean = next(outputs) if len(seen) == 1 else sum(outputs, torch.tensor(0.0)) / len(seen)
+        return mean[:, :, None] if recipe.spatial_dims == 2 else mean
+
+    inputs = torch.from_numpy(np.require(image, requirements="W"))[None].to(model.device)
+    if type(model.inferer).__module__.startswith("monai."):  # these return the whole volume, in the input's type
+        return [model.inferer(inputs.float(), predict)[0]]
+    result = model.inferer(inputs, predict)
+    return [result[0]] if isinstance(result, torch.Tensor) else result
+
+
+def _shifted(tensor: torch.Tensor, shift: Iterable[int]) -> torch.Tensor:
+    """Repeating the border."""
+    for dimension, voxels in enumerate(shift, 2):
+        if voxels:
+            size = tensor.shape[dimension]
+            tensor = tensor.index_select(
+                dimension, (torch.arange(size, device=tensor.device) - voxels).clamp(0, size - 1)
+            )
+    return tensor

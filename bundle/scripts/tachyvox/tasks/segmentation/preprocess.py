@@ -1,0 +1,205 @@
+"""From a scan to what the network sees: turned, cropped, normalized and resampled, with its labels indexed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from monai.transforms import Transform
+from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
+
+from tachyvox.data.disk_cache import Store
+from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.errors import UserError
+from tachyvox.formats.volume import MAX_VALUES
+from tachyvox.planning.geometry import coarse_axes
+from tachyvox.scans.normalization import Channel, normalized, with_channels
+from tachyvox.scans.pictures import fitted
+from tachyvox.scans.reading import Scan, VoxelGrid, surveyed_scan
+from tachyvox.scans.resampling import resize, resize_indices
+from tachyvox.tasks.segmentation.fingerprint import (
+    SAMPLED_VOXELS,
+    ScanFindings,
+    locations_by_value,
+    nonzero_box,
+    sampled,
+)
+from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.plan import Recipe, working_axes
+
+MOST_RESIZING = 500  # of the voxels, either way: eight times along each axis
+LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The way back from a prepared volume to its file's grid. Shapes are in the working order."""
+
+    shape: tuple[int, ...]
+    box: tuple[slice, ...]  # the part that was prepared
+    prepared_shape: tuple[int, ...]
+    stepwise_axes: tuple[int, ...]
+    spacing_mm: tuple[float, ...]
+    axes: tuple[int, ...]
+    orientation: list[list[float]]
+    grid: VoxelGrid
+
+    def cropped(self, array: np.ndarray) -> np.ndarray:
+        """From RAS order. A picture that was shrunk is used whole, so it lies within the box."""
+        return array.transpose(self.axes)[self.box]
+
+    def in_file_order(self, array: np.ndarray) -> np.ndarray:
+        back = ornt_transform(axcodes2ornt("RAS"), np.array(self.orientation))
+        return apply_orientation(array.transpose(np.argsort(self.axes)), back)
+
+
+@dataclass(frozen=True)
+class Preparation(Transform):
+    slice_axis: int | None
+    spacing_mm: tuple[float, ...]
+    typical_spacing_mm: tuple[float, ...] | None
+    channels: tuple[Channel, ...]
+    labels: Labels
+    frame: tuple[int, ...] | None  # which a whole picture is fitted into
+    long_side: int | None
+    air_below_hu: float | None
+    store: Store | None = field(default=None, repr=False)
+    revision: int = 2  # raise it with any change to an entry's content
+
+    @staticmethod
+    def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
+        spacings = recipe.spacing_mm, recipe.typical_spacing_mm
+        frame = recipe.patch if recipe.framing == "whole" else None
+        cropping = recipe.long_side, recipe.air_below_hu
+        return Preparation(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping, store)
+
+    def __call__(self, item: Item) -> Entry:
+        """A training case. `label` is (raters, 1 or classes, x, y, z); `foreground` lists voxels, class after class."""
+        scan = surveyed_scan(item, self.store, self.long_side)
+        image, geometry = self.image(scan, item.case.name)
+        raters = max(map(len, scan.labels))
+        ratings = [[files[rater % len(files)] for files in scan.labels] for rater in range(raters)]
+        label = np.stack([self._label([geometry.cropped(file) for file in files], geometry) for files in ratings])
+        locations = self._locations(label[0])
+        flat = np.concatenate([np.empty(0, int), *locations.values()])
+        arrays = {
+            "image": image,
+            "label": label,
+            "foreground": np.array(np.unravel_index(flat, image.shape[1:]), np.int32).T,
+        }
+        if self.slice_axis is not None:
+            arrays.update(self._slices(image, label[0]))
+        return Entry(arrays, {"foreground_counts": [len(found) for found in locations.values()]})
+
+    def image(self, scan: Scan, name: str) -> tuple[np.ndarray, Geometry]:
+        voxels = with_channels(scan.usual_image, len(self.channels)) if scan.picture else scan.usual_image
+        if len(voxels) != len(self.channels):
+            names = ", ".join(channel.name for channel in self.channels)
+            raise UserError(f"{name} has {len(voxels)} channel(s), but the model takes {len(self.channels)}: {names}.")
+        if scan.picture and self.slice_axis != 2:
+            raise UserError(f"{name} is a 2D picture, but the model is for volumes.")
+        if self.frame and scan.shape[2] > 1:
+            raise UserError(f"{name} is a volume, but the model is for 2D pictures.")
+        geometry = self._geometry(scan)
+        self.require_sane(
+            name, [axis.stop - axis.start for axis in geometry.box], geometry.prepared_shape, scan.spacing_mm
+        )
+        image = np.empty((len(voxels), *geometry.prepared_shape), np.float16)
+        for index, channel in enumerate(self.channels):
+            values = normalized(geometry.cropped(voxels[index]), channel)
+            values = resize(values, geometry.prepared_shape, geometry.stepwise_axes)
+            if channel.normalization == "none" and np.abs(values).max() > LARGEST_HALF:
+                raise UserError(
+                    f"{name} reaches {np.abs(values).max():g}, too much for a channel that is not normalized."
+                )
+            torch.from_numpy(image[index]).copy_(torch.from_numpy(values))  # NumPy narrows them one at a time
+        return image, geometry
+
+    def prepared_shape(self, shape: Sequence[int], scan: Scan | ScanFindings) -> tuple[int, ...]:
+        """From a shape in RAS order, to one in the working order."""
+        if self.frame:
+            return (1, *fitted(np.multiply(shape, scan.spacing_mm)[:2].tolist(), self.frame))
+        native, target = self._spacings(scan)
+        sizes = [shape[axis] for axis in working_axes(self.slice_axis)]
+        return tuple(max(1, round(size * old / new)) for size, old, new in zip(sizes, native, target, strict=True))
+
+    def entry_bytes(self, found: ScanFindings) -> int:
+        classes = len(self.labels.classes)
+        label_bytes = 1 + (classes > 254) if self.labels.exclusive else classes * (1 + self.labels.soft)
+        voxel_bytes = 2 * len(self.channels) + found.raters * label_bytes
+        listed = 12 * SAMPLED_VOXELS * len(found.structures)
+        return math.prod(self.prepared_shape(found.shape, found)) * voxel_bytes + listed
+
+    def require_sane(
+        self, name: str, shape: Sequence[int], prepared_shape: Sequence[int], spacing_mm: Sequence[float]
+    ) -> None:
+        """Refuses a spacing by which a scan would fill the memory, or shrink to next to nothing."""
+        voxels, prepared = math.prod(shape), math.prod(prepared_shape)
+        is_absurd = prepared > max(MOST_RESIZING * voxels, 2**24) or prepared * MOST_RESIZING < min(voxels, 2**16)
+        if is_absurd or prepared * len(self.channels) > MAX_VALUES:
+            raise UserError(
+                f"{name} has a spacing of {list(spacing_mm)} mm, and would have the shape {tuple(prepared_shape)} "
+                f"at the plan's {list(self.spacing_mm)} mm. Are its units right?"
+            )
+
+    def _spacings(self, scan: Scan | ScanFindings) -> tuple[list[float], list[float]]:
+        """The scan's and the target's, in the working order. Slices are never resampled into each other."""
+        native = [scan.spacing_mm[axis] for axis in working_axes(self.slice_axis)]
+        if scan.picture and not (scan.sized and self.typical_spacing_mm):
+            native[1:] = (self.typical_spacing_mm or (1.0, 1.0))[-2:]
+        return native, [native[0], *self.spacing_mm][-3:]
+
+    def _geometry(self, scan: Scan) -> Geometry:
+        axes = working_axes(self.slice_axis)
+        box = tuple(slice(0, size) for size in scan.shape) if self.frame else self._body(scan.image)
+        native, target = self._spacings(scan)
+        stepwise = {*coarse_axes(native), *coarse_axes(target)} if self.slice_axis is None else set()
+        return Geometry(
+            shape=tuple(scan.shape[axis] for axis in axes),
+            box=tuple(box[axis] for axis in axes),
+            prepared_shape=self.prepared_shape([axis.stop - axis.start for axis in box], scan),
+            stepwise_axes=tuple(stepwise) if len(stepwise) == 1 else (),
+            spacing_mm=tuple(scan.spacing_mm[axis] for axis in axes),
+            axes=axes,
+            orientation=scan.orientation,
+            grid=VoxelGrid.of(scan, axes),
+        )
+
+    def _body(self, image: np.ndarray) -> tuple[slice, ...]:
+        """Returns the box around all that is not 0; with CT, around the part of that which is not air."""
+        box, ct = nonzero_box(image), [index for index, channel in enumerate(self.channels) if channel.is_ct]
+        if self.air_below_hu is None or not ct:
+            return box
+        inner = nonzero_box((image[ct[0]][box] > self.air_below_hu)[None])
+        return tuple(
+            slice(outer.start + part.start, outer.start + part.stop) for outer, part in zip(box, inner, strict=True)
+        )
+
+    def _label(self, files: list[np.ndarray], geometry: Geometry) -> np.ndarray:
+        """Class indices; or a plane for each class, with -1 where it is ignored."""
+        target = geometry.prepared_shape, geometry.stepwise_axes
+        if self.labels.exclusive:
+            return resize_indices(self.labels.indices(files), *target)[None]
+        planes = np.empty((len(self.labels.classes), *target[0]), np.float16 if self.labels.soft else np.int8)
+        for index, plane in enumerate(self.labels.planes(files)):
+            cover = resize(np.array(plane, np.float32, order="C"), *target)
+            planes[index] = cover.clip(0, 1) if self.labels.soft else cover >= 0.5
+        if self.labels.ignore is not None:
+            planes[:, resize(np.array(files[0] == self.labels.ignore, np.float32, order="C"), *target) >= 0.5] = -1
+        return planes
+
+    def _locations(self, label: np.ndarray) -> dict[int, np.ndarray]:
+        if self.labels.exclusive:
+            return locations_by_value(label[0], self.labels.ignore and self.labels.out_channels)
+        found = (sampled(np.flatnonzero(plane >= 0.5), SAMPLED_VOXELS) for plane in label)
+        return {index: flat for index, flat in enumerate(found) if len(flat)}
+
+    def _slices(self, image: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
+        """For each slice, whether it shows anything, and how many classes it holds."""
+        varies = [all(channel.min() < channel.max() for channel in image[:, row]) for row in range(image.shape[1])]
+        if self.labels.exclusive:
+            counts = [np.bincount(row.ravel())[1 : self.labels.out_channels].astype(bool).sum() for row in label[0]]
+        else:
+            counts = list((label >= 0.5).any(axis=(2, 3)).sum(axis=0))
+        return {"slice_varies": np.array(varies), "slice_classes": np.array(counts, np.int16)}

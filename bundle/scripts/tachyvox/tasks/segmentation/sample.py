@@ -1,0 +1,104 @@
+"""Cuts one training patch from an entry, and draws its augmentation. Only the patch's own bytes are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tachyvox.augment.draw import draw, source_shape
+from tachyvox.data.preprocessed import Entry
+from tachyvox.tasks.segmentation.plan import Recipe
+
+TRIES_FOR_EMPTY_PATCH = 10
+OVERHANG_SHARE = 1 / 16  # so that the voxels at a scan's faces are not always at a patch's
+
+
+@dataclass(frozen=True)
+class PatchCutter:
+    recipe: Recipe
+    labelled_share: float | None = None  # when balancing: how often a case with labels gives a patch with labels
+
+    @cached_property
+    def _source(self) -> np.ndarray:
+        """The patch with the margin that rotation and zoom need."""
+        return np.array((1, *source_shape(self.recipe.augmentation, self.recipe.patch, self.recipe.spacing_mm))[-3:])
+
+    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+        recipe, raters = self.recipe, entry.arrays["label"]
+        label = raters[rng.integers(len(raters))]
+        start = self._place(entry, label, rng) - (self._source - recipe.window) // 2
+        patches = {"image": _cut(entry.arrays["image"], start, self._source), "label": _cut(label, start, self._source)}
+        if (probability := recipe.augmentation.truncation_probability) and rng.random() < probability:
+            patches = self._truncated(patches, rng)
+        return {
+            **{name: patch[:, 0] if recipe.spatial_dims == 2 else patch for name, patch in patches.items()},
+            "augmentation": draw(recipe.augmentation, rng, recipe.patch, recipe.spacing_mm, len(recipe.channels)),
+            "wanted": {"patch": np.array(recipe.patch)},  # nested, to stay on the host
+        }
+
+    def _truncated(self, patches: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Blanks up to half of the patch from one side, as the end of a scan would."""
+        axis, window = rng.integers(3 - self.recipe.spatial_dims, 3), self.recipe.window
+        depth = (self._source[axis] - window[axis]) // 2 + rng.integers(window[axis] // 2 + 1)
+        direction, copies = rng.choice([1, -1]), {name: patch.copy() for name, patch in patches.items()}
+        for copy in copies.values():
+            np.moveaxis(copy, axis + 1, 0)[::direction][:depth] = 0
+        return copies
+
+    def _place(self, entry: Entry, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The patch's first voxel. A scan smaller than the patch lies anywhere within it."""
+        window = np.array(self.recipe.window)
+        spare, overhang = np.array(label.shape[1:]) - window, (window * OVERHANG_SHARE).astype(int)
+        lowest, highest = np.minimum(spare, 0) - overhang, np.maximum(spare, 0) + overhang
+        slices = self._usable_slices(entry)
+        share = self.recipe.foreground_share if self.labelled_share is None else self.labelled_share
+        if rng.random() < share and len(entry.arrays["foreground"]):
+            start = (_labelled_voxel(entry, rng) - rng.integers(window // 4, window - window // 4)).clip(
+                lowest, highest
+            )
+            if slices is None or start[0] in slices:
+                return start
+        elif slices is not None and self.labelled_share is not None:
+            empty = slices[entry.arrays["slice_classes"][slices] == 0]
+            slices = empty if len(empty) else slices
+        for _ in range(1 if self.labelled_share is None else TRIES_FOR_EMPTY_PATCH):
+            start = rng.integers(lowest, highest + 1)
+            if slices is not None:
+                start[0] = rng.choice(slices)
+            if self.labelled_share is None or _cut(label, start, window).max() <= 0:
+                break
+        return start
+
+    def _usable_slices(self, entry: Entry) -> np.ndarray | None:
+        """None in 3D. A case in which no slice passes the filter gives the slices that come nearest."""
+        if self.recipe.spatial_dims == 3:
+            return None
+        varies, classes = entry.arrays["slice_varies"], entry.arrays["slice_classes"]
+        merit = {
+            "none": np.ones_like(varies),
+            "empty_input": varies,
+            "empty_mask": varies & (classes > 0),
+            "absent_class": varies * classes,
+        }[self.recipe.slice_filter]
+        return np.flatnonzero(merit == merit.max())
+
+
+def _labelled_voxel(entry: Entry, rng: np.random.Generator) -> np.ndarray:
+    """Each class that the case has is equally likely, however small."""
+    counts = entry.meta["foreground_counts"]
+    chosen = int(rng.integers(len(counts)))
+    return entry.arrays["foreground"][sum(counts[:chosen]) + rng.integers(counts[chosen])]
+
+
+def _cut(array: np.ndarray, start: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
+    """A view where it can be; else a copy, with zeros beyond the array."""
+    low, high = np.maximum(start, 0), np.minimum(start + size, array.shape[1:])
+    if (high - low == size).all():
+        return array[(slice(None), *map(slice, low, high))]
+    patch = np.zeros((len(array), *size), array.dtype)
+    if (high > low).all():
+        source, place = ((slice(None), *map(slice, low - origin, high - origin)) for origin in (0, start))
+        patch[place] = array[source]
+    return patch
