@@ -20,10 +20,10 @@ from monai.transforms import LoadImage, NormalizeIntensity, Resize, SaveImage
 from PIL import Image
 
 from harness import history, tachyvox, workspace
-from tachyvox.case import Case, Declared, Query
-from tachyvox.data.disk_cache import Store
+from tachyvox.case import Case, DatasetInfo, Query
+from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.preprocessed import Item
-from tachyvox.data.signatures import stamp
+from tachyvox.data.signatures import file_signature
 from tachyvox.layouts import find_cases
 from tachyvox.runs.folder import read_plan
 from tachyvox.scans.reading import read_scan
@@ -51,16 +51,20 @@ def write_pictures(data: Path, work: Path) -> None:
                 (work / str(count) / kind / f"{index}.{extension}").write_bytes(content + str(index).encode())
 
 
-def compare_loading(run: Path, cases: tuple[Case, ...], store: Store) -> None:
+def compare_loading(run: Path, cases: tuple[Case, ...], store: DiskCache) -> None:
     task, load = Segmentation(read_plan(run / "plan.yaml")), LoadImage(ensure_channel_first=True)
-    surveyor, preparation, size = task.surveyor(Declared(), store), task.preparation(store), task.recipe.patch[::-1]
+    surveyor, preprocess, size = task.surveyor(DatasetInfo(), store), task.preprocess(store), task.recipe.patch[::-1]
 
     def cold_pair(case: Case) -> None:
-        store.save("prepared", case.name, preparation(Item(case, None, replace(surveyor(case), stamp=stamp(case)))))
+        store.save(
+            "prepared",
+            case.name,
+            preprocess(Item(case, None, replace(surveyor(case), file_signature=file_signature(case)))),
+        )
 
     contenders: dict[str, Callable[[Case], object]] = {
         "MONAI, picture": lambda case: Resize(size)(load(case.images[0].path)),
-        "cold, picture": lambda case: preparation.image(read_scan(replace(case, labels=()), task.recipe.long_side), ""),
+        "cold, picture": lambda case: preprocess.image(read_scan(replace(case, labels=()), task.recipe.long_side), ""),
         "MONAI, mask": lambda case: Resize(size, mode="nearest")(load(case.labels[0][0].path)),
         "cold, both": cold_pair,
         "warm, both": lambda case: [array.copy() for array in store.load("prepared", case.name).arrays.values()],
@@ -102,7 +106,7 @@ def main(data: str, folder: str | None = None) -> None:
         wait = history(run, "data_wait")[0]
         print(f"{count} pictures: {measured.seconds:.0f} s, peak {measured.private_mb[0]:.0f} MB, data wait {wait:.1%}")
     pictures = work / str(FEW) / "images"
-    compare_loading(run, find_cases([pictures.parent], Query(True)).cases[:6], Store(work / "cache"))
+    compare_loading(run, find_cases([pictures.parent], Query(True)).cases[:6], DiskCache(work / "cache"))
     ours = tachyvox("predict", pictures, model=run, output_dir=work / "ours").seconds
     started = time.perf_counter()
     subprocess.run([sys.executable, __file__, "--stock", run, pictures, work / "stock"], check=True)

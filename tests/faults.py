@@ -98,9 +98,7 @@ class NoteCases:
 
 
 def noting_cases(path):
-    return {
-        "train#preprocessing": {"_target_": "faults.NoteCases", "transform": "$@job.preparation", "path": str(path)}
-    }
+    return {"train#preprocessing": {"_target_": "faults.NoteCases", "transform": "$@job.preprocess", "path": str(path)}}
 
 
 def noted_cases(path):

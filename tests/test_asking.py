@@ -55,7 +55,7 @@ def test_augmentation_applies_to_a_given_plan_once(data, short_run, tmp_path):
 
 @pytest.mark.parametrize("id", ["train#preprocessing", "validate#preprocessing", "train#dataset#transform"])
 def test_preprocessing_that_inference_would_not_get_is_refused(id, data, tmp_path):
-    own = {"_target_": "Compose", "transforms": ["$@job.preparation", {"_target_": "Identity"}]}
+    own = {"_target_": "Compose", "transforms": ["$@job.preprocess", {"_target_": "Identity"}]}
     assert "would not reach inference" in refusal(train, data, tmp_path / "run", **{id: own})
 
 

@@ -41,7 +41,7 @@ def test_sessions_runs_and_tables(tmp_path, caplog):
     (tmp_path / "sub-007/sub-007_sessions.tsv").write_text("session_id\tage\nses-a\t40\n")
     found = read(tmp_path)
     first, second = found.cases
-    assert (found.layout, found.declared.suffixes, found.declared.channels) == ("bids", (("_seg-manual",),), ())
+    assert (found.layout, found.info.suffixes, found.info.channels) == ("bids", (("_seg-manual",),), ())
     assert (first.name, first.subject) == ("sub-007/ses-a/anat/sub-007_ses-a_run-1_T2w", "sub-007")
     assert first.columns == {
         **{"participant_id": "sub-007", "site": "B", "session_id": "ses-a", "age": "40"},
@@ -81,7 +81,7 @@ def test_label_styles(tmp_path, label, suffix):
     for asked in ((), ((suffix,),), ((suffix[1:],),)):
         found = read(tmp_path, label_suffix=asked)
         assert [stems(case.images + case.labels[0]) for case in found.cases] == [["sub-1_run-1_T2w", label]]
-        assert found.declared.suffixes == ((suffix,),)
+        assert found.info.suffixes == ((suffix,),)
 
 
 def test_a_subject_without_a_row_is_noted(tmp_path, caplog):
@@ -122,7 +122,7 @@ def test_contrasts_as_channels(tmp_path, caplog):
     assert [stems(case.images + case.labels[0]) for case in found.cases] == [
         ["sub-1_T2w", "sub-1_T1w", "sub-1_T1w_seg"]
     ]
-    assert found.declared.channels == ("T2w", "T1w") and "sub-2_T1w.nii.gz: no T2w" in caplog.text
+    assert found.info.channels == ("T2w", "T1w") and "sub-2_T1w.nii.gz: no T2w" in caplog.text
     assert [len(c.images) for c in read(tmp_path, False, contrasts=("T2w", "T1w"), multichannel=True).cases] == [2, 1]
     for query in ({"multichannel": True}, {"contrasts": ("T2",)}):
         with pytest.raises(UserError, match=r"T1w \(2 images\)"):
@@ -149,7 +149,7 @@ def test_inference_takes_raw_scans_only(tmp_path, monkeypatch):
     add(tmp_path / "sourcedata", "sub-4_ct")
     found = read(tmp_path, labelled=False)
     assert [(case.name, case.labels) for case in found.cases] == [("sub-1/ct/sub-1_ct", ()), ("sub-2/ct/sub-2_ct", ())]
-    assert found.declared.channels == ("CT",)
+    assert found.info.channels == ("CT",)
     monkeypatch.chdir(tmp_path / "sub-2")
     assert [case.name for case in read(Path(), labelled=False).cases] == ["sub-2/ct/sub-2_ct"]
 
@@ -184,7 +184,7 @@ def test_outputs_read_back_as_labels(tmp_path):
         add(output, " ".join(path.name for path in paths))
         found = read(tmp_path, label_suffix=((suffix,),))
         assert [case.labels[0][0].path for case in found.cases] == paths and len(set(paths)) == 4
-    assert found.declared.labels == {"cord": (1,), "grey matter": (2,)}
+    assert found.info.labels == {"cord": (1,), "grey matter": (2,)}
     description = json.loads((output / "dataset_description.json").read_text())
     assert (description["DatasetType"], description["GeneratedBy"][0]["Name"]) == ("derivative", "tachyvox")
 

@@ -10,14 +10,15 @@ import faults
 from commands import largest_difference, last_weights, refusal, run, train
 from phantoms import save, voxels, write_dataset
 from tachyvox.data import caching, datasets
-from tachyvox.data import disk_cache as store
-from tachyvox.data.preprocessed import Entry, read_entry, write_entry
+from tachyvox.data import disk_cache as disk
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.preprocessed import Preprocessed, read_entry, write_entry
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError
 from tachyvox.scans import reading as scans
 from tachyvox.system import machine
-from tachyvox.tasks.segmentation.preprocess import Preparation
-from tachyvox.tasks.segmentation.sample import PatchCutter
+from tachyvox.tasks.segmentation.preprocess import Preprocess
+from tachyvox.tasks.segmentation.sample import PatchSampler
 
 ROOM_FOR_THREE_CASES_GB = 3.5 * (20 * 18 * 16 * 3 + 48_000) / 1e9
 
@@ -36,9 +37,9 @@ def test_every_cache_and_number_of_workers_trains_the_same_weights(mode, workers
 
 
 def test_smart_trains_on_every_case_through_a_window(data, tmp_path, monkeypatch):
-    seen, cut = [], PatchCutter.__call__
+    seen, cut = [], PatchSampler.__call__
     monkeypatch.setattr(
-        PatchCutter,
+        PatchSampler,
         "__call__",
         lambda self, entry, rng: seen.append(entry.arrays["image"].tobytes()) or cut(self, entry, rng),
     )
@@ -58,13 +59,13 @@ def test_smart_trains_on_every_case_through_a_window(data, tmp_path, monkeypatch
 
 
 def test_a_file_that_vanishes_under_the_smart_window_ends_the_run(tmp_path, monkeypatch):
-    data, cut = write_dataset(tmp_path / "data"), PatchCutter.__call__
+    data, cut = write_dataset(tmp_path / "data"), PatchSampler.__call__
 
     def cut_and_remove(*arguments):
         shutil.rmtree(data / "labels", ignore_errors=True)
         return cut(*arguments)
 
-    monkeypatch.setattr(PatchCutter, "__call__", cut_and_remove)
+    monkeypatch.setattr(PatchSampler, "__call__", cut_and_remove)
     smart = {"cache": "smart", "cache_gb": ROOM_FOR_THREE_CASES_GB, "fold": "all", "epochs": 3}
     assert "case_" in refusal(train, data, tmp_path / "run", **smart)
 
@@ -120,7 +121,7 @@ def test_damaged_and_missing_entries_are_rebuilt_and_no_others(data, short_run, 
 def test_a_write_to_an_entry_is_noticed_without_a_request_to_verify(tmp_path):
     path = tmp_path / "entry"
     write_entry(
-        path, Entry({"a": np.arange(500, dtype=np.float16), "none": np.empty((0, 3), np.int32)}, {"b": [1]}), ""
+        path, Preprocessed({"a": np.arange(500, dtype=np.float16), "none": np.empty((0, 3), np.int32)}, {"b": [1]}), ""
     )
     assert read_entry(shutil.copy(path, tmp_path / "copy")).arrays["a"][499] == 499
     with path.open("r+b") as file:
@@ -133,7 +134,7 @@ def test_a_write_to_an_entry_is_noticed_without_a_request_to_verify(tmp_path):
     ("disk", "cache_gb", "mode"), [(10**9, 1e-6, "persistent"), (0, 1, "memory"), (0, ROOM_FOR_THREE_CASES_GB, "smart")]
 )
 def test_auto_follows_the_room_on_disk_and_in_ram(disk, cache_gb, mode, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "free_disk_bytes", lambda folder: disk)
+    monkeypatch.setattr(disk, "free_disk_bytes", lambda folder: disk)
     monkeypatch.setattr(caching, "is_in_memory", lambda folder: False)
     trained = train(data, tmp_path / "run", cache_dir=tmp_path / "cache", cache_gb=cache_gb, epochs=1)
     assert f"Cache: {mode}" in (trained / "train.log").read_text()
@@ -222,13 +223,16 @@ def test_a_case_that_cannot_be_prepared_in_a_cold_cache_is_named(data, tmp_path,
         raise UserError(f"Cannot write {item.case.name}: No space left on device.")
 
     monkeypatch.setattr(datasets, "DEFERRED_BYTES", 0)
-    monkeypatch.setattr(Preparation, "__call__", full_disk)
+    monkeypatch.setattr(Preprocess, "__call__", full_disk)
     assert "Cannot write case_" in refusal(train, data, tmp_path / "run", cache_dir=tmp_path / "cache")
 
 
 def test_beyond_a_buffers_worth_only_cases_that_are_slow_to_read_are_left_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "BUFFERED_BYTES", -math.inf)
-    cache, entry = store.Store(tmp_path, "", machine.free_disk_bytes(tmp_path)), Entry({"image": np.zeros(10**5)})
+    monkeypatch.setattr(disk, "BUFFERED_BYTES", -math.inf)
+    cache, entry = (
+        DiskCache(tmp_path, "", machine.free_disk_bytes(tmp_path)),
+        Preprocessed({"image": np.zeros(10**5)}),
+    )
     for key, seconds in {"quick": 0.001, "slow": 1}.items():
         cache.leave_decoded(key, entry, seconds)
     assert [path.stem for path in entries(tmp_path, "decoded")] == ["slow"]

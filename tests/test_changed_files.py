@@ -10,7 +10,7 @@ from commands import predict
 from dicom_files import save_slices
 from kspace_files import write_kspace_file
 from tachyvox.case import Case, Query, Source
-from tachyvox.data.signatures import stamp
+from tachyvox.data.signatures import file_signature
 from tachyvox.formats import fastmri
 from tachyvox.formats.images import FORMATS
 from tachyvox.layouts import LAYOUTS, find_cases
@@ -45,10 +45,10 @@ def test_in_every_format(tmp_path, extension):
         path.write_bytes(DETACHED.get(extension, b"") + b"content")
     case = Case("a", "a", (Source(files[0]),))
     for path in files:
-        before = stamp(case)
-        assert stamp(case) == before
+        before = file_signature(case)
+        assert file_signature(case) == before
         change(path)
-        assert stamp(case) != before
+        assert file_signature(case) != before
 
 
 @pytest.mark.parametrize("layout", [module.__name__.rpartition(".")[2] for module, _ in LAYOUTS])
@@ -61,16 +61,16 @@ def test_in_every_layout(tmp_path, layout):
         (tmp_path / "d.yml").write_text("images:\n- {location: a.png, label: m.png}\n")
     (case,) = find_cases([tmp_path], Query(True)).cases
     for path in files:
-        before = stamp(case)
+        before = file_signature(case)
         change(path)
-        assert stamp(case) != before
+        assert file_signature(case) != before
 
 
 def test_in_every_slice_of_a_series(tmp_path):
     (case,) = find_cases([save_slices(tmp_path, np.ones((4, 4, 3)))], Query(False)).cases
-    before = stamp(case)
+    before = file_signature(case)
     change(case.images[0].series[1])
-    assert stamp(case) != before
+    assert file_signature(case) != before
 
 
 def test_changed_k_space_is_reconstructed_anew(tmp_path):

@@ -32,7 +32,7 @@ def column(root, name="class", query=TRAINING):
 def test_a_folder_per_class(tmp_path):
     make(tmp_path, "10/a_0000 10/a_0001 2/deep/a.nii.gz 2/a_superpixels notes.txt")
     found = find_cases([tmp_path], TRAINING)
-    assert (found.task, found.declared.classes, found.declared.multi_label) == ("classification", ("2", "10"), False)
+    assert (found.task, found.info.classes, found.info.multi_label) == ("classification", ("2", "10"), False)
     assert [(c.name, c.classes, c.labels) for c in found.cases] == [
         ("10/a_0000", ("10",), ()),
         ("10/a_0001", ("10",), ()),
@@ -74,9 +74,9 @@ def test_tables(tmp_path, table, expected):
         classes = expected.split() if isinstance(expected, str) else expected
         assert column(root) == dict(zip("abc", classes, strict=True))
         assert list(column(root, query=PREDICTING)) == ["a", "b", "c"]
-        declared = find_cases([root], TRAINING).declared
-        assert set(declared.classes) == {name for each in classes for name in each.split("+")} - {"none"}
-        assert declared.multi_label == any("+" in each for each in classes)
+        info = find_cases([root], TRAINING).info
+        assert set(info.classes) == {name for each in classes for name in each.split("+")} - {"none"}
+        assert info.multi_label == any("+" in each for each in classes)
 
 
 def test_sets_above_the_class_folders(tmp_path):
@@ -205,7 +205,7 @@ def test_masks_and_classes(tmp_path, caplog):
         t_csv="id,dx,patient / a,x,1 / b,y,1",
     )
     found = find_cases([tmp_path], TRAINING)
-    assert (found.task, found.declared.classes) == ("segmentation", ())
+    assert (found.task, found.info.classes) == ("segmentation", ())
     assert [(c.subject, c.columns["class"], c.classes) for c in found.cases] == [("1", "x", ()), ("1", "y", ())]
     assert "takes segmentation" in caplog.text and "--task classification" in caplog.text and "Left" not in caplog.text
     assert [(c.classes, c.labels) for c in find_cases([tmp_path], CLASSIFYING).cases] == [(("x",), ()), (("y",), ())]
@@ -225,12 +225,12 @@ def test_a_classifier_takes_the_images_of_any_layout(tmp_path, images):
 
 def test_several_roots_pool_their_classes(tmp_path):
     found = find_cases([make(tmp_path / "1", "x/a x/b y/a"), make(tmp_path / "2", "x/a x/b z/a")], TRAINING)
-    assert found.declared.classes == ("x", "y", "z")
+    assert found.info.classes == ("x", "y", "z")
 
 
 def test_a_description_is_read_in_any_letter_case(tmp_path):
     make(tmp_path, "imagesTr/a.nii labelsTr/a.nii", dataset_JSON='{"labels": {"background": 0, "liver": 1}}')
-    assert find_cases([tmp_path], TRAINING).declared.labels == {"liver": (1,)}
+    assert find_cases([tmp_path], TRAINING).info.labels == {"liver": (1,)}
 
 
 def test_brackets_enclose_numbers_but_belong_to_a_name():

@@ -23,11 +23,11 @@ from commands import (
     train,
     weights,
 )
-from tachyvox.case import Case, Declared, Source
+from tachyvox.case import Case, DatasetInfo, Source
 from tachyvox.data.preprocessed import Item
 from tachyvox.networks.resnet import ResNetEncoder
 from tachyvox.phantom import FIGURES, make_figures, write_classes, write_multi_label, write_pictures
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.scans.reading import read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification.sample import weigh_by_class
@@ -200,16 +200,16 @@ def planned(folder, images, spacing=(1, 1, 1), device="cpu", **settings):
             else:
                 Image.fromarray(image).save(path)
             cases.append(Case(path.stem, path.stem, (Source(path),), classes=(name,)))
-    declared = Declared(classes=tuple(images))
-    found = {case.name: Classification.surveyor(declared, None)(case) for case in cases}
-    brief = Brief(Settings(**settings), declared, found, {}, device, 1)
-    task = Classification(Classification.make_plan(brief))
-    task.check(brief)
+    info = DatasetInfo(classes=tuple(images))
+    found = {case.name: Classification.surveyor(info, None)(case) for case in cases}
+    given = PlannerInput(Settings(**settings), info, found, {}, device, 1)
+    task = Classification(Classification.make_plan(given))
+    task.check(given)
     return task, cases
 
 
 def prepared(task, case):
-    return task.preparation(None).image(read_scan(case, task.recipe.long_side), case.name).astype(float)
+    return task.preprocess(None).image(read_scan(case, task.recipe.long_side), case.name).astype(float)
 
 
 def pictures(name, shape=SHAPE):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tachyvox.case import Case, Collection, Declared, Source
+from tachyvox.case import Case, Cohort, DatasetInfo, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.metrics.classification import Outcomes, positive_class, scores_with_intervals
@@ -118,10 +118,10 @@ def test_the_bootstrap_of_10000_cases_takes_seconds():
 def read(tmp_path, text, truth=None, multi_label=False, **settings):
     truth = truth or {"a/one": ("MEL",), "a/two": ("NV",), "b/three": ("NV",)}
     cases = tuple(Case(name, name, (Source(Path(f"/data/{name}.jpg")),), classes=has) for name, has in truth.items())
-    declared = Declared(classes=("MEL", "NV"), multi_label=multi_label)
+    info = DatasetInfo(classes=("MEL", "NV"), multi_label=multi_label)
     (tmp_path / "p.csv").write_text(text)
-    collection = Collection("table", "classification", (tmp_path,), cases, declared)
-    return read_predictions(collection, multi_label, Settings(predictions=tmp_path / "p.csv", **settings))
+    cohort = Cohort("table", "classification", (tmp_path,), cases, info)
+    return read_predictions(cohort, multi_label, Settings(predictions=tmp_path / "p.csv", **settings))
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import torch
 from commands import column, last_weights, train
 from kspace_files import write_kspace_file
 from phantoms import write_dataset
-from tachyvox.case import Case, Declared, Source
+from tachyvox.case import Case, DatasetInfo, Source
 from tachyvox.distributed.devices import Hardware
 from tachyvox.engine.memory import Step, peak_bytes
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.phantom import write_classes
-from tachyvox.planning.planner_input import Brief, device_kind
+from tachyvox.planning.planner_input import PlannerInput, device_kind
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification.fingerprint import ClassSurveyor
 from tachyvox.tasks.classification.task import Classification
@@ -24,7 +24,7 @@ from tachyvox.tasks.fitting import fitted_plan, plan_memory
 from tachyvox.tasks.reconstruction.preprocess import KspaceSurveyor
 from tachyvox.tasks.reconstruction.task import Reconstruction
 from tachyvox.tasks.segmentation.task import Segmentation
-from test_planner import MIDDLE, brief_of
+from test_planner import MIDDLE, planner_input
 
 GB = 2**30
 SMALLEST_CARDS = {"small gpu": 7.6, "gpu": 14.6, "large gpu": 39.4}  # what an RTX 3070, a T4 and an A100 report
@@ -34,14 +34,14 @@ def card(gigabytes, dtype=torch.float16):
     return Hardware(dtype, int(gigabytes * GB))
 
 
-def fit(kind, brief, hardware):
-    brief = replace(brief, device=device_kind(hardware))
-    task = kind(fitted_plan(kind, brief, hardware))
-    return task, plan_memory(task, brief, hardware)
+def fit(kind, given, hardware):
+    given = replace(given, device=device_kind(hardware))
+    task = kind(fitted_plan(kind, given, hardware))
+    return task, plan_memory(task, given, hardware)
 
 
 def whole_body(classes=13, **settings):
-    return brief_of((512, 512, 400), (0.8, 0.8, 1.0), centres=(MIDDLE,) * classes, **settings)
+    return planner_input((512, 512, 400), (0.8, 0.8, 1.0), centres=(MIDDLE,) * classes, **settings)
 
 
 def voxels(task):
@@ -65,13 +65,13 @@ def large_job(job, folder):
         write_kspace_file(folder / "scan.h5")
         found = KspaceSurveyor()(Case("scan", "scan", (Source(folder / "scan.h5"),)))
         knee = replace(found, header=replace(found.header, coils=15, shape=(640, 368), crop=(320, 320)))
-        return Reconstruction, Brief(Settings(), Declared(), {"knee": knee}, {}, "cpu", 1)
+        return Reconstruction, PlannerInput(Settings(), DatasetInfo(), {"knee": knee}, {}, "cpu", 1)
     write_classes(folder, range(3), (16,) * (3 if job == "class volumes" else 2))
     cases = [Case(path.name, path.name, (Source(path),), classes=(path.parent.name,)) for path in folder.glob("*/*")]
     found = {case.name: ClassSurveyor(None)(case) for case in cases}
     large = {name: replace(one, shape=tuple(size**3 // 8 or 1 for size in one.shape)) for name, one in found.items()}
-    return Classification, Brief(
-        Settings(), Declared(classes=tuple(case.classes[0] for case in cases)), large, {}, "cpu", 1
+    return Classification, PlannerInput(
+        Settings(), DatasetInfo(classes=tuple(case.classes[0] for case in cases)), large, {}, "cpu", 1
     )
 
 
@@ -93,8 +93,8 @@ def test_the_count_is_what_a_real_step_allocates():
 
 def test_the_patch_shrinks_for_less_memory_more_classes_and_more_precision():
     usual = voxels(fit(Segmentation, whole_body(), card(14.6))[0])
-    for brief, gigabytes in ((whole_body(), 7.6), (whole_body(104), 14.6), (whole_body(amp=False), 14.6)):
-        task, memory = fit(Segmentation, brief, card(gigabytes))
+    for given, gigabytes in ((whole_body(), 7.6), (whole_body(104), 14.6), (whole_body(amp=False), 14.6)):
+        task, memory = fit(Segmentation, given, card(gigabytes))
         assert voxels(task) < usual and memory.peak_bytes < 0.8 * gigabytes * GB and not memory.recompute
 
 

@@ -16,7 +16,7 @@ from commands import evaluate, predict, rows, train
 from dicom_files import LPS, dataset, save_dicom, save_slices
 from phantoms import SHAPE, save
 from tachyvox.case import Case, Query, Source
-from tachyvox.data.signatures import stamp
+from tachyvox.data.signatures import file_signature
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, write_image
 from tachyvox.formats.units import mm_per
@@ -125,10 +125,10 @@ def test_a_tiff_stack_has_its_jsons_spacing_and_else_counts_voxels(tmp_path):
     summary = evaluate(root, tmp_path / "bare", predictions=root / "labelsTr")
     assert summary["unit"] == "voxels" and "Distances are in voxels" in (tmp_path / "bare" / "report.html").read_text()
     assert "mm" not in (tmp_path / "bare" / "metrics.csv").read_text()
-    before = stamp(find_cases([root], Query(True)).cases[0])
+    before = file_signature(find_cases([root], Query(True)).cases[0])
     for index in range(2):
         (root / "imagesTr" / f"c{index}.json").write_text(json.dumps({"spacing": [5, 0.5, 0.5]}))
-    assert stamp(find_cases([root], Query(True)).cases[0]) != before
+    assert file_signature(find_cases([root], Query(True)).cases[0]) != before
     assert evaluate(root, tmp_path / "sized", predictions=root / "labelsTr")["unit"] == "mm"
     assert float(rows(tmp_path / "sized" / "metrics.csv")[0]["reference_mm3"]) == 640
     model = train(root, tmp_path / "run", epochs=1)

@@ -15,14 +15,14 @@ def test_cases_of_a_flat_folder_include_damaged_files(tmp_path):
     write_kspace_file(tmp_path / "b.H5", coils=1, omit=("patient_id", "acquisition"))
     for name in ("broken.h5", "._a.1.h5", "notes.txt"):
         (tmp_path / name).write_text("text")
-    collection = find_cases([tmp_path], LABELLED)
-    assert collection.task == "reconstruction"
-    assert [(case.name, case.subject, case.columns) for case in collection.cases] == [
+    cohort = find_cases([tmp_path], LABELLED)
+    assert cohort.task == "reconstruction"
+    assert [(case.name, case.subject, case.columns) for case in cohort.cases] == [
         ("a.1", "p1", {"acquisition": "AXT2"}),
         ("b", "b", {}),
         ("broken", "broken", {}),
     ]
-    assert find_cases([tmp_path / "a.1.h5"], UNLABELLED).cases == collection.cases[:1]
+    assert find_cases([tmp_path / "a.1.h5"], UNLABELLED).cases == cohort.cases[:1]
 
 
 def test_folders_name_the_sets(tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tachyvox.case import Declared, Query
+from tachyvox.case import DatasetInfo, Query
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases
 from test_formats_dicom import save_series
@@ -41,8 +41,8 @@ def test_decathlon(tmp_path, caplog):
     make(tmp_path, description, imagesTr="b a d ._a.nii.gz _a", labelsTr="a b d", imagesTs="t a")
     found = find_cases([tmp_path], TRAINING)
     assert (found.layout, found.task) == ("decathlon", "segmentation")
-    assert found.declared == Declared(("T2", "ADC"), {"pz": (1,), "tz": (2,)})
-    assert list(found.declared.labels) == ["pz", "tz"]
+    assert found.info == DatasetInfo(("T2", "ADC"), {"pz": (1,), "tz": (2,)})
+    assert list(found.info.labels) == ["pz", "tz"]
     assert [case.name for case in found.cases] == ["a", "b"]
     assert len(caplog.records) == 1 and "c.nii.gz: listed" in caplog.text and "d.nii.gz: not in" in caplog.text
     assert files(tmp_path, Query(False)) == {"a": "a", "b": "b", "d": "d", "imagesTs/a": "a", "t": "t"}
@@ -56,8 +56,8 @@ def test_nnunet_channels_regions_and_ignore(tmp_path):
     }
     make(tmp_path, description, imagesTr="c_0007_0001 c_0007_0000", labelsTr="c_0007")
     assert files(tmp_path) == {"c_0007": "c_0007_0000 c_0007_0001 c_0007"}
-    declared = find_cases([tmp_path], TRAINING).declared
-    assert declared == Declared(("CT", "PET"), {"whole": (1, 2), "core": (2,)}, (1, 2), 3)
+    info = find_cases([tmp_path], TRAINING).info
+    assert info == DatasetInfo(("CT", "PET"), {"whole": (1, 2), "core": (2,)}, (1, 2), 3)
 
 
 def test_lists_of_cases(tmp_path):
@@ -167,7 +167,7 @@ def test_several_roots(tmp_path):
     second = make(tmp_path / "y/data", images="a", labels="a")
     found = find_cases([second, first, first], TRAINING)
     assert [(case.name, case.subject) for case in found.cases] == [("x/data/a",) * 2, ("y/data/a",) * 2]
-    assert found.declared == Declared(labels={"liver": (1,)})
+    assert found.info == DatasetInfo(labels={"liver": (1,)})
     third = make(tmp_path / "z", {"labels": {"spleen": 1}}, images="b", labels="b")
     assert [case.name for case in find_cases([third, second], TRAINING).cases] == ["a", "b"]
     with pytest.raises(UserError, match="different labels"):

@@ -19,7 +19,7 @@ from phantoms import write_dataset
 from tachyvox.distributed import Group
 from tachyvox.distributed.devices import Hardware
 from tachyvox.engine.precision import Precision
-from tachyvox.engine.procedure import Model
+from tachyvox.engine.procedure import DeviceNetwork
 from tachyvox.phantom import write_classes
 from tachyvox.tasks.segmentation.predict import probabilities, views
 from test_photographs import lesion, write_photographs
@@ -106,7 +106,7 @@ def test_a_step_with_its_augmentation_never_waits_for_the_device(job, tmp_path):
 @pytest.mark.parametrize("settings", [{"patch_size": (16,)}, {"patch_size": (16,), "spatial_dims": 2}])
 def test_the_sliding_window_waits_only_for_the_scan_itself(settings):
     task = planned((40, 30, 12), (1, 1, 1), "gpu", **settings)
-    model = Model(task.network().to(META).eval(), task.inferer(), Precision(META, torch.float32))
+    model = DeviceNetwork(task.network().to(META).eval(), task.inferer(), Precision(META, torch.float32))
     seen = views(task.recipe, mirror=True, uncertainty=True)[:2]
     with torch.no_grad(), OneDevice() as watch:
         slabs = list(probabilities(np.zeros((1, 40, 30, 12), np.float16), task.recipe, model, seen))

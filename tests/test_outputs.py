@@ -153,13 +153,13 @@ def test_an_unreadable_picture_costs_a_classifier_only_its_own_row(pictures, tmp
 
 
 def test_what_the_first_release_predicted_is_kept_and_never_replaced(data, model, short_run, tmp_path):
-    from tachyvox.data.signatures import stamp
+    from tachyvox.data.signatures import file_signature
     from tachyvox.draws import digest
     from tachyvox.workflows.trained import open_models
 
     scan = data / "images" / "case_0.nii.gz"
     (case,) = find_cases([scan], Query(False)).cases
-    origin = digest(digest(open_models([str(model)]).fingerprint, {"amp": False}, {}), stamp(case))
+    origin = digest(digest(open_models([str(model)]).content_hash, {"amp": False}, {}), file_signature(case))
     (tmp_path / ".tachyvox-predictions").write_text(json.dumps({"origin": origin, "files": ["case_0_seg.nii.gz"]}))
     (tmp_path / "case_0_seg.nii.gz").write_bytes(THEIRS)
     predict(scan, tmp_path, model=model)

@@ -30,7 +30,7 @@ from tachyvox.layouts.dataset_json import read_description
 from tachyvox.plan import Plan
 from tachyvox.records import convert, field_types
 from tachyvox.settings import Settings
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from test_inputs_tools import IMAGEJ, PAGES, stack
 from test_ivadomed_import import SOFTSEG
 
@@ -125,7 +125,7 @@ def assert_read_or_refused(read, path, contents):
 
 
 def read_plan(path):
-    convert(Plan.from_plain(read_json(path), str(path)).recipe, Recipe, "recipe")
+    convert(Plan.from_plain(read_json(path), str(path)).recipe, SegmentationPlan, "recipe")
 
 
 def import_ivadomed(path):

@@ -58,7 +58,7 @@ def test_isic_2018_and_2019(tmp_path):
     make(tmp_path, "", ISIC_2019_Training_Metadata_csv="image,lesion_id / ISIC_1_downsampled,L1 / ISIC_2,L1")
     assert masks(tmp_path) == {"ISIC_0": "ISIC_0_segmentation.png"}
     found = find_cases([tmp_path], CLASSIFYING)
-    assert found.declared.classes == ("MEL", "NV")
+    assert found.info.classes == ("MEL", "NV")
     assert [(case.name, case.subject) for case in found.cases] == [("ISIC_1_downsampled", "L1"), ("ISIC_2", "L1")]
     assert list(column(tmp_path, query=PREDICTING)) == ["ISIC_0", "ISIC_1_downsampled", "ISIC_2"]
 
@@ -80,7 +80,7 @@ def test_deephealth_classes(tmp_path, caplog):
     make(tmp_path, "images/a images/b images/b2 images/c images/d", set_yml=CLASSES, other_yaml="images: elsewhere")
     for root in (tmp_path, tmp_path / "set.yml"):
         found = find_cases([root], TRAINING)
-        assert (found.task, found.declared.classes, found.declared.multi_label) == (
+        assert (found.task, found.info.classes, found.info.multi_label) == (
             "classification",
             ("x", "y", "9"),
             True,

@@ -7,23 +7,23 @@ import numpy as np
 import pytest
 
 from phantoms import save
-from tachyvox.case import Case, Declared, Source
+from tachyvox.case import Case, DatasetInfo, Source
 from tachyvox.phantom import make_phantom
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.scans.normalization import normalized
 from tachyvox.settings import Settings
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings, ScanSurveyor, Structure
+from tachyvox.tasks.segmentation.fingerprint import ScanSurveyor, SegmentationStats, Structure
 from tachyvox.tasks.segmentation.task import Segmentation
 
 MIDDLE = (0.5, 0.5, 0.5)
 
 
-def brief_of(
+def planner_input(
     shape, spacing, device="cpu", centres=(MIDDLE,), thickness=60.0, low=0.0, names=(), processes=1, **settings
 ):
-    found = ScanFindings(
-        fingerprint="",
-        image_fingerprint="",
+    found = SegmentationStats(
+        content_hash="",
+        image_hash="",
         shape=shape,
         filled_share=1,
         spacing_mm=spacing,
@@ -39,13 +39,13 @@ def brief_of(
             Structure(0, value, centre, (0.01,) * 3, (thickness,) * 3) for value, centre in enumerate(centres, 1)
         ),
     )
-    declared = Declared(labels={name: (value,) for value, name in enumerate(names, 1)})
+    info = DatasetInfo(labels={name: (value,) for value, name in enumerate(names, 1)})
     cases = {str(index): found for index in range(40)}
-    return Brief(Settings(**settings), declared, cases, {}, device, processes)
+    return PlannerInput(Settings(**settings), info, cases, {}, device, processes)
 
 
 def planned(*scans, **settings):
-    return Segmentation(Segmentation.make_plan(brief_of(*scans, **settings)))
+    return Segmentation(Segmentation.make_plan(planner_input(*scans, **settings)))
 
 
 def test_a_larger_device_gets_a_larger_plan_and_only_a_cpu_coarsens():
@@ -108,7 +108,9 @@ def test_the_network_fits_any_patch_that_is_asked_for(patch):
 
 def test_an_unset_batch_is_kept_while_it_can_be_shared_out_and_then_keeps_the_least_steps(caplog):
     def schedule(processes):
-        training = Brief(Settings(), Declared(), {}, {}, "gpu", processes).training(4, 3000, (2000, 9000), 0, 1e-3, 0)
+        training = PlannerInput(Settings(), DatasetInfo(), {}, {}, "gpu", processes).training(
+            4, 3000, (2000, 9000), 0, 1e-3, 0
+        )
         return training.batch_size, training.epochs * training.steps_per_epoch
 
     assert schedule(1) == schedule(3) == schedule(4) == (4, 3000) and not caplog.text
@@ -117,8 +119,8 @@ def test_an_unset_batch_is_kept_while_it_can_be_shared_out_and_then_keeps_the_le
 
 @pytest.mark.parametrize(("cost", "cases"), [(80, None), (40_000, 2)])
 def test_validation_takes_about_a_twentieth_however_much_there_is(cost, cases):
-    brief = Brief(Settings(), Declared(), {}, dict.fromkeys(range(200)), "cpu", 1)
-    training = brief.training(2, 6000, (500, 6000), cost, 1e-3, 0)
+    given = PlannerInput(Settings(), DatasetInfo(), {}, dict.fromkeys(range(200)), "cpu", 1)
+    training = given.training(2, 6000, (500, 6000), cost, 1e-3, 0)
     assert training.validation_cases == cases
     assert cost * (cases or 200) / 200 / (2 * training.steps_per_epoch) == pytest.approx(0.05, abs=0.015)
 
@@ -144,7 +146,7 @@ def test_air_around_a_body_does_not_make_the_plan_coarser(tmp_path):
             for name, array, fill in (("image", image.astype(np.float32) + 1, -1024), ("label", labels, 0))
         )
         found = ScanSurveyor(None, None)(Case("a", "a", (Source(scan),), ((Source(label),),)))
-        plan = Segmentation.make_plan(Brief(Settings(), Declared(), {"a": found}, {}, "cpu", 1))
+        plan = Segmentation.make_plan(PlannerInput(Settings(), DatasetInfo(), {"a": found}, {}, "cpu", 1))
         spacings.append(plan.recipe["spacing_mm"])
     assert spacings == [[1, 1, 1]] * 2
 
@@ -169,23 +171,23 @@ def test_a_gpus_plan_grows_with_the_time_allowed_up_to_that_without_a_limit():
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_a_two_minute_run_validates_several_times_on_fewer_cases(device):
-    brief = brief_of((320, 320, 200), (1, 1, 1.5), device, max_minutes=2)
-    training = Segmentation.make_plan(replace(brief, validation=brief.train)).training
+    given = planner_input((320, 320, 200), (1, 1, 1.5), device, max_minutes=2)
+    training = Segmentation.make_plan(replace(given, validation=given.train)).training
     assert training.steps_per_epoch <= (200 if device == "cpu" else 800) and training.validation_cases < 40
 
 
 def test_a_wide_ct_window_keeps_the_contrast_of_soft_tissue():
-    brief = brief_of((40, 40, 40), (1, 1, 1), low=-1024.0)
-    found = replace(brief.train["0"], intensities=((*np.linspace(-50, 100, 80), *np.linspace(300, 1600, 20)),))
-    (channel,) = Segmentation(Segmentation.make_plan(replace(brief, train={"0": found}))).recipe.channels
+    given = planner_input((40, 40, 40), (1, 1, 1), low=-1024.0)
+    found = replace(given.train["0"], intensities=((*np.linspace(-50, 100, 80), *np.linspace(300, 1600, 20)),))
+    (channel,) = Segmentation(Segmentation.make_plan(replace(given, train={"0": found}))).recipe.channels
     fat, gland, bone, enamel = normalized(np.array([-40, 40, 1000, 1500]), channel)
     assert gland - fat > enamel - bone > 0
 
 
 def test_a_long_thin_structure_does_not_make_the_voxels_into_needles():
-    brief = brief_of((512, 512, 300), (0.8, 0.8, 1.0))
-    vessel = replace(brief.train["0"], structures=(Structure(0, 1, MIDDLE, (0.01,) * 3, (3.0, 3.0, 300.0)),))
-    assert Segmentation(Segmentation.make_plan(replace(brief, train={"0": vessel}))).recipe.spacing_mm == (1.5, 1.5, 3)
+    given = planner_input((512, 512, 300), (0.8, 0.8, 1.0))
+    vessel = replace(given.train["0"], structures=(Structure(0, 1, MIDDLE, (0.01,) * 3, (3.0, 3.0, 300.0)),))
+    assert Segmentation(Segmentation.make_plan(replace(given, train={"0": vessel}))).recipe.spacing_mm == (1.5, 1.5, 3)
 
 
 def test_soft_labels_are_predicted_patch_by_patch():
@@ -194,9 +196,9 @@ def test_soft_labels_are_predicted_patch_by_patch():
 
 
 def test_scans_with_air_keep_a_z_score_that_their_name_or_the_model_to_fine_tune_asks_for():
-    crops = brief_of((40, 40, 40), (1, 1, 1), names=["liver"])
+    crops = planner_input((40, 40, 40), (1, 1, 1), names=["liver"])
     whole = replace(crops, train={"0": replace(crops.train["0"], air_share=0.5)})
-    named = replace(whole, declared=replace(whole.declared, channels=("zscore",)))
-    tuned = replace(whole, declared=Declared(labels={"spleen": (1,)}), base=Segmentation.make_plan(crops))
+    named = replace(whole, info=replace(whole.info, channels=("zscore",)))
+    tuned = replace(whole, info=DatasetInfo(labels={"spleen": (1,)}), base=Segmentation.make_plan(crops))
     chosen = [Segmentation.make_plan(one).recipe["channels"][0]["normalization"] for one in (whole, named, tuned)]
     assert chosen == ["magnitude", "zscore", "zscore"]

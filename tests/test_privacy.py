@@ -13,7 +13,7 @@ from commands import evaluate, predict, refusal, run, train
 from tachyvox.bundle_files import PACKAGE
 from tachyvox.runs.folder import read_plan
 from tachyvox.system.atomic import PARTIAL_PREFIX
-from tachyvox.workflows.continuation import plan_fingerprint
+from tachyvox.workflows.continuation import plan_hash
 
 OWN_NETWORK = {"network_def": {"_target_": "faults.TinyNetwork", "width": 2}}
 
@@ -34,7 +34,7 @@ def test_a_forged_run_is_neither_applied_nor_continued(data, short_run, tmp_path
     folder = shutil.copytree(short_run, tmp_path / "run")
     plan, record = yaml.safe_load((folder / "plan.yaml").read_text()), json.loads((folder / "run.json").read_text())
     (folder / "plan.yaml").write_text(yaml.safe_dump({**plan, "network": {"name": "payload.Net", "arguments": {}}}))
-    forged = {"plan": plan_fingerprint(read_plan(folder / "plan.yaml")), "signature": "0" * 64}
+    forged = {"plan": plan_hash(read_plan(folder / "plan.yaml")), "signature": "0" * 64}
     (folder / "run.json").write_text(json.dumps({**record, **forged}))
     assert "--trust true" in refusal(predict, data, tmp_path / "out", model=folder)
     assert "--trust true" in refusal(train, data, folder, epochs=3)

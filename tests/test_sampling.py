@@ -12,7 +12,7 @@ from monai.data import Dataset
 
 from phantoms import save, write_dataset
 from tachyvox.bundle_files import CONFIG_FILES
-from tachyvox.data.sampling import Deal, DistributedSampler, balancing_weights
+from tachyvox.data.sampling import BatchLayout, DistributedSampler, balancing_weights
 from tachyvox.distributed import Group
 from tachyvox.phantom import make_phantom
 
@@ -21,11 +21,11 @@ def global_order(cases, batch, steps, passes, processes, weigh=None):
     """The case in each slot of two epochs, put together from what each process draws."""
     drawn = {}
     for rank in range(processes):
-        deal = Deal.of(batch, steps, passes, True, Group(torch.device("cpu"), rank, processes))
-        sampler = DistributedSampler(Dataset(list(range(cases))), deal, seed=3, weigh=weigh)
+        layout = BatchLayout.of(batch, steps, passes, True, Group(torch.device("cpu"), rank, processes))
+        sampler = DistributedSampler(Dataset(list(range(cases))), layout, seed=3, weigh=weigh)
         for epoch in range(2):
             sampler.set_epoch(epoch)
-            places = [(step, slot) for step in deal.steps(epoch) for slots in deal.own_slots for slot in slots]
+            places = [(step, slot) for step in layout.steps(epoch) for slots in layout.own_slots for slot in slots]
             assert not drawn.keys() & set(places)
             drawn.update(zip(places, sampler, strict=True))
     return [drawn[step, slot] for step in range(2 * steps) for slot in range(batch)]

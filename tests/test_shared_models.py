@@ -109,7 +109,7 @@ def test_a_repository_on_the_hub_gives_only_its_plan_and_weights(archive, short_
         for name, value in {**settings, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}.items():
             monkeypatch.setattr(constants, name, value)
         for location in ("hf://lab/net@v1", "https://huggingface.co/lab/net/tree/v1"):
-            assert open_models([location]).fingerprint == open_models([str(short_run)]).fingerprint
+            assert open_models([location]).content_hash == open_models([str(short_run)]).content_hash
         asked = {path.rpartition("/v1/")[2] for path, _ in server.requests if path.startswith("/lab")}
         assert asked == {"models/plan.yaml", "models/model.pt"}
         assert "cannot find models/plan.yaml in lab/other" in refused("hf://lab/other")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tachyvox.case import Case, Collection, Declared
+from tachyvox.case import Case, Cohort, DatasetInfo
 from tachyvox.data.split import Split, hold_out, make_split, read_split
 from tachyvox.errors import UserError
 from tachyvox.layouts.columns import column_value, require_column
@@ -48,11 +48,13 @@ def test_folds_partition_the_subjects_whatever_the_order(sessions, folds, seed, 
 @given(session_counts, st.integers(0, 99), st.data())
 def test_twins_stay_together_with_their_subjects(sessions, seed, data):
     cases = study(sessions)
-    twins = data.draw(st.lists(st.lists(st.sampled_from([c.name for c in cases]), min_size=2, max_size=3), max_size=5))
-    split = make_split(cases, 3, 0, seed, twins=[*twins, ["held out", cases[0].name]])
-    assert split == make_split(cases, 3, 0, seed, twins=twins[::-1])
+    duplicate_images = data.draw(
+        st.lists(st.lists(st.sampled_from([c.name for c in cases]), min_size=2, max_size=3), max_size=5)
+    )
+    split = make_split(cases, 3, 0, seed, duplicate_images=[*duplicate_images, ["held out", cases[0].name]])
+    assert split == make_split(cases, 3, 0, seed, duplicate_images=duplicate_images[::-1])
     assert not subjects(split.train) & subjects(split.validation)
-    assert all(len({name in split.train for name in group}) == 1 for group in twins)
+    assert all(len({name in split.train for name in group}) == 1 for group in duplicate_images)
 
 
 def test_the_seed_chooses_the_split():
@@ -147,21 +149,21 @@ def classified(rows):
         for n, (subject, name, own) in enumerate(rows)
     )
     classes = tuple(sorted({case.classes[0] for case in cases}))
-    return Collection("table", "classification", (Path("absent"),), cases, Declared(classes=classes))
+    return Cohort("table", "classification", (Path("absent"),), cases, DatasetInfo(classes=classes))
 
 
-def chosen(collection, **given):
-    return choose_split(collection, [], Settings(**given))
+def chosen(cohort, **given):
+    return choose_split(cohort, [], Settings(**given))
 
 
 @quick
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.sampled_from(["train", "validation", "test"]))))
 def test_a_datasets_own_sets_leak_no_subject_and_cover_each_case_once(rows):
-    collection = classified([(10, 0, "train"), (11, 1, "train"), *rows])
-    split = chosen(collection)
+    cohort = classified([(10, 0, "train"), (11, 1, "train"), *rows])
+    split = chosen(cohort)
     sides = [split.train, split.validation, split.test]
-    assert sorted(sum(sides, ())) == sorted(case.name for case in collection.cases)
-    assert sum(len(subjects(side)) for side in sides) == len({case.subject for case in collection.cases})
+    assert sorted(sum(sides, ())) == sorted(case.name for case in cohort.cases)
+    assert sum(len(subjects(side)) for side in sides) == len({case.subject for case in cohort.cases})
     assert subjects(split.test) == {f"s{subject}" for subject, _, own in rows if own == "test"}
 
 
@@ -169,9 +171,9 @@ def test_a_datasets_own_sets_leak_no_subject_and_cover_each_case_once(rows):
 @given(st.lists(st.integers(1, 9), min_size=3, max_size=8), st.integers(0, 2), st.integers(0, 99))
 def test_each_fold_gets_its_share_of_every_class(sizes, fold, seed):
     names = [name for name, size in enumerate(sizes) for _ in range(size)]
-    collection = classified([(subject, name, "") for subject, name in enumerate(names)])
-    validation = chosen(collection, folds=3, fold=fold, seed=seed).validation
-    counts = Counter(case.classes[0] for case in collection.cases if case.name in validation)
+    cohort = classified([(subject, name, "") for subject, name in enumerate(names)])
+    validation = chosen(cohort, folds=3, fold=fold, seed=seed).validation
+    counts = Counter(case.classes[0] for case in cohort.cases if case.name in validation)
     assert all(abs(counts[str(name)] - size / 3) < 1 for name, size in enumerate(sizes))
 
 

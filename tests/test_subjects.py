@@ -15,7 +15,7 @@ from commands import SHORT, evaluate, largest_difference, last_weights, refusal,
 from dicom_files import save_dicom
 from kspace_files import write_kspace_file
 from phantoms import SHAPE, save, voxels, write_dataset
-from tachyvox.case import Case, Collection, Query, Source
+from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases, subjects
 from tachyvox.phantom import make_phantom
@@ -43,7 +43,7 @@ def count_subjects(form):
     """Of six people with two cases each. A person's two cases are together, or every case is alone."""
     names = [form.format(person, part) for person in range(1, 7) for part in (1, 2)]
     cases = tuple(Case(name, name, (Source(Path(name)),)) for name in names)
-    found = [one.subject for one in subjects.with_subjects(Collection("folders", "", (), cases), Query(True)).cases]
+    found = [one.subject for one in subjects.with_subjects(Cohort("folders", "", (), cases), Query(True)).cases]
     assert len(set(found)) == 12 or found[::2] == found[1::2]
     return len(set(found))
 
@@ -162,7 +162,7 @@ def test_a_classs_folder_is_no_subject_and_unlabeled_is_no_class(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (8, 8)).save(tmp_path / f"{name}.png")
     found = find_cases([tmp_path], Query(True))
-    assert (found.declared.classes, list(found.left_out)) == (("pT1", "pT2"), ["unlabeled/a.png"])
+    assert (found.info.classes, list(found.left_out)) == (("pT1", "pT2"), ["unlabeled/a.png"])
     assert len({case.subject for case in found.cases}) == 4
 
 
@@ -188,13 +188,13 @@ def test_marks_for_uncertain_and_missing_are_no_classes_and_patients_stay_togeth
     cells = ["1.0", "0.0", "1.0", "0.0", "-1.0", "", "NA", "uncertain"]
     (tmp_path / "train.csv").write_text("Path,Pneumonia\n" + "\n".join(map(",".join, zip(names, cells, strict=True))))
     found = find_cases([tmp_path], Query(True, task="classification", class_column=("Pneumonia",)))
-    assert found.declared.classes == ("0", "1")
+    assert found.info.classes == ("0", "1")
     assert [case.subject for case in found.cases] == ["patient00000"] * 2 + ["patient00001"] * 2
     assert found.left_out == dict.fromkeys(names[4:], "no class")
     (tmp_path / "train.csv").write_text(
         "Path,label\n" + "\n".join(f"{name},{(-1) ** n}" for n, name in enumerate(names))
     )
-    assert find_cases([tmp_path], Query(True)).declared.classes == ("-1", "1")
+    assert find_cases([tmp_path], Query(True)).info.classes == ("-1", "1")
 
 
 def test_a_stored_run_keeps_a_split_that_parts_patients(tmp_path, monkeypatch, capsys):

@@ -13,13 +13,13 @@ from scipy import ndimage
 
 from commands import evaluate, predict, run, train
 from phantoms import save, voxels
-from tachyvox.data.preprocessed import Entry
+from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.phantom import make_phantom
 from tachyvox.runs.folder import read_plan
 from tachyvox.scans.normalization import Channel, normalized
 from tachyvox.sharing.exporting import RUNTIMES
 from tachyvox.sharing.record import scores_of
-from tachyvox.tasks.segmentation.sample import PatchCutter
+from tachyvox.tasks.segmentation.sample import PatchSampler
 from tachyvox.tasks.segmentation.task import Segmentation
 from tachyvox.workflows.trained import open_models
 
@@ -153,9 +153,11 @@ def test_a_magnitude_is_scaled_alike_whatever_the_air_around_it_its_units_and_a_
 
 def test_a_truncated_patch_loses_its_labels_with_its_image(tuned):
     recipe = Segmentation(read_plan(tuned / "plan.yaml")).recipe
-    cutter = PatchCutter(replace(recipe, augmentation=replace(recipe.augmentation, truncation_probability=0.5)))
+    cutter = PatchSampler(replace(recipe, augmentation=replace(recipe.augmentation, truncation_probability=0.5)))
     image, label = np.ones((1, 400, 90, 90), np.float16), np.ones((1, 1, 400, 90, 90), np.uint8)
-    entry = Entry({"image": image, "label": label, "foreground": np.array([[200, 45, 45]])}, {"foreground_counts": [1]})
+    entry = Preprocessed(
+        {"image": image, "label": label, "foreground": np.array([[200, 45, 45]])}, {"foreground_counts": [1]}
+    )
     cutter = replace(cutter, labelled_share=1.0)
     samples = [cutter(entry, np.random.default_rng(seed)) for seed in range(40)]
     assert all(np.array_equal(one["image"], one["label"]) and one["label"].mean() >= 0.5 for one in samples)

@@ -91,7 +91,7 @@ sampler:  # pads, so that all processes take equal steps
   rank: $@group.rank
   shuffle: false
 dataloader:
-  _target_: tachyvox.data.loading.SweepLoader
+  _target_: tachyvox.data.loading.EvalLoader
   dataset: "@dataset"
   sampler: "@sampler"
   group: "@group"

@@ -134,13 +134,13 @@ datasets:  # by cache mode; each still needs its data and transform
     _mode_: callable
 
 train:
-  preprocessing: $@job.preparation
+  preprocessing: $@job.preprocess
   dataset:
     _target_: $@datasets[@job.cache.mode]
     data: $@job.train_items
     transform: "@train::preprocessing"
-  deal:  # which slots of each global batch are this process's
-    _target_: tachyvox.data.sampling.Deal.of
+  layout:  # which slots of each global batch are this process's
+    _target_: tachyvox.data.sampling.BatchLayout.of
     batch_size: $@job.plan.training.batch_size
     steps_per_epoch: $@job.plan.training.steps_per_epoch
     accumulation: $@job.settings.accumulation
@@ -149,16 +149,16 @@ train:
   sampler:
     _target_: tachyvox.data.sampling.DistributedSampler
     dataset: "@train::dataset"
-    deal: "@train::deal"
+    layout: "@train::layout"
     shuffle: true
     seed: $@job.settings.seed
     weigh: $@job.weigh
   dataloader:
-    _target_: tachyvox.data.loading.StepLoader
+    _target_: tachyvox.data.loading.TrainLoader
     dataset: "@train::dataset"
     sampler: "@train::sampler"
-    cut: $@job.cut
-    deal: "@train::deal"
+    draw_sample: $@job.cut
+    layout: "@train::layout"
     seed: $@job.settings.seed
     num_workers: $@job.settings.num_workers
   inferer:
@@ -217,7 +217,7 @@ validate:
     rank: $@group.rank
     shuffle: false
   dataloader:
-    _target_: tachyvox.data.loading.SweepLoader
+    _target_: tachyvox.data.loading.EvalLoader
     dataset: "@validate::dataset"
     sampler: "@validate::sampler"
     group: "@group"

@@ -72,7 +72,7 @@ class BareStep:
         trainer._last_tick += time.perf_counter() - began  # the run's clock stands still meanwhile
 
     def _report(self, trainer: Engine) -> None:
-        figures = {"batch": trainer.loader.deal.batch_size, "precision": str(trainer.precision)}
+        figures = {"batch": trainer.loader.layout.batch_size, "precision": str(trainer.precision)}
         report({"bare_steps_per_second": self._taken / self._seconds, **figures})
 
 

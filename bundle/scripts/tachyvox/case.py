@@ -34,7 +34,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Declared:
+class DatasetInfo:
     """What a dataset says of itself. Everything is optional."""
 
     channels: tuple[str, ...] = ()  # a name per channel; "CT" and the like choose the normalization
@@ -61,18 +61,18 @@ class Query:
     multi_label: bool = False  # classification: the model's cases have any number of classes, whatever these have
     subject_pattern: str = ""
     soft_labels: bool = False
-    model_labels: Declared = field(default_factory=Declared)  # the model's `labels` and `colours`
+    model_labels: DatasetInfo = field(default_factory=DatasetInfo)  # the model's `labels` and `colours`
     stack_sidecars: bool = True  # whether a TIFF stack takes its spacing from a JSON file beside it
     told: frozenset[str] = frozenset()  # the settings that the user gave, which must fit the data
     is_continued: bool = False  # the run has its split already, so nothing about subjects is refused
 
 
 @dataclass(frozen=True)
-class Collection:
+class Cohort:
     layout: str  # its name in the table of layouts
     task: str  # the task that such data is for
     roots: tuple[Path, ...]
     cases: tuple[Case, ...]  # sorted by name; names are unique
-    declared: Declared = field(default_factory=Declared)
+    info: DatasetInfo = field(default_factory=DatasetInfo)
     subjects_from: str = ""  # in words; empty if each case is a subject of its own
     left_out: Mapping[str, str] = field(default_factory=dict)  # why each file that is no case was passed over

@@ -29,7 +29,7 @@ LOCK = ".tachyvox-lock"
 LOCK_SECONDS = 5  # the processes of a command that was just killed need a moment to end
 WRITING_SECONDS = 60  # 0.1.0 noted a prediction, and then wrote it
 
-Entry = dict[str, Any]
+LedgerEntry = dict[str, Any]
 
 FORMAT_VERSION = 1
 
@@ -82,7 +82,7 @@ class Outputs:
     def has_ledger(self) -> bool:
         return self._journal.path.exists()
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> LedgerEntry:
         """Returns what was noted when the command last wrote the file; nothing if it never did."""
         latest = self._entries.get(name, [{}])[-1]
         return latest if latest.get("command") == self._command else {}
@@ -126,7 +126,7 @@ class Outputs:
         for name in filter(self.is_ours, names):
             (self.folder / name).unlink()
 
-    def _publish(self, stage: Path, wanted: Callable[[str], bool], facts: Entry) -> None:
+    def _publish(self, stage: Path, wanted: Callable[[str], bool], facts: LedgerEntry) -> None:
         staged = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
         digests = {name: file_digest(path) for name, path in staged.items() if wanted(name)}
         self.require_free(
@@ -137,7 +137,7 @@ class Outputs:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged[name], self.folder / name)  # a rename, unless a link leads to another disk
 
-    def _note(self, name: str, sha256: str, facts: Entry) -> None:
+    def _note(self, name: str, sha256: str, facts: LedgerEntry) -> None:
         entry = {"file": name, "sha256": sha256, "command": self._command, **facts}
         self._journal.add(**entry)
         self._entries.setdefault(name, []).append(entry)
@@ -179,7 +179,7 @@ class _Results:
         return size >= 0 and path.stat().st_mtime < (self._folder / FIRST_LEDGER).stat().st_mtime + WRITING_SECONDS
 
 
-def _holds_one_of(path: Path, entries: Iterable[Entry]) -> bool:
+def _holds_one_of(path: Path, entries: Iterable[LedgerEntry]) -> bool:
     digests = {entry["sha256"] for entry in entries if "sha256" in entry}
     return bool(digests) and path.is_file() and os.access(path, os.R_OK) and file_digest(path) in digests
 
@@ -197,7 +197,7 @@ def _ledger_of(folder: Path, state: object) -> _Results:
     return _Results(folder)
 
 
-def _read_entries(folder: Path) -> dict[str, list[Entry]]:
+def _read_entries(folder: Path) -> dict[str, list[LedgerEntry]]:
     entries = defaultdict(list)
     for case in Journal(folder / FIRST_LEDGER).entries():
         for name in case["files"]:

@@ -50,13 +50,13 @@ def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list
         options: those of `Options`, as values or as text.
     """
     source, output_dir, asked = Path(source), Path(output_dir), convert(options, Options, "simulate")
-    collection = find_cases([source], Query(labelled=False))
-    if collection.task == "reconstruction":
+    cohort = find_cases([source], Query(labelled=False))
+    if cohort.task == "reconstruction":
         raise UserError(f"{source} already holds k-space. Give a folder of MR volumes.")
-    paths = [output_dir / f"{case.name.replace('/', '_')}.h5" for case in collection.cases]
+    paths = [output_dir / f"{case.name.replace('/', '_')}.h5" for case in cohort.cases]
     _check_free(paths)
     # Reading everything first costs little, and a bad file then leaves no half-made dataset behind.
-    usable = [(case, path) for case, path in zip(collection.cases, paths, strict=True) if _is_usable(case)]
+    usable = [(case, path) for case, path in zip(cohort.cases, paths, strict=True) if _is_usable(case)]
     if not usable:
         raise UserError(f"{source} holds no MR volume with any signal.")
     for case, path in usable:

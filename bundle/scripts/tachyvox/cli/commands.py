@@ -147,19 +147,19 @@ def cache(
 
     With DATA, only that dataset's entries. Clearing is safe at any time: a run rebuilds what it needs.
     """
-    from tachyvox.data.disk_cache import Store, size_of
+    from tachyvox.data.disk_cache import DiskCache, size_of
     from tachyvox.system.machine import default_cache_dir
 
-    store = Store(cache_dir or default_cache_dir())
+    disk = DiskCache(cache_dir or default_cache_dir())
     contents = {
         name: files
-        for name, files in store.contents().items()
+        for name, files in disk.contents().items()
         if dataset_dir is None or str(dataset_dir) in name.split(", ")
     }
     print(
-        f"{'Clearing' if action == 'clear' else 'The cache in'} {store.folder}:"
+        f"{'Clearing' if action == 'clear' else 'The cache in'} {disk.folder}:"
         if contents
-        else f"Nothing is stored in {store.folder}."
+        else f"Nothing is stored in {disk.folder}."
     )
     for dataset, files in contents.items():
         prepared = sum(path.parents[1].name == "prepared" for path in files)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tachyvox import __version__
-from tachyvox.data.disk_cache import Store
+from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
@@ -31,7 +31,7 @@ class CacheChoice:
 @dataclass(frozen=True)
 class Cache:
     choice: CacheChoice
-    store: Store | None
+    disk: DiskCache | None
     ram_bytes: int  # what one process may hold
 
     @property
@@ -44,35 +44,35 @@ class Cache:
         return "none" if self.mode == "smart" else self.mode
 
 
-def open_store(settings: Settings) -> Store | None:
+def open_disk_cache(settings: Settings) -> DiskCache | None:
     """None when this mode keeps nothing on disk, or when `auto` finds no folder that it may write to."""
     if settings.cache in ("memory", "none"):
         return None
     folder = settings.cache_dir or default_cache_dir()
     try:
-        Store(folder).make_private()
+        DiskCache(folder).make_private()
         problem = None if os.access(folder, os.W_OK) else "Permission denied"
     except OSError as error:
         problem = error.strerror
     if problem is None:
         may_persist = settings.cache != "smart" and not is_in_memory(folder)
-        return Store(folder, ", ".join(map(str, settings.roots)), free_disk_bytes(folder) if may_persist else 0)
+        return DiskCache(folder, ", ".join(map(str, settings.roots)), free_disk_bytes(folder) if may_persist else 0)
     if settings.cache_dir or settings.cache == "persistent":
         raise UserError(f"Cannot write to the cache folder {folder}: {problem}. Choose another cache_dir.")
     logger.warning("Cannot write to the cache folder %s (%s), so nothing is kept on disk.", folder, problem)
     return None
 
 
-def entry_key(item: Item, preparation: Callable) -> str:
+def entry_key(item: Item, preprocess: Callable) -> str:
     """Covers the case's content and the preparation, whose repr lists all that it depends on."""
-    return digest(item.findings.cache_key, item.slice, repr(preparation), __version__)
+    return digest(item.stats.cache_key, item.slice, repr(preprocess), __version__)
 
 
 def choose_cache(
     settings: Settings,
     items: Sequence[Item],
-    preparation: Callable,
-    store: Store | None,
+    preprocess: Callable,
+    disk: DiskCache | None,
     group: Group,
     worth_caching: bool,
     earlier: CacheChoice | None,
@@ -82,8 +82,8 @@ def choose_cache(
     usual = earlier.machine_ram_bytes if earlier and earlier.mode == "smart" else available_memory_bytes() // 2
     machine_ram = int(settings.cache_gb * GB) if settings.cache_gb else usual
     may_persist = settings.cache == "persistent" or (settings.cache == "auto" and worth_caching)
-    missing = _missing_bytes(items, preparation, store) if store and may_persist else 0
-    offers = group.gather((machine_ram // group.local_size, _has_room(store, missing, machine_ram)))
+    missing = _missing_bytes(items, preprocess, disk) if disk and may_persist else 0
+    offers = group.gather((machine_ram // group.local_size, _has_room(disk, missing, machine_ram)))
     ram, on_disk = min(ram for ram, _ in offers), all(room for _, room in offers)
     total = sum(item.nbytes for item in items)
 
@@ -102,35 +102,35 @@ def choose_cache(
         )
     elif mode == "persistent" and not on_disk:
         raise UserError(
-            f"cache: persistent needs {missing / GB:.3g} GB more, and {store and store.folder} has no room for it. "
+            f"cache: persistent needs {missing / GB:.3g} GB more, and {disk and disk.folder} has no room for it. "
             "Choose another cache_dir, free some with `tachyvox cache clear`, or use --cache smart."
         )
-    if group.is_lead:
-        where = f" in {store.folder}" if store and mode == "persistent" else ""
+    if group.is_rank_zero:
+        where = f" in {disk.folder}" if disk and mode == "persistent" else ""
         logger.info("Cache: %s%s (%.3g GB of prepared data).", mode, where, total / GB)
-    return Cache(CacheChoice(mode, ram * group.local_size), store, ram)
+    return Cache(CacheChoice(mode, ram * group.local_size), disk, ram)
 
 
 def discard_unused(cache: Cache, surveyed: Iterable[Any], items: Sequence[Item]) -> None:
     """Removes the decoded cases that the survey left, and that no preparation is about to take."""
-    wanted = {item.findings.fingerprint for item in items if cache.mode == "persistent"}
-    discard_decoded(cache.store, (findings for findings in surveyed if findings.fingerprint not in wanted))
+    wanted = {item.stats.content_hash for item in items if cache.mode == "persistent"}
+    discard_decoded(cache.disk, (stats for stats in surveyed if stats.content_hash not in wanted))
 
 
-def discard_decoded(store: Store | None, surveyed: Iterable[Any]) -> None:
-    for findings in surveyed:
-        if store:
-            store.discard("decoded", findings.fingerprint)
+def discard_decoded(disk: DiskCache | None, surveyed: Iterable[Any]) -> None:
+    for stats in surveyed:
+        if disk:
+            disk.discard("decoded", stats.content_hash)
 
 
-def _missing_bytes(items: Sequence[Item], preparation: Callable, store: Store) -> int:
+def _missing_bytes(items: Sequence[Item], preprocess: Callable, disk: DiskCache) -> int:
     """A decoded case gives up its room once it is prepared."""
-    missing = [item for item in items if not store.size("prepared", entry_key(item, preparation))]
-    return sum(item.nbytes - store.size("decoded", item.findings.fingerprint) for item in missing)
+    missing = [item for item in items if not disk.size("prepared", entry_key(item, preprocess))]
+    return sum(item.nbytes - disk.size("decoded", item.stats.content_hash) for item in missing)
 
 
-def _has_room(store: Store | None, needed: int, machine_ram: int) -> bool:
-    if store is None:
+def _has_room(disk: DiskCache | None, needed: int, machine_ram: int) -> bool:
+    if disk is None:
         return False
-    room = store.free_bytes() * DISK_SHARE
-    return needed <= (min(room, machine_ram) if is_in_memory(store.folder) else room)
+    room = disk.free_bytes() * DISK_SHARE
+    return needed <= (min(room, machine_ram) if is_in_memory(disk.folder) else room)

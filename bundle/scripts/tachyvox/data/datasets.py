@@ -10,7 +10,7 @@ import monai.data
 
 from tachyvox.data.caching import Cache, entry_key
 from tachyvox.data.prefetch import reader_threads, work_through
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import Interrupted, UserError
@@ -33,18 +33,18 @@ class PersistentDataset(monai.data.PersistentDataset):
     def __init__(
         self,
         data: Sequence[Item],
-        transform: Callable[[Item], Entry],
+        transform: Callable[[Item], Preprocessed],
         cache: Cache,
         group: Group,
         may_defer: bool = False,
     ) -> None:
-        if cache.store is None:
+        if cache.disk is None:
             raise UserError("A persistent dataset needs a cache folder: use --cache persistent.")
-        super().__init__(data, transform, cache.store.folder)
-        self.store, self.preparation = cache.store, transform
+        super().__init__(data, transform, cache.disk.folder)
+        self.disk, self.preprocess = cache.disk, transform
         self._keys = {item.identity: entry_key(item, transform) for item in data}
-        self._mapped: dict[int, tuple[object, Entry]] = {}
-        missing = (item.nbytes for item in data if not self.store.size("prepared", self._keys[item.identity]))
+        self._mapped: dict[int, tuple[object, Preprocessed]] = {}
+        missing = (item.nbytes for item in data if not self.disk.size("prepared", self._keys[item.identity]))
         self.is_cold = may_defer and any(group.gather(sum(missing) > DEFERRED_BYTES))
         if not self.is_cold:
             self.fill(group)
@@ -52,43 +52,41 @@ class PersistentDataset(monai.data.PersistentDataset):
     def fill(self, group: Group) -> None:
         """Prepares every case that is missing. Every process must call this."""
         verify = sum(item.nbytes for item in self.data) <= VERIFIED_BYTES
-        work_through(lambda item: self.prepare(item, verify), self._own_share(group), group, "Preparation")
+        work_through(lambda item: self.prepare(item, verify), self._own_share(group), group, "Preprocess")
         self.is_cold = False
 
     def prepare(self, item: Item, verify: bool = False) -> None:
         self._cachecheck(item, verify)
-        self.store.discard("decoded", item.findings.fingerprint)
+        self.disk.discard("decoded", item.stats.content_hash)
 
     def _own_share(self, group: Group) -> Sequence[Item]:
         """The processes that see the same folder divide the work, whichever machines they are on."""
-        marks = group.gather(self.store.leave_mark())
-        sharing = [rank for rank, mark in enumerate(marks) if (self.store.folder / mark.name).exists()]
+        marks = group.gather(self.disk.leave_mark())
+        sharing = [rank for rank, mark in enumerate(marks) if (self.disk.folder / mark.name).exists()]
         group.barrier()
         marks[group.rank].unlink()
         return self.data[sharing.index(group.rank) :: len(sharing)]
 
-    def _cachecheck(self, item_transformed: Item, verify: bool = False) -> Entry:
+    def _cachecheck(self, item_transformed: Item, verify: bool = False) -> Preprocessed:
         key = self._keys[item_transformed.identity]
-        entry = self.store.load("prepared", key, verify)
+        entry = self.disk.load("prepared", key, verify)
         if entry is None:
-            if self.store.size("prepared", key):
+            if self.disk.size("prepared", key):
                 logger.warning("The cache entry of %s is damaged, and is being rebuilt.", item_transformed.case.name)
-            entry = self.preparation(item_transformed)
-            self.store.save("prepared", key, entry)
-            self.store.discard("decoded", item_transformed.findings.fingerprint)
+            entry = self.preprocess(item_transformed)
+            self.disk.save("prepared", key, entry)
+            self.disk.discard("decoded", item_transformed.stats.content_hash)
         return entry
 
-    def _transform(self, index: int) -> Entry:
+    def _transform(self, index: int) -> Preprocessed:
         """Mapping an entry anew costs a fault for each page that a patch touches, which is more than copying it."""
         key = self._keys[self.data[index].identity]
-        state = self.store.state("prepared", key)
+        state = self.disk.state("prepared", key)
         kept_state, entry = self._mapped.get(index, (None, None))
         if entry is None or state != kept_state:
             entry = self._cachecheck(self.data[index])
             # One that was only just prepared is in RAM, and is not kept.
-            if state == self.store.state("prepared", key) and (
-                index in self._mapped or len(self._mapped) < KEPT_MAPPED
-            ):
+            if state == self.disk.state("prepared", key) and (index in self._mapped or len(self._mapped) < KEPT_MAPPED):
                 self._mapped[index] = state, entry
         return entry
 
@@ -99,16 +97,16 @@ class PersistentDataset(monai.data.PersistentDataset):
 class MemoryDataset(monai.data.CacheDataset):
     """Each case is prepared by one process and handed to the others. Entries are never copied when read."""
 
-    def __init__(self, data: Sequence[Item], transform: Callable[[Item], Entry], group: Group) -> None:
+    def __init__(self, data: Sequence[Item], transform: Callable[[Item], Preprocessed], group: Group) -> None:
         super().__init__(data, transform, copy_cache=False, as_contiguous=False, runtime_cache="threads")
-        own = work_through(transform, group.share(data), group, "Preparation")
+        own = work_through(transform, group.share(data), group, "Preprocess")
         self._cache = []
         for turn in range(math.ceil(len(data) / group.size)):  # a case at a time, so that no second copy builds up
             shares = group.gather(own[turn : turn + 1])
             shares[group.rank] = own[turn : turn + 1]
             self._cache += [entry for share in shares for entry in share]
 
-    def _transform(self, index: int) -> Entry:
+    def _transform(self, index: int) -> Preprocessed:
         return self._cache[index]
 
 
@@ -118,7 +116,7 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
     def __init__(
         self,
         data: Sequence[Item],
-        transform: Callable[[Item], Entry],
+        transform: Callable[[Item], Preprocessed],
         cache: Cache,
         group: Group,
         seed: int,
@@ -140,7 +138,7 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
                 cache_num=window,
                 num_init_workers=reader_threads(group),
                 num_replace_workers=max(1, reader_threads(group) // 4),
-                progress=group.is_lead,
+                progress=group.is_rank_zero,
                 shuffle=False,
                 copy_cache=False,
                 as_contiguous=False,
@@ -163,7 +161,7 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
         self._is_closed = True
         super().shutdown()
 
-    def _transform(self, index: int) -> Entry:
+    def _transform(self, index: int) -> Preprocessed:
         return self._cache[index]
 
     def _load_cache_item(self, idx: int) -> Any:

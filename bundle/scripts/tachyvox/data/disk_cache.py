@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from tachyvox.data.preprocessed import Entry, dataset_of, read_entry, write_entry
+from tachyvox.data.preprocessed import Preprocessed, dataset_of, read_entry, write_entry
 from tachyvox.system.atomic import PARTIAL_PREFIX
 from tachyvox.system.machine import free_disk_bytes
 
@@ -24,7 +24,7 @@ ABANDONED_SECONDS = 3600  # a newer unfinished file may be one that a run is wri
 
 
 @dataclass(frozen=True)
-class Store:
+class DiskCache:
     folder: Path
     dataset: str = ""  # for `tachyvox cache` to show
     free_at_start: int = 0  # bytes; 0 where no decoded case is to be left
@@ -36,15 +36,15 @@ class Store:
             folder.mkdir(OWNER_ONLY, exist_ok=True)
             folder.chmod(OWNER_ONLY)
 
-    def load(self, kind: Kind, key: str, verify: bool = False) -> Entry | None:
+    def load(self, kind: Kind, key: str, verify: bool = False) -> Preprocessed | None:
         return read_entry(self._path(kind, key), verify)
 
-    def save(self, kind: Kind, key: str, entry: Entry) -> None:
+    def save(self, kind: Kind, key: str, entry: Preprocessed) -> None:
         with suppress(OSError):  # writing will say what is wrong
             self.make_private()  # the folder may have been deleted meanwhile
         write_entry(self._path(kind, key), entry, self.dataset)
 
-    def leave_decoded(self, key: str, entry: Entry, reading_seconds: float) -> None:
+    def leave_decoded(self, key: str, entry: Preprocessed, reading_seconds: float) -> None:
         """Saves a decoded case where that is quicker than reading its source again, and the disk has room to spare."""
         nbytes = sum(array.nbytes for array in entry.arrays.values())
         is_slow = nbytes < DISK_BYTES_PER_SECOND * reading_seconds

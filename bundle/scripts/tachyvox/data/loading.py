@@ -19,15 +19,15 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tachyvox.data.datasets import PersistentDataset
 from tachyvox.data.prefetch import attempt, prefetched, reader_threads
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.data.sampling import Deal
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.data.sampling import BatchLayout
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError
 from tachyvox.system.machine import SHARED_MEMORY, free_disk_bytes
 from tachyvox.system.signals import STOP_SIGNALS
 
-Cut = Callable[[Entry, np.random.Generator], dict[str, Any]]
+DrawSample = Callable[[Preprocessed, np.random.Generator], dict[str, Any]]
 MOST_WORKERS = 12
 BURST_SAMPLES = 16
 # A few cached samples are mostly copying, for which threads need no GIL. A process's batch is copied twice more.
@@ -39,11 +39,11 @@ SHARED_BYTES_PER_WORKER = 2**28
 class Curriculum:
     """Cuts cheaper samples until a share of the run is done."""
 
-    early: Cut
+    early: DrawSample
     until: float
-    late: Cut
+    late: DrawSample
 
-    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+    def __call__(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
         return self.late(entry, rng)
 
 
@@ -53,7 +53,7 @@ class Order(NamedTuple):
     is_early: bool = False
 
 
-class Pass(NamedTuple):
+class MicroBatch(NamedTuple):
     """One trip through the network. Tensors at the top of `batch` go to the device; nested ones stay on the host."""
 
     batch: dict[str, Any]
@@ -61,22 +61,26 @@ class Pass(NamedTuple):
 
 
 class Steps(Dataset):
-    def __init__(self, dataset: monai.data.Dataset, cut: Cut, seed: int, pin_for: torch.device | None) -> None:
-        self.dataset, self.cut, self.seed, self.pin_for = dataset, cut, seed, pin_for
+    def __init__(
+        self, dataset: monai.data.Dataset, draw_sample: DrawSample, seed: int, pin_for: torch.device | None
+    ) -> None:
+        self.dataset, self.draw_sample, self.seed, self.pin_for = dataset, draw_sample, seed, pin_for
 
-    def __getitem__(self, order: Order) -> list[Pass] | UserError:
-        cut = self.cut.early if order.is_early and isinstance(self.cut, Curriculum) else self.cut
-        return attempt(lambda: [self._load(cut, order.step, picks) for picks in order.passes])
+    def __getitem__(self, order: Order) -> list[MicroBatch] | UserError:
+        draw_sample = (
+            self.draw_sample.early if order.is_early and isinstance(self.draw_sample, Curriculum) else self.draw_sample
+        )
+        return attempt(lambda: [self._load(draw_sample, order.step, picks) for picks in order.passes])
 
-    def _load(self, cut: Cut, step: int, picks: list[tuple[int, int]]) -> Pass:
+    def _load(self, draw_sample: DrawSample, step: int, picks: list[tuple[int, int]]) -> MicroBatch:
         samples = [
-            cut(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
+            draw_sample(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
             for slot, index in picks or [(0, 0)]
         ]
         if self.pin_for is None:
-            return Pass(collate(samples), len(picks))
+            return MicroBatch(collate(samples), len(picks))
         with torch.cuda.device(self.pin_for):  # a new thread starts on GPU 0, and would get a context there
-            return Pass({name: _pinned([sample[name] for sample in samples]) for name in samples[0]}, len(picks))
+            return MicroBatch({name: _pinned([sample[name] for sample in samples]) for name in samples[0]}, len(picks))
 
 
 def collate(samples: list[Any]) -> Any:
@@ -97,32 +101,34 @@ def _pinned(samples: list[Any]) -> Any:
     return batch
 
 
-class StepLoader:
+class TrainLoader:
     """Each iteration runs from the position last sought to the end of that epoch."""
 
     def __init__(
         self,
         dataset: monai.data.Dataset,
         sampler: Iterable[int],
-        cut: Cut,
-        deal: Deal,
+        draw_sample: DrawSample,
+        layout: BatchLayout,
         seed: int,
         num_workers: int | str,
     ) -> None:
-        self.dataset, self.sampler, self.deal = dataset, sampler, deal
-        self.processes, self.threads = _divide_labour(dataset, deal, num_workers)
-        self._pin = deal.group.device.type == "cuda"
-        self._steps = Steps(dataset, cut, seed, deal.group.device if self._pin and not self.processes else None)
+        self.dataset, self.sampler, self.layout = dataset, sampler, layout
+        self.processes, self.threads = _divide_labour(dataset, layout, num_workers)
+        self._pin = layout.group.device.type == "cuda"
+        self._steps = Steps(
+            dataset, draw_sample, seed, layout.group.device if self._pin and not self.processes else None
+        )
         self._orders: list[Order] = []
         self._workers: DataLoader | None = None
         self._epoch = self._skipped = 0
-        self._cold_steps = len(dataset) // deal.batch_size  # in which no case comes twice
+        self._cold_steps = len(dataset) // layout.batch_size  # in which no case comes twice
         self._preparers: ThreadPoolExecutor | None = None
         self.was_preparing = False  # in this epoch
         self.share_done = 1.0  # of the run; the trainer sets it before it takes a step
 
     def __len__(self) -> int:
-        return self.deal.steps_per_epoch
+        return self.layout.steps_per_epoch
 
     def __str__(self) -> str:
         if self.processes or self.threads:
@@ -132,7 +138,7 @@ class StepLoader:
     def seek(self, epoch: int, steps_done: int) -> None:
         self._epoch, self._skipped = epoch, steps_done
 
-    def __iter__(self) -> Iterator[list[Pass]]:
+    def __iter__(self) -> Iterator[list[MicroBatch]]:
         orders, self.was_preparing = islice(self._make_orders(), self._skipped, None), False
         for step in chain(self._loaded_while_cold(orders), self._loaded_by_stage(orders)):
             if isinstance(step, UserError):
@@ -153,17 +159,17 @@ class StepLoader:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(self._epoch)
         indices = cycle(self.sampler)  # a sampler of the user's may be shorter than an epoch
-        for step in self.deal.steps(self._epoch):
-            yield Order(step, [[(slot, int(next(indices))) for slot in slots] for slots in self.deal.own_slots])
+        for step in self.layout.steps(self._epoch):
+            yield Order(step, [[(slot, int(next(indices))) for slot in slots] for slots in self.layout.own_slots])
 
-    def _loaded_while_cold(self, orders: Iterator[Order]) -> Iterator[list[Pass] | UserError]:
+    def _loaded_while_cold(self, orders: Iterator[Order]) -> Iterator[list[MicroBatch] | UserError]:
         """Takes the steps of the first pass over a cold cache, while threads prepare their cases in that order."""
         dataset = self.dataset
         if not (isinstance(dataset, PersistentDataset) and dataset.is_cold):
             return
         early, self.was_preparing = list(islice(orders, self._cold_steps)), True
         self._cold_steps -= len(early)
-        self._preparers = pool = ThreadPoolExecutor(reader_threads(self.deal.group))
+        self._preparers = pool = ThreadPoolExecutor(reader_threads(self.layout.group))
         cases = [[dataset.data[index] for _, index in chain(*order.passes)] for order in early]
         preparing = [[pool.submit(attempt, dataset.prepare, item) for item in items] for items in cases]
         for order, futures in zip(early, preparing, strict=True):
@@ -171,13 +177,13 @@ class StepLoader:
             yield self._steps[order._replace(is_early=self._is_early)]
         pool.shutdown()
         if not self._cold_steps:
-            dataset.fill(self.deal.group)
+            dataset.fill(self.layout.group)
 
     @property
     def _is_early(self) -> bool:
-        return isinstance(self._steps.cut, Curriculum) and self.share_done < self._steps.cut.until
+        return isinstance(self._steps.draw_sample, Curriculum) and self.share_done < self._steps.draw_sample.until
 
-    def _loaded_by_stage(self, orders: Iterator[Order]) -> Iterator[list[Pass] | UserError]:
+    def _loaded_by_stage(self, orders: Iterator[Order]) -> Iterator[list[MicroBatch] | UserError]:
         """Discards the steps that were loaded ahead when a curriculum's early stage ends."""
         left = deque(orders)
         if self._is_early:
@@ -189,13 +195,13 @@ class StepLoader:
         if left:
             yield from self._loaded(left)
 
-    def _loaded(self, orders: Iterable[Order]) -> Generator[list[Pass] | UserError, None, None]:
+    def _loaded(self, orders: Iterable[Order]) -> Generator[list[MicroBatch] | UserError, None, None]:
         self._orders[:] = orders
         if self.processes:
             yield from self._started_workers()
             return
         # Several steps at once, where they are cheap: each return to the loader's code finds the CPU's caches cold.
-        samples = sum(max(1, len(slots)) for slots in self.deal.own_slots)
+        samples = sum(max(1, len(slots)) for slots in self.layout.own_slots)
         size = max(1, BURST_SAMPLES // samples) if is_cached(self.dataset) and not self._pin else 1
         bursts = (self._orders[start : start + size] for start in range(0, len(self._orders), size))
         for steps in prefetched(lambda burst: list(map(self._steps.__getitem__, burst)), bursts, self.threads):
@@ -220,9 +226,9 @@ def is_cached(dataset: monai.data.Dataset) -> bool:
     return isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
 
 
-def _divide_labour(dataset: monai.data.Dataset, deal: Deal, num_workers: int | str) -> tuple[int, int]:
+def _divide_labour(dataset: monai.data.Dataset, layout: BatchLayout, num_workers: int | str) -> tuple[int, int]:
     """How many worker processes, or else threads. Each process would need its own copy of what is held in RAM."""
-    in_ram, group = isinstance(dataset, monai.data.CacheDataset), deal.group
+    in_ram, group = isinstance(dataset, monai.data.CacheDataset), layout.group
     if num_workers != "auto":
         return (0, int(num_workers)) if in_ram else (int(num_workers), 0)
     # A GPU's step needs one core. A CPU's needs them more than a cached patch does.
@@ -230,7 +236,7 @@ def _divide_labour(dataset: monai.data.Dataset, deal: Deal, num_workers: int | s
     workers = min(spare, MOST_WORKERS)
     if workers == 0:
         return 0, 1
-    if group.device.type == "cuda" and is_cached(dataset) and sum(map(len, deal.own_slots)) <= FEW_SAMPLES:
+    if group.device.type == "cuda" and is_cached(dataset) and sum(map(len, layout.own_slots)) <= FEW_SAMPLES:
         return 0, min(workers, COPYING_THREADS)
     needed = workers * group.local_size * SHARED_BYTES_PER_WORKER
     cramped = SHARED_MEMORY.is_dir() and free_disk_bytes(SHARED_MEMORY) < needed
@@ -253,11 +259,11 @@ def _end_with_parent() -> None:
 
 class Work(NamedTuple):
     item: Item
-    entry: Entry | UserError
+    entry: Preprocessed | UserError
     is_padding: bool  # a repeat, so that all processes take equal steps
 
 
-class SweepLoader:
+class EvalLoader:
     """Reads ahead in threads: worker processes would have to copy each whole volume back."""
 
     def __init__(

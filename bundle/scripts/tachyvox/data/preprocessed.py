@@ -27,7 +27,7 @@ class Item:
 
     case: Case
     slice: int | None = None
-    findings: Any = None  # what the survey learnt of the case
+    stats: Any = None  # what the survey learnt of the case
     nbytes: int = 0  # the size of its entry
 
     @property
@@ -36,12 +36,12 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Preprocessed:
     arrays: dict[str, np.ndarray]
     meta: dict[str, Any] = field(default_factory=dict)  # plain values only, so that a hit equals a miss
 
 
-def write_entry(path: Path, entry: Entry, dataset: str) -> None:
+def write_entry(path: Path, entry: Preprocessed, dataset: str) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in entry.arrays.items()}
     content = {"meta": entry.meta, "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()}}
     # Any later write moves the file's time off this seal. Some file systems keep only even seconds.
@@ -57,7 +57,7 @@ def write_entry(path: Path, entry: Entry, dataset: str) -> None:
         os.utime(partial, (time.time(), seal))
 
 
-def read_entry(path: Path, verify: bool = False) -> Entry | None:
+def read_entry(path: Path, verify: bool = False) -> Preprocessed | None:
     """None if the file is missing or damaged. Its checksum is read on request, or when its seal is broken."""
     try:
         mapped, header, modified = _open(path)
@@ -75,7 +75,7 @@ def read_entry(path: Path, verify: bool = False) -> Entry | None:
     if not sealed:
         with suppress(OSError):  # another user's cache may be read-only
             os.utime(path, (time.time(), header["seal"]))
-    return Entry(arrays, header["meta"])
+    return Preprocessed(arrays, header["meta"])
 
 
 def dataset_of(path: Path) -> str | None:

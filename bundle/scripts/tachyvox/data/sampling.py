@@ -19,7 +19,7 @@ Weigh = Callable[[Sequence[Item]], Sequence[float]]
 
 
 @dataclass(frozen=True)
-class Deal:
+class BatchLayout:
     """How each global batch is divided: first into passes through the network, then among the processes."""
 
     batch_size: int
@@ -28,7 +28,7 @@ class Deal:
     group: Group
 
     @staticmethod
-    def of(batch_size: int, steps_per_epoch: int, accumulation: int, stackable: bool, group: Group) -> "Deal":
+    def of(batch_size: int, steps_per_epoch: int, accumulation: int, stackable: bool, group: Group) -> "BatchLayout":
         """Samples that are not `stackable` differ in shape, so each gets a pass of its own."""
         if accumulation > 1 and not stackable:
             raise UserError("accumulation would save nothing: these samples already go through one at a time.")
@@ -36,7 +36,7 @@ class Deal:
             raise UserError(f"accumulation ({accumulation}) cannot exceed batch_size ({batch_size}).")
         passes = accumulation if stackable else math.ceil(batch_size / group.size)
         own = tuple(tuple(group.share(slots.tolist())) for slots in np.array_split(np.arange(batch_size), passes))
-        return Deal(batch_size, steps_per_epoch, own, group)
+        return BatchLayout(batch_size, steps_per_epoch, own, group)
 
     def steps(self, epoch: int) -> range:
         return range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
@@ -50,25 +50,30 @@ class DistributedSampler(monai.data.DistributedSampler):
     """
 
     def __init__(
-        self, dataset: monai.data.Dataset, deal: Deal, shuffle: bool = True, seed: int = 0, weigh: Weigh | None = None
+        self,
+        dataset: monai.data.Dataset,
+        layout: BatchLayout,
+        shuffle: bool = True,
+        seed: int = 0,
+        weigh: Weigh | None = None,
     ) -> None:
-        super().__init__(dataset, num_replicas=deal.group.size, rank=deal.group.rank, shuffle=shuffle, seed=seed)
-        self.source, self.deal, self.weigh = dataset, deal, weigh
-        self._slots = [slot for slots in deal.own_slots for slot in slots]
+        super().__init__(dataset, num_replicas=layout.group.size, rank=layout.group.rank, shuffle=shuffle, seed=seed)
+        self.source, self.layout, self.weigh = dataset, layout, weigh
+        self._slots = [slot for slots in layout.own_slots for slot in slots]
         self._order = lru_cache(maxsize=1)(self._draw_order)
 
     def __len__(self) -> int:
-        return self.deal.steps_per_epoch * len(self._slots)
+        return self.layout.steps_per_epoch * len(self._slots)
 
     def __iter__(self) -> Iterator[int]:
-        first = self.epoch * self.deal.steps_per_epoch
+        first = self.epoch * self.layout.steps_per_epoch
         if isinstance(self.source, SmartCacheDataset):  # the window is this process's own, and new each epoch
             items, positions = self.source.window, iter(range(len(self)))
             stream: tuple[int, ...] = (self.rank, first)
         else:
             items, stream = list(self.source.data), ()
-            steps = self.deal.steps(self.epoch)
-            positions = (step * self.deal.batch_size + slot for step in steps for slot in self._slots)
+            steps = self.layout.steps(self.epoch)
+            positions = (step * self.layout.batch_size + slot for step in steps for slot in self._slots)
         if self.weigh is None:
             return (int(self._order(*stream, at // len(items))[at % len(items)]) for at in positions)
         bounds = np.cumsum(self.weigh(items))

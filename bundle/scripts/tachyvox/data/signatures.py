@@ -9,7 +9,7 @@ from tachyvox.formats.images import source_files
 from tachyvox.formats.refusal import reading
 
 
-def stamp(case: Case) -> str:
+def file_signature(case: Case) -> str:
     """The change time is part of it, because copying tools restore the modification time."""
     groups = (case.images, *case.labels)
     classes = [sorted(case.classes)] if case.classes else []  # they come from a table, or a folder's name
@@ -23,7 +23,7 @@ def content_digest(case: Case) -> str:
 
 
 def require_unchanged(case: Case, surveyed_stamp: str) -> None:
-    if stamp(case) != surveyed_stamp:
+    if file_signature(case) != surveyed_stamp:
         raise UserError(f"The files of {case.name} changed or vanished while they were being trained on.")
 
 

@@ -62,7 +62,7 @@ def make_split(
     fold: Fold,
     seed: int,
     stratify_by: str | None = None,
-    twins: Iterable[Sequence[str]] = (),
+    duplicate_images: Iterable[Sequence[str]] = (),
 ) -> Split:
     """One fold of a cross-validation by subject. Each group of `twins` stays on one side, with its subjects."""
     if not cases:
@@ -76,7 +76,7 @@ def make_split(
         raise UserError(f"folds is {folds}, but must be at least 2. To train on every case, set fold to 'all'.")
     _check_fold(fold, folds, f"there are {folds} folds")
 
-    groups = sorted(inseparable(cases, twins), key=lambda group: _lot(seed, min(c.subject for c in group)))
+    groups = sorted(inseparable(cases, duplicate_images), key=lambda group: _lot(seed, min(c.subject for c in group)))
     if len(groups) < folds:
         folds = len(groups)
         _check_fold(fold, folds, f"there are only {folds} subject(s) to make folds of")
@@ -121,11 +121,11 @@ def _lot(*key: object) -> bytes:
     return hashlib.sha256("/".join(map(str, key)).encode(errors="surrogateescape")).digest()
 
 
-def inseparable(cases: Sequence[Case], twins: Iterable[Sequence[str]]) -> list[list[Case]]:
+def inseparable(cases: Sequence[Case], duplicate_images: Iterable[Sequence[str]]) -> list[list[Case]]:
     """Returns the groups of cases that are linked by their subjects, or by holding one image."""
     subject_of = {case.name: case.subject for case in cases}
     linked = {case.subject: {case.subject} for case in cases}
-    for names in twins:
+    for names in duplicate_images:
         subjects = {other for name in names if name in subject_of for other in linked[subject_of[name]]}
         linked.update(dict.fromkeys(subjects, subjects))
     groups = defaultdict(list)

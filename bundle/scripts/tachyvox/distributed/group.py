@@ -57,7 +57,7 @@ class Group:
         )
 
     @property
-    def is_lead(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     @property
@@ -82,12 +82,12 @@ class Group:
     def barrier(self) -> None:
         self.gather(None)
 
-    def by_lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Has the lead process do `work`. All get its result, or raise its UserError."""
         if self.is_alone:
             return work()
         outcome: list = [None, None]
-        if self.is_lead:
+        if self.is_rank_zero:
             try:
                 outcome[0] = work()
             except Exception as error:

@@ -10,7 +10,7 @@ import torch
 from ignite.engine import Events
 
 from tachyvox.engine import optimizer
-from tachyvox.engine.parallel import for_lead
+from tachyvox.engine.parallel import for_rank_zero
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted, UserError
 from tachyvox.formats.tables import write_rows
@@ -65,7 +65,7 @@ class Checkpointer:
         started, progress = time.perf_counter(), trainer.progress
         allowed = FREE_SECONDS + SAVING_SHARE * (progress.seconds - self._began_at)
         patience = max(0, allowed - self.seconds_spent)
-        affordable = trainer.group.by_lead(lambda: self._has_written(patience) and self.seconds_spent <= allowed)
+        affordable = trainer.group.on_rank_zero(lambda: self._has_written(patience) and self.seconds_spent <= allowed)
         if progress.best_epoch == progress.epochs:
             self._unsaved_best.clear()  # first, so that two copies never take memory
             self._unsaved_best = {} if affordable else trainer.network.copy_of_state()
@@ -73,18 +73,18 @@ class Checkpointer:
         if affordable:
             self._save(trainer)
         else:
-            trainer.group.by_lead(lambda: self._write_history(progress.history))
+            trainer.group.on_rank_zero(lambda: self._write_history(progress.history))
 
     def _save_last(self, trainer: SupervisedTrainer) -> None:
         if trainer.progress.seconds > self._saved_at:
             self._save(trainer)
-        trainer.group.by_lead(self._has_written)
+        trainer.group.on_rank_zero(self._has_written)
 
     def _save_what_is_sound(self, trainer: SupervisedTrainer, error: BaseException) -> None:
         if isinstance(error, Interrupted):
             self._save_last(trainer)
         wait(self._writing)
-        if self._unsaved_best and trainer.group.is_lead:  # the present weights may be spoilt, but these are not
+        if self._unsaved_best and trainer.group.is_rank_zero:  # the present weights may be spoilt, but these are not
             with suppress(RuntimeError, UserError):  # the device or the disk may be what failed
                 _write_weights({name: tensor.cpu() for name, tensor in self._unsaved_best.items()}, self.folder)
         raise error
@@ -92,16 +92,16 @@ class Checkpointer:
     def _save(self, trainer: SupervisedTrainer) -> None:
         trainer.settle()
         started, group = time.perf_counter(), trainer.group
-        group.by_lead(self._has_written)
+        group.on_rank_zero(self._has_written)
         best = {} if _ends_best_epoch(trainer.progress) else self._unsaved_best
         checkpoint = Checkpoint(
             copy.deepcopy(trainer.progress),
             trainer.network.plain_state(),
             optimizer.plain_state(trainer.optimizer, group),
             trainer.loss_scaler.state_dict(),
-            {name: for_lead(tensor, group) for name, tensor in best.items()},
+            {name: for_rank_zero(tensor, group) for name, tensor in best.items()},
         )
-        if group.is_lead:
+        if group.is_rank_zero:
             writer = ThreadPoolExecutor(1, "checkpoint")
             self._writing.append(writer.submit(self._write, checkpoint, group.device.type == "cpu"))
             writer.shutdown(wait=False)  # an idle thread would keep its OpenMP team, which slows a CPU's steps

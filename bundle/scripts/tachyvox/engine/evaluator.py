@@ -11,14 +11,14 @@ import monai.engines
 import torch
 from torch import nn
 
-from tachyvox.data.loading import SweepLoader, Work
+from tachyvox.data.loading import EvalLoader, Work
 from tachyvox.data.prefetch import attempt
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.distributed import Group
 from tachyvox.engine.notes import Notes
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
 from tachyvox.errors import Interrupted, UserError, listing
 from tachyvox.system.signals import raise_if_stop_requested
 
@@ -41,7 +41,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
     def __init__(
         self,
         device: torch.device,
-        val_data_loader: SweepLoader,
+        val_data_loader: EvalLoader,
         network: nn.Module,
         procedure: Procedure,
         group: Group,
@@ -73,7 +73,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         parallel = isinstance(self.network, ParallelNetwork)
         unwrapped = self.network.unwrapped() if parallel else nullcontext(self.network)  # type: ignore[operator]
         with unwrapped as network, self.mode(network), ThreadPoolExecutor(self._finishers) as self._pool:
-            self._model = Model(network, self.inferer, self.precision)
+            self._model = DeviceNetwork(network, self.inferer, self.precision)
             try:
                 if len(self.loader):
                     super().run(global_epoch)
@@ -86,9 +86,9 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         )
         if any(stops):
             raise Interrupted
-        for other in all_notes[1:] if self.group.is_lead else ():
+        for other in all_notes[1:] if self.group.is_rank_zero else ():
             notes.merge(other)
-        self.state.metrics = self.group.by_lead(self.stopwatch.timing("finishing", lambda: self._conclude(shares)))
+        self.state.metrics = self.group.on_rank_zero(self.stopwatch.timing("finishing", lambda: self._conclude(shares)))
 
     @property
     def _finishers(self) -> int:
@@ -110,7 +110,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
             self._finishing.append((item.identity, future))
         return {}
 
-    def _predict(self, item: Item, entry: Entry) -> Any:
+    def _predict(self, item: Item, entry: Preprocessed) -> Any:
         if "traits" in entry.meta:
             self.procedure.notes.note_traits(item.case.name, entry.meta["traits"])
         return attempt(self.stopwatch.timing("network", self.procedure.predict), entry, self._model)

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 from tqdm import tqdm
 
 from tachyvox.data.datasets import SmartCacheDataset
-from tachyvox.data.loading import StepLoader, is_cached
+from tachyvox.data.loading import TrainLoader, is_cached
 from tachyvox.engine.evaluator import SupervisedEvaluator
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted
@@ -50,7 +50,7 @@ class History:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._close_epoch)
 
     def _close_epoch(self, trainer: SupervisedTrainer) -> None:
-        progress, key = trainer.progress, trainer.limits.key_score
+        progress, key = trainer.progress, trainer.limits.key_metric
         ends = trainer.limits.share_done(progress) >= 1
         if ends and self.validator.state.epoch != trainer.state.epoch:  # the last epoch fell between intervals
             self.validator.run(trainer.state.epoch)
@@ -79,7 +79,7 @@ class History:
             "train_loss": epoch.loss_sum / epoch.steps,
             **{f"val_{name}": score for name, score in scores.items()},
             "seconds": progress.seconds - sum(row["seconds"] for row in progress.history),
-            "samples_per_second": epoch.steps * trainer.loader.deal.batch_size / epoch.training_seconds,
+            "samples_per_second": epoch.steps * trainer.loader.layout.batch_size / epoch.training_seconds,
             "data_wait": waited / epoch.training_seconds,
         }
 
@@ -112,7 +112,7 @@ class ProgressBar:
     """One bar on screen, however many processes there are."""
 
     def attach(self, engine: Engine) -> None:
-        if not engine.group.is_lead:  # type: ignore[attr-defined]
+        if not engine.group.is_rank_zero:  # type: ignore[attr-defined]
             return
         if isinstance(engine, SupervisedTrainer):
             engine.add_event_handler(Events.STARTED, self._open_training)
@@ -141,8 +141,8 @@ def seconds_left(trainer: SupervisedTrainer) -> float:
     return trainer.progress.seconds * (1 - done) / done if done else 0.0
 
 
-def remedy(loader: StepLoader) -> str:
-    workers, cores = loader.processes or loader.threads, loader.deal.group.cores
+def remedy(loader: TrainLoader) -> str:
+    workers, cores = loader.processes or loader.threads, loader.layout.group.cores
     if not is_cached(loader.dataset):
         return "Each sample is read from its source: try --cache persistent, with a cache_dir that has room."
     if workers < cores - 1 or not workers:
@@ -154,7 +154,7 @@ class WaitWarning:
     """Says once that the data wait is high."""
 
     def attach(self, trainer: SupervisedTrainer) -> None:
-        self._has_said = not trainer.group.is_lead
+        self._has_said = not trainer.group.is_rank_zero
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._look)
 
     def _look(self, trainer: SupervisedTrainer) -> None:

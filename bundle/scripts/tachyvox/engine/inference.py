@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.case import Case
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.data.signatures import stamp
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.data.signatures import file_signature
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
 from tachyvox.engine.stopwatch import Stopwatch
 from tachyvox.errors import UserError, listing
 from tachyvox.outputs import Outputs
@@ -43,10 +43,10 @@ class Writer(ABC):
         """Returns the files that `write` makes for this case, as paths below its folder."""
 
     @abstractmethod
-    def load(self, case: Case) -> Entry: ...
+    def load(self, case: Case) -> Preprocessed: ...
 
     @abstractmethod
-    def predict(self, entry: Entry, model: Model) -> Any: ...
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any: ...
 
     def refined(self, prediction: Any) -> Any:
         """The last steps, which need no device. The methods below get what it gives."""
@@ -81,7 +81,7 @@ class Inference(Procedure):
         self._writer, self._origins, self.stopwatch = writer, origins, writer.stopwatch
         self._cases = {case.name: case for case in cases}
         self._outputs = Outputs(folder, "predict")
-        self._current = group.by_lead(self._find_current)
+        self._current = group.on_rank_zero(self._find_current)
         self._kept = {name for name, case in self._cases.items() if self._current.issuperset(writer.names(case))}
         self.items = [Item(case) for case in cases if case.name not in self._kept]
 
@@ -91,11 +91,11 @@ class Inference(Procedure):
         wanted = sorted(self._kept, key=lambda name: (not self._earlier_flags(name), name))[:cases]
         self.items = [*self.items, *(Item(self._cases[name]) for name in wanted)]
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         source, entry = source_of(item.case, self._outputs.folder), self._writer.load(item.case)
-        return Entry(entry.arrays, {**entry.meta, "source": source})
+        return Preprocessed(entry.arrays, {**entry.meta, "source": source})
 
-    def predict(self, entry: Entry, model: Model) -> Any:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any:
         return self._writer.predict(entry, model), entry.meta["source"]
 
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> None:
@@ -149,7 +149,7 @@ class Inference(Procedure):
 
     def _is_current(self, entry: Mapping[str, Any], case: Case) -> bool:
         if "case" not in entry:
-            return entry.get("origin") == digest(self._origins.first, stamp(case))
+            return entry.get("origin") == digest(self._origins.first, file_signature(case))
         return entry["origin"] == self._origins.now and is_unchanged(entry, case)
 
     def _is_among(self, entry: Mapping[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tachyvox.distributed import Group
-from tachyvox.engine.parallel import for_lead, laid_out_like, whole
+from tachyvox.engine.parallel import for_rank_zero, laid_out_like, whole
 
 MOMENTUM = 0.9
 POLYNOMIAL, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 5
@@ -85,7 +85,7 @@ def _orthogonal(matrix: torch.Tensor) -> torch.Tensor:
 def plain_state(optimizer: torch.optim.Optimizer, group: Group) -> dict[int, dict[str, Any]]:
     """By the parameters' order, whatever the number of processes. Every process must call this."""
     return {
-        index: {name: for_lead(value, group) if torch.is_tensor(value) else value for name, value in state.items()}
+        index: {name: for_rank_zero(value, group) if torch.is_tensor(value) else value for name, value in state.items()}
         for index, state in optimizer.state_dict()["state"].items()
     }
 

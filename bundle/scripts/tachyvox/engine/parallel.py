@@ -36,9 +36,9 @@ class ParallelNetwork(nn.Module):
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
         self._norms = [] if group.is_alone else synchronize_norms(network, group.adder())
-        if group.is_lead and not group.is_alone and any(_drops_out(module) for module in network.modules()):
+        if group.is_rank_zero and not group.is_alone and any(_drops_out(module) for module in network.modules()):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
-        if group.is_lead and parallel == "model" and group.is_alone:
+        if group.is_rank_zero and parallel == "model" and group.is_alone:
             logger.warning("parallel: model has nothing to shard over in one process.")
         if group.device.type == "cpu":
             speed_up_convolutions(network)
@@ -62,13 +62,15 @@ class ParallelNetwork(nn.Module):
 
     def plain_state(self) -> dict[str, torch.Tensor]:
         """Every process must call this; only the lead gets the values."""
-        return {name: for_lead(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
+        return {name: for_rank_zero(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
 
     def copy_of_state(self) -> dict[str, torch.Tensor]:
         """Returns a whole copy in the lead process, on the device if it can stay there. All must call this."""
         if self._is_sharded:
             return self.plain_state()
-        return {name: tensor.clone() for name, tensor in self._inner[0].state_dict().items() if self._group.is_lead}
+        return {
+            name: tensor.clone() for name, tensor in self._inner[0].state_dict().items() if self._group.is_rank_zero
+        }
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
         current = self._inner[0].state_dict()
@@ -122,10 +124,10 @@ class ParallelNetwork(nn.Module):
         return network
 
 
-def for_lead(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+def for_rank_zero(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
     gathered = whole(tensor)
-    return gathered.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_lead else torch.empty(0)
+    return gathered.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_rank_zero else torch.empty(0)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.engine.notes import Notes
 from tachyvox.engine.precision import Precision, channels_last
 from tachyvox.engine.stopwatch import Stopwatch
@@ -24,7 +24,7 @@ class Ensemble(nn.ModuleList):
 
 
 @dataclass(frozen=True)
-class Model:
+class DeviceNetwork:
     """A network on its device, and the inferer that feeds it."""
 
     network: nn.Module
@@ -36,11 +36,11 @@ class Model:
         return self.precision.device
 
     @property
-    def members(self) -> list["Model"]:
+    def members(self) -> list["DeviceNetwork"]:
         if not isinstance(self.network, Ensemble):
             return [self]
         inferers = self.inferer if isinstance(self.inferer, list) else [self.inferer] * len(self.network)
-        return [Model(*member, self.precision) for member in zip(self.network, inferers, strict=True)]
+        return [DeviceNetwork(*member, self.precision) for member in zip(self.network, inferers, strict=True)]
 
     def __call__(self, inputs: torch.Tensor, *extras: Any) -> torch.Tensor:
         raise_if_stop_requested()  # a large scan takes longer than a scheduler waits
@@ -88,10 +88,10 @@ class Procedure(ABC):
         self.notes.room, self.notes.flagged_first = cases, True
 
     @abstractmethod
-    def load(self, item: Item) -> Entry: ...
+    def load(self, item: Item) -> Preprocessed: ...
 
     @abstractmethod
-    def predict(self, entry: Entry, model: Model) -> Any:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any:
         """The part that needs the device."""
 
     @abstractmethod

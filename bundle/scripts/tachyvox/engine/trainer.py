@@ -15,7 +15,7 @@ from monai.handlers import LrScheduleHandler
 from monai.inferers import Inferer
 from monai.utils import CommonKeys
 
-from tachyvox.data.loading import Pass, StepLoader
+from tachyvox.data.loading import MicroBatch, TrainLoader
 from tachyvox.draws import Purpose, generator
 from tachyvox.engine.fusing import fuse
 from tachyvox.engine.parallel import ParallelNetwork
@@ -43,7 +43,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self,
         device: torch.device,
         max_epochs: int | None,
-        train_data_loader: StepLoader,
+        train_data_loader: TrainLoader,
         network: ParallelNetwork,
         optimizer: torch.optim.Optimizer,
         loss_function: Callable,
@@ -69,7 +69,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
             amp=amp,
             decollate=False,
         )
-        self.loader, self.group = train_data_loader, train_data_loader.deal.group
+        self.loader, self.group = train_data_loader, train_data_loader.layout.group
         self.limits, self.progress, self.stopping = replace(limits, epochs=max_epochs), Progress(), False
         self.precision = Precision.of(self.group, amp)
         self.loss_scaler = self.precision.scaler()
@@ -94,7 +94,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
 
     def run(self) -> None:  # type: ignore[override]
         self.tune_device()
-        if self.group.is_lead:
+        if self.group.is_rank_zero:
             logger.info("Precision: %s. Loading with %s.", self.precision, self.loader)
         try:
             monai.engines.Workflow.run(self)  # MONAI's trainer would make a new scaler, and for CUDA only
@@ -142,7 +142,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         loss, count = output[CommonKeys.LOSS], len(output[CommonKeys.IMAGE])
         return [{**{key: one[index] for key, one in samples.items()}, CommonKeys.LOSS: loss} for index in range(count)]
 
-    def step(self, passes: list[Pass]) -> torch.Tensor:
+    def step(self, passes: list[MicroBatch]) -> torch.Tensor:
         """Changes the weights once. Gives this process's part of the loss."""
         loss = torch.stack([self._backward(one, one is passes[-1]) for one in passes]).sum()
         self.loss_scaler.unscale_(self.optimizer)
@@ -154,7 +154,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return loss
 
-    def _backward(self, one: Pass, is_last: bool) -> torch.Tensor:
+    def _backward(self, one: MicroBatch, is_last: bool) -> torch.Tensor:
         """Gives this pass's part of the global batch's mean loss."""
         inputs, target, *extras = self.prepare_batch(self._transfer(one.batch))
         inputs = channels_last(inputs)
@@ -163,7 +163,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
                 prediction = self.inferer(inputs, self.network, *extras)
                 self.state.output = {CommonKeys.IMAGE: inputs, CommonKeys.LABEL: target, CommonKeys.PRED: prediction}
                 self.fire_event(IterationEvents.FORWARD_COMPLETED)
-                share = self.loss_function(prediction, target).mean() * (one.samples / self.loader.deal.batch_size)
+                share = self.loss_function(prediction, target).mean() * (one.samples / self.loader.layout.batch_size)
             self.fire_event(IterationEvents.LOSS_COMPLETED)
             self.loss_scaler.scale(share * self.group.size).backward()  # gradients are averaged over the processes
         self.state.output[CommonKeys.PRED] = prediction.detach() if torch.is_tensor(prediction) else prediction

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
-from tachyvox.case import Collection, Query
+from tachyvox.case import Cohort, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.layouts import bids, decathlon, deephealth, fastmri, folders, isic, loose
 from tachyvox.layouts.merging import merge
@@ -19,7 +19,7 @@ from tachyvox.outputs import own_results
 class Layout(Protocol):
     def recognises(self, root: Path) -> bool: ...
 
-    def read(self, root: Path, query: Query) -> Collection | None:
+    def read(self, root: Path, query: Query) -> Cohort | None:
         """None if labels are asked for and it finds none."""
 
 
@@ -35,24 +35,24 @@ LAYOUTS: tuple[tuple[Layout, str], ...] = (
 )
 
 
-def find_cases(roots: Sequence[Path], query: Query) -> Collection:
+def find_cases(roots: Sequence[Path], query: Query) -> Cohort:
     """The cases of one or several datasets, as one collection. No image's voxels are read."""
     if not roots:
         raise UserError("dataset_dir names no folder.")
     distinct = {root.resolve(): root for root in roots}
     with gathering_left_out() as left_out:
         try:
-            collection = with_reading(
+            cohort = with_reading(
                 merge([with_subjects(_read(root, query), query) for root in distinct.values()]), query
             )
         except UserError as error:
             ours = (f"Left out of {folder}: {why}." for folder, why in left_out.items() if why == OWN_RESULTS)
             raise UserError("\n".join([str(error), *islice(ours, 1)])) from error
     passed_over = {_below_its_root(name, roots): why for name, why in left_out.items() if why != OWN_RESULTS}
-    collection = replace(collection, left_out=passed_over)
-    if not query.labelled and (collection.task, query.task) == ("segmentation", "classification"):
-        return replace(collection, task=query.task)  # images without labels serve either
-    return collection
+    cohort = replace(cohort, left_out=passed_over)
+    if not query.labelled and (cohort.task, query.task) == ("segmentation", "classification"):
+        return replace(cohort, task=query.task)  # images without labels serve either
+    return cohort
 
 
 def _below_its_root(name: str, roots: Sequence[Path]) -> str:
@@ -62,15 +62,15 @@ def _below_its_root(name: str, roots: Sequence[Path]) -> str:
     return name if root is None else path.relative_to(root.parent if len(roots) > 1 else root).as_posix()
 
 
-def _read(root: Path, query: Query) -> Collection:
+def _read(root: Path, query: Query) -> Cohort:
     try:
         if not root.exists() and not root.is_symlink():
             raise UserError(f"dataset_dir {root} does not exist.")
         if root.is_file() and own_results(root.parent)(root.name):
             raise UserError(f"{root} is a result of tachyvox, and no scan or label. To use it as one, copy it alone.")
         layout = next(layout for layout, _ in LAYOUTS if layout.recognises(root))
-        if collection := layout.read(root, query):
-            return collection
+        if cohort := layout.read(root, query):
+            return cohort
         state = "is empty" if root.is_dir() and not any(root.iterdir()) else "is not a labelled dataset"
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or root}: {error.strerror or error}.") from error

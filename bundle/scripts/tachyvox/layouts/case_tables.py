@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import EACH_CASE, Collection, Query
+from tachyvox.case import EACH_CASE, Cohort, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.layouts.classes import Classes
 from tachyvox.layouts.file_index import FileIndex
@@ -17,15 +17,15 @@ STRINGS = "xl/sharedStrings.xml"  # the text of all cells of a workbook
 GLANCED_BYTES, WORKBOOK_BYTES = 2**10, 2**22
 
 
-def with_tables_beside(collection: Collection, folder: Path, query: Query) -> Collection:
+def with_tables_beside(cohort: Cohort, folder: Path, query: Query) -> Cohort:
     """For a layout that takes no labels from tables."""
     if not (query.labelled and folder.is_dir()):
-        return collection
-    index = FileIndex(folder, {case.name: case.images[0] for case in collection.cases})
-    return described(collection, Sheet(tables_in(folder), index), query)
+        return cohort
+    index = FileIndex(folder, {case.name: case.images[0] for case in cohort.cases})
+    return described(cohort, Sheet(tables_in(folder), index), query)
 
 
-def described(collection: Collection, sheet: Sheet, query: Query, classes: Classes | None = None) -> Collection:
+def described(cohort: Cohort, sheet: Sheet, query: Query, classes: Classes | None = None) -> Cohort:
     """Returns the collection with the sheet's columns, and its subjects."""
     columns = [column for column in sheet.subject_columns() if not classes or column not in classes.columns]
     subjects: dict[str, str] = {}
@@ -36,29 +36,29 @@ def described(collection: Collection, sheet: Sheet, query: Query, classes: Class
     subjects = {name: spellings[id.casefold()] for name, id in subjects.items()}
     patients = next(filter(PATIENT_COLUMN.fullmatch, columns), None)
     if not (query.is_continued or query.subject_pattern == EACH_CASE):
-        _require_every_patient(collection, sheet, subjects, patients)
+        _require_every_patient(cohort, sheet, subjects, patients)
     sheet.column("set")  # refuses an image that is in two sets
     cases = []
-    for case in collection.cases:
+    for case in cohort.cases:
         cells = {column: cell for row in reversed(sheet.rows.get(case.name, [])) for column, cell in row.items()}
         own = {column: cells[column] for column in sheet.columns if column in cells}
         case = replace(case, subject=subjects.get(case.name, case.subject), columns={**own, **case.columns})
         cases.append(classes.described(case) if classes else case)
     origin = f"the column {patients} of {' and '.join(path.name for path in sheet.tables)}" if patients else ""
-    return replace(collection, cases=tuple(cases), subjects_from=origin or collection.subjects_from)
+    return replace(cohort, cases=tuple(cases), subjects_from=origin or cohort.subjects_from)
 
 
-def _require_every_patient(collection: Collection, sheet: Sheet, subjects: dict[str, str], column: str | None) -> None:
+def _require_every_patient(cohort: Cohort, sheet: Sheet, subjects: dict[str, str], column: str | None) -> None:
     """Refuses a table of patients that would not keep each on one side of a split."""
     for path, problem in sheet.problems.items():
         if _speaks_of_patients(path):
             raise UserError(f"{problem} It seems to say whose each scan is, so mend it, or move it away.")
-    if column and (unknown := [case.name for case in collection.cases if case.name not in subjects]):
+    if column and (unknown := [case.name for case in cohort.cases if case.name not in subjects]):
         heading = f"{sheet.title} gives no {column} for these cases, so they could leak across the split. Add it:"
         raise UserError(listing(heading, unknown))
     if column:
         return
-    example = collection.cases[0].name
+    example = cohort.cases[0].name
     for path in sheet.strangers:
         raise UserError(f"{path} lists cases and their patients, but none of these cases. Name them as {example}.")
     for path in sorted(sheet.index.folder.glob("[!.~]*.[xX][lL][sS][xX]")):

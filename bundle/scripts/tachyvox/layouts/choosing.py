@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Declared, Query
+from tachyvox.case import Case, Cohort, DatasetInfo, Query
 from tachyvox.errors import UserError
 from tachyvox.layouts.case_tables import described
 from tachyvox.layouts.class_columns import CLASS_COLUMN, read_classes
@@ -23,10 +23,10 @@ class Labels:
     sheet: Sheet
     with_masks: Callable[[], list[Case]] | None = None
     folder_classes: Classes | None = None
-    declared: Declared = field(default_factory=Declared)  # of the masks
+    info: DatasetInfo = field(default_factory=DatasetInfo)  # of the masks
 
 
-def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Collection | None:
+def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Cohort | None:
     """Segmentation where there are masks, unless classification is asked for. None if there are no labels."""
     sheet = labels.sheet
     if labels.with_masks is None or query.task == "classification":
@@ -45,7 +45,7 @@ def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Collec
         classes, origin = None, sheet.title
     if origin and not query.task:
         note_both_tasks(root, origin)
-    return described(Collection(layout, "segmentation", (root,), tuple(cases), labels.declared), sheet, query, classes)
+    return described(Cohort(layout, "segmentation", (root,), tuple(cases), labels.info), sheet, query, classes)
 
 
 def note_both_tasks(root: Path, origin: str) -> None:
@@ -77,12 +77,12 @@ def _without_unknown(folders: Classes | None) -> Classes | None:
     return replace(folders, names=names, of={case: own for case, own in folders.of.items() if own[0] in names})
 
 
-def _classification(layout: str, root: Path, sheet: Sheet, classes: Classes) -> Collection:
+def _classification(layout: str, root: Path, sheet: Sheet, classes: Classes) -> Cohort:
     images = sheet.index.images
     cases = [Case(name, name, (images[name],), classes=classes.of[name]) for name in images if name in classes.of]
     left_out = {str(source.path): "no class" for name, source in images.items() if name not in classes.of}
     report_left_out(root, cases, left_out | sheet.absent, "")
     kind = "any number of" if classes.multi_label else "one of"
     logger.info("Each case has %s the classes %s, from %s.", kind, ", ".join(classes.names), classes.origin)
-    declared = Declared(classes=classes.names, multi_label=classes.multi_label)
-    return Collection(layout, "classification", (root,), tuple(cases), declared)
+    info = DatasetInfo(classes=classes.names, multi_label=classes.multi_label)
+    return Cohort(layout, "classification", (root,), tuple(cases), info)

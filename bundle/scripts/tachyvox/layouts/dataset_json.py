@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
 from tachyvox.records import home_expanded
@@ -26,7 +26,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Description:
-    declared: Declared = field(default_factory=Declared)
+    info: DatasetInfo = field(default_factory=DatasetInfo)
     entries: tuple[Entry, ...] = ()
 
 
@@ -59,7 +59,7 @@ def label_value(value: Any) -> int:
     return int(text)
 
 
-def _declared(content: dict[str, Any]) -> Declared:
+def _declared(content: dict[str, Any]) -> DatasetInfo:
     pairs = _labels(content.get("labels") or {})
     if any(name.lower() == "background" and values != (0,) for name, values in pairs):
         raise ValueError("the label 'background' must be 0")
@@ -75,7 +75,7 @@ def _declared(content: dict[str, Any]) -> Declared:
     else:
         labels, order = foreground_names((name, values[0]) for name, values in pairs), ()
     channels = _channels(content.get("channel_names") or content.get("modality") or {})
-    return Declared(channels, labels, order, ignored[0] if ignored else None)
+    return DatasetInfo(channels, labels, order, ignored[0] if ignored else None)
 
 
 def _labels(labels: Any) -> list[tuple[str, tuple[int, ...]]]:

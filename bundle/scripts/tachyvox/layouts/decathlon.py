@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Query, Source
+from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
@@ -24,11 +24,11 @@ def recognises(root: Path) -> bool:
     return root.is_dir() and not subfolder(root, "images") and bool(read_description(root).entries)
 
 
-def read(root: Path, query: Query) -> Collection:
+def read(root: Path, query: Query) -> Cohort:
     description = read_description(root)
     cases = _labelled(root, description) if query.labelled else _unlabelled(root, description, query)
-    collection = Collection("decathlon", "segmentation", (root,), tuple(cases), description.declared)
-    return with_tables_beside(collection, root, query)
+    cohort = Cohort("decathlon", "segmentation", (root,), tuple(cases), description.info)
+    return with_tables_beside(cohort, root, query)
 
 
 def _labelled(root: Path, description: Description) -> list[Case]:
@@ -38,12 +38,12 @@ def _labelled(root: Path, description: Description) -> list[Case]:
     for part in ("Tr", "Ts"):
         images, labels = _images(root, f"images{part}"), _images(root, f"labels{part}")
         if images and labels:
-            return pair(root, images, labels, len(description.declared.channels))
+            return pair(root, images, labels, len(description.info.channels))
     raise UserError(f"{root} has no usable case: it needs images in imagesTr/ and their labels in labelsTr/.")
 
 
 def _unlabelled(root: Path, description: Description, query: Query) -> list[Case]:
-    channels = query.channels or len(description.declared.channels) or 1
+    channels = query.channels or len(description.info.channels) or 1
     cases = {case.name: case for case in unlabelled_cases(_images(root, "imagesTr"), channels)}
     for case in unlabelled_cases(_images(root, "imagesTs"), channels):
         name = f"imagesTs/{case.name}" if case.name in cases else case.name

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Declared, Query, Source
+from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import YAML_LIMIT_MB
 from tachyvox.formats.text import read_text
@@ -29,7 +29,7 @@ def recognises(root: Path) -> bool:
     return bool(_files(root))
 
 
-def read(root: Path, query: Query) -> Collection:
+def read(root: Path, query: Query) -> Cohort:
     path = _choose(root, query)
     samples, names = read_samples(path)
     has_masks = any(sample.mask for sample in samples)
@@ -50,15 +50,13 @@ def read(root: Path, query: Query) -> Collection:
             sets.setdefault(case.name, set()).update(sample.sets)
     found = _in_sets(path, list(cases.values()), sets)
     report_left_out(path, found, left_out, "")
-    collection = Collection(
-        "deephealth", "segmentation", (root,), tuple(found), subjects_from=_origin(path, found, query)
-    )
+    cohort = Cohort("deephealth", "segmentation", (root,), tuple(found), subjects_from=_origin(path, found, query))
     if not query.labelled or task == "segmentation":
-        return with_tables_beside(collection, path.parent, query)
+        return with_tables_beside(cohort, path.parent, query)
     classes = Classes(str(path), {case.name: case.classes for case in found}, names)
-    declared = Declared(classes=names, multi_label=query.multi_label or any(len(c.classes) != 1 for c in found))
-    collection = replace(collection, task=task, cases=tuple(map(classes.described, found)), declared=declared)
-    return with_tables_beside(collection, path.parent, query)
+    info = DatasetInfo(classes=names, multi_label=query.multi_label or any(len(c.classes) != 1 for c in found))
+    cohort = replace(cohort, task=task, cases=tuple(map(classes.described, found)), info=info)
+    return with_tables_beside(cohort, path.parent, query)
 
 
 def _origin(path: Path, cases: Sequence[Case], query: Query) -> str:

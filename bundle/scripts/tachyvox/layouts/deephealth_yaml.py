@@ -95,7 +95,7 @@ def _sample(number: int, fields: dict[str, Any], classes: Lookup, features: Look
         return Sample(planes, labels[0], None, columns, sets)
     raise ValueError(
         f"the label '{unknown_labels[0]}' of {planes[0]} is neither one mask nor, by name or by number from 0, "
-        f"one of the classes ({', '.join(dict.fromkeys(classes.values())) or 'none is declared'})"
+        f"one of the classes ({', '.join(dict.fromkeys(classes.values())) or 'none is info'})"
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PurePosixPath
 
-from tachyvox.case import Case, Collection, Query, Source
+from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceLabels, read_labels
 from tachyvox.formats.listing import find_images, walk
@@ -21,13 +21,13 @@ def recognises(root: Path) -> bool:
     return bool(files) and (any(map(_labels, files.values())) or not find_images(root))
 
 
-def read(root: Path, query: Query) -> Collection:
+def read(root: Path, query: Query) -> Cohort:
     files = _files(root)
     if query.labelled:
         files = _without_test_folders(root, files)
         _refuse_mixed_coils(root, files)
     cases = tuple(_case(name, path) for name, path in sorted(files.items()))
-    return with_tables_beside(Collection("fastmri", "reconstruction", (root,), cases), root, query)
+    return with_tables_beside(Cohort("fastmri", "reconstruction", (root,), cases), root, query)
 
 
 def _files(root: Path) -> dict[str, Path]:

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from tachyvox.case import Collection, Query, Source
+from tachyvox.case import Cohort, Query, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
@@ -36,8 +36,8 @@ def recognises(root: Path) -> bool:
     return not any(path.is_dir() or image_stem(path) for path in others)
 
 
-def read(root: Path, query: Query) -> Collection | None:
-    declared = read_description(root).declared
+def read(root: Path, query: Query) -> Cohort | None:
+    info = read_description(root).info
     folder = subfolder(root, "images") or root / "images"
     images, beside = separate(find_images(folder))
     if not images:
@@ -46,17 +46,17 @@ def read(root: Path, query: Query) -> Collection | None:
     if sheet.mask_column:  # the table pairs them, whatever their names
         return loose.read(root, query)
     if not query.labelled:
-        cases = input_cases(sheet.index.images, query, len(declared.channels))
-        return Collection("folders", "segmentation", (root,), tuple(cases), declared)
+        cases = input_cases(sheet.index.images, query, len(info.channels))
+        return Cohort("folders", "segmentation", (root,), tuple(cases), info)
     masks = _masks(root) or beside
     labels = Labels(
         sheet,
-        partial(pair, root, images, masks, len(declared.channels)) if masks else None,
+        partial(pair, root, images, masks, len(info.channels)) if masks else None,
         class_folders.read_classes(folder, images, doubtful=True),
-        declared,
+        info,
     )
-    if collection := choose_task("folders", root, query, labels):
-        return collection
+    if cohort := choose_task("folders", root, query, labels):
+        return cohort
     advice = sheet.lacks_labels if sheet.tables else FOR_CLASSES
     raise UserError(f"{root} has no usable case: found no label files in labels/ or masks/ beside images/. {advice}")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Query
+from tachyvox.case import Case, Cohort, Query
 from tachyvox.errors import UserError
 from tachyvox.formats.listing import find_images, walk
 from tachyvox.layouts.choosing import Labels, choose_task
@@ -27,7 +27,7 @@ def recognises(root: Path) -> bool:
     return bool(_downloads(_top(root)))
 
 
-def read(root: Path, query: Query) -> Collection:
+def read(root: Path, query: Query) -> Cohort:
     top = _top(root)
     images, masks, sets = _pictures([root] if root.is_dir() and _is_download(root) else _downloads(top))
     if not images:
@@ -37,17 +37,17 @@ def read(root: Path, query: Query) -> Collection:
         sheet.keep_listed()
     if not query.labelled:
         cases = tuple(Case(name, name, (source,)) for name, source in sheet.index.images.items())
-        return Collection("isic", "segmentation", (root,), cases)
+        return Cohort("isic", "segmentation", (root,), cases)
     _name_diagnoses(sheet)
     with_masks = partial(pair, root, images, masks, 0) if masks and root.is_dir() else None
-    collection = choose_task("isic", root, query, Labels(sheet, with_masks))
-    if collection is None:
+    cohort = choose_task("isic", root, query, Labels(sheet, with_masks))
+    if cohort is None:
         raise UserError(
             f"{root} has ISIC's photographs, but no masks and no diagnoses. "
             "Unpack a GroundTruth download beside them, and give the folder that holds both as dataset_dir."
         )
-    cases = tuple(replace(case, columns={**case.columns, "set": sets.get(case.name, "")}) for case in collection.cases)
-    return replace(collection, cases=cases)
+    cases = tuple(replace(case, columns={**case.columns, "set": sets.get(case.name, "")}) for case in cohort.cases)
+    return replace(cohort, cases=cases)
 
 
 def _is_download(path: Path) -> bool:

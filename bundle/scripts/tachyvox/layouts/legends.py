@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tachyvox.case import Declared, Source
+from tachyvox.case import DatasetInfo, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import mask_colours, segment_names
 from tachyvox.meanings import meaning, says_nothing
@@ -14,25 +14,29 @@ LEAST_SHADE = 32  # smaller label values number their classes, and are no greys
 Renumbering = dict[int, int]
 
 
-def harmonized(files: Iterable[Source], declared: Declared, model: Declared) -> tuple[dict[Source, Source], Declared]:
+def harmonized(
+    files: Iterable[Source], info: DatasetInfo, model: DatasetInfo
+) -> tuple[dict[Source, Source], DatasetInfo]:
     """Returns how each label file is to be read, and the dataset with what their legends add to it."""
     sources = list(dict.fromkeys(files))
-    by_name, declared = _by_names(sources, declared, model)
-    by_colour, declared = _by_colours(sources, declared, model)
+    by_name, info = _by_names(sources, info, model)
+    by_colour, info = _by_colours(sources, info, model)
     changes = {source: sorted((by_name.get(source) or by_colour.get(source, {})).items()) for source in sources}
     return {
         source: replace(source, renumbering=tuple((old, new) for old, new in own if old != new))
         for source, own in changes.items()
-    }, declared
+    }, info
 
 
-def _by_names(sources: list[Source], declared: Declared, model: Declared) -> tuple[dict[Source, Renumbering], Declared]:
+def _by_names(
+    sources: list[Source], info: DatasetInfo, model: DatasetInfo
+) -> tuple[dict[Source, Renumbering], DatasetInfo]:
     named = {source: names for source in sources if (names := segment_names(source))}
     if all(says_nothing(name) for names in named.values() for name in names.values()):
-        return {}, declared
-    known = {meaning(name): own[0] for name, own in (declared.labels or model.labels).items() if len(own) == 1}
-    if declared.labels:  # a name that it lacks keeps its value, unless another segment is moved there
-        return {source: _as_declared(source, names, known) for source, names in named.items()}, declared
+        return {}, info
+    known = {meaning(name): own[0] for name, own in (info.labels or model.labels).items() if len(own) == 1}
+    if info.labels:  # a name that it lacks keeps its value, unless another segment is moved there
+        return {source: _as_declared(source, names, known) for source, names in named.items()}, info
 
     uses = Counter((meaning(name), value) for names in named.values() for value, name in names.items())
     spellings = {meaning(name): name for names in reversed(named.values()) for name in names.values()}
@@ -54,9 +58,9 @@ def _by_names(sources: list[Source], declared: Declared, model: Declared) -> tup
                 "The segments' numbers differ between the label files, and some files do not name theirs. "
                 "List the classes under 'labels' in a dataset.json."
             )
-        return {}, declared
+        return {}, info
     labels = {name: (values[key],) for key, name in sorted(spellings.items(), key=lambda item: values[item[0]])}
-    return renumbered, replace(declared, labels=labels)
+    return renumbered, replace(info, labels=labels)
 
 
 def _as_declared(source: Source, names: Mapping[int, str], known: Mapping[str, int]) -> Renumbering:
@@ -67,18 +71,18 @@ def _as_declared(source: Source, names: Mapping[int, str], known: Mapping[str, i
 
 
 def _by_colours(
-    sources: list[Source], declared: Declared, model: Declared
-) -> tuple[dict[Source, Renumbering], Declared]:
+    sources: list[Source], info: DatasetInfo, model: DatasetInfo
+) -> tuple[dict[Source, Renumbering], DatasetInfo]:
     """Palettes that agree keep their indices. Else a class is a colour, as in a mask without a palette."""
     palettes = {source: own for source in sources if (own := mask_colours(source)) is not None}
     values = [value for own in model.labels.values() for value in own]
     known = {colour: value for value, colour in model.colours.items()} or {value: value for value in values}
     longest = max(palettes.values(), key=len, default=[])
     if model.colours or any(colour in known for colour in longest if colour >= LEAST_SHADE):
-        return {source: _as_in_model(own, known) for source, own in palettes.items()}, declared
+        return {source: _as_in_model(own, known) for source, own in palettes.items()}, info
     if all(own and own == longest[: len(own)] for own in palettes.values()):
-        return {}, replace(declared, colours=dict(enumerate(longest)))
-    return {source: dict(enumerate(own)) for source, own in palettes.items()}, declared
+        return {}, replace(info, colours=dict(enumerate(longest)))
+    return {source: dict(enumerate(own)) for source, own in palettes.items()}, info
 
 
 def _as_in_model(palette: list[int], known: Mapping[int, int]) -> Renumbering:

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Declared, Query
+from tachyvox.case import Case, Cohort, DatasetInfo, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts import class_folders
@@ -26,7 +26,7 @@ def recognises(root: Path) -> bool:
     return True
 
 
-def read(root: Path, query: Query) -> Collection | None:
+def read(root: Path, query: Query) -> Cohort | None:
     folder = root.parent if is_table(root) else root
     found = _without_derivatives(find_images(folder))
     inputs, masks = separate(found)
@@ -43,17 +43,17 @@ def read(root: Path, query: Query) -> Collection | None:
         return _unlabelled(root, query, sheet, others)
     if sheet.mask_column:
         with_masks = partial(with_listed_masks, root, sheet, listed)
-        return choose_task("table", root, query, Labels(sheet, with_masks, None, read_description(folder).declared))
+        return choose_task("table", root, query, Labels(sheet, with_masks, None, read_description(folder).info))
     labels = Labels(sheet)
     if root.is_dir():
         classes = class_folders.read_classes(top, inputs, doubtful=any(map(in_mask_folder, others)))
         labels = Labels(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
     is_segmented = labels.with_masks and query.task != "classification"
     layout = "images with masks" if is_segmented else "table" if sheet.tables else "class folders"
-    collection = choose_task(layout, root, query, labels)
-    if collection is None and sheet.tables:
+    cohort = choose_task(layout, root, query, labels)
+    if cohort is None and sheet.tables:
         raise UserError(sheet.lacks_labels)
-    return collection
+    return cohort
 
 
 def _without_derivatives(found: Images) -> Images:
@@ -66,7 +66,7 @@ def _below_images(images: Images) -> Images:
     return {name.removeprefix("images/"): source for name, source in images.items()}
 
 
-def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Collection:
+def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Cohort:
     images = sheet.index.images
     if not images:
         raise UserError(f"Found no images in {root}. Looked for NIfTI, DICOM, NRRD, MetaImage and pictures.")
@@ -78,5 +78,5 @@ def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Colle
     else:
         cases = input_cases(images, query)
     is_part = root.is_dir() and root.name.lower() in ("images", "imagestr", "imagests")
-    declared = read_description(root.parent).declared if is_part else Declared()
-    return Collection("images", "segmentation", (root,), tuple(cases), declared)
+    info = read_description(root.parent).info if is_part else DatasetInfo()
+    return Cohort("images", "segmentation", (root,), tuple(cases), info)

@@ -6,25 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from tachyvox.case import Case, Collection, Declared
+from tachyvox.case import Case, Cohort, DatasetInfo
 from tachyvox.errors import UserError, listing
 
 Value = TypeVar("Value")
 
 
-def merge(parts: Sequence[Collection]) -> Collection:
+def merge(parts: Sequence[Cohort]) -> Cohort:
     """When two roots use one case name, every name starts with its root's folder."""
     task = _agreed(parts, "tasks", [part.task for part in parts])
     cases = [case for part in parts for case in part.cases]
     if len(parts) > 1 and len({case.name for case in cases}) < len(cases):
         prefixes = _distinct_tails([Path(os.path.normpath(part.roots[0].absolute())) for part in parts])
         cases = [_below(prefix, case) for prefix, part in zip(prefixes, parts, strict=True) for case in part.cases]
-    return Collection(
+    return Cohort(
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
         task=task,
         roots=tuple(root for part in parts for root in part.roots),
         cases=tuple(sorted(cases, key=lambda case: case.name)),
-        declared=_declared(parts),
+        info=_declared(parts),
         subjects_from="; ".join(dict.fromkeys(part.subjects_from for part in parts if part.subjects_from)),
     )
 
@@ -44,24 +44,24 @@ def _below(prefix: str, case: Case) -> Case:
     return replace(case, name=name, subject=name if case.subject == case.name else case.subject)
 
 
-def _declared(parts: Sequence[Collection]) -> Declared:
-    each = [part.declared for part in parts]
-    channels = [tuple(name.lower() for name in declared.channels) for declared in each]
+def _declared(parts: Sequence[Cohort]) -> DatasetInfo:
+    each = [part.info for part in parts]
+    channels = [tuple(name.lower() for name in info.channels) for info in each]
     if any(len(names) > 1 for names in channels):
         _agreed(parts, "channels", channels)
     _agreed(parts, "numbers of label files per case", [max(len(c.labels) for c in part.cases) for part in parts])
-    return Declared(
+    return DatasetInfo(
         channels=each[0].channels if len(set(channels)) == 1 else (),
-        labels=_agreed(parts, "labels", [declared.labels for declared in each]),
-        region_order=_agreed(parts, "regions_class_order", [declared.region_order for declared in each]),
-        ignore=_agreed(parts, "ignore labels", [declared.ignore for declared in each]),
-        suffixes=_agreed(parts, "label suffixes (set label_suffix)", [declared.suffixes for declared in each]),
-        classes=tuple(dict.fromkeys(name for declared in each for name in declared.classes)),
-        multi_label=any(declared.multi_label for declared in each),
+        labels=_agreed(parts, "labels", [info.labels for info in each]),
+        region_order=_agreed(parts, "regions_class_order", [info.region_order for info in each]),
+        ignore=_agreed(parts, "ignore labels", [info.ignore for info in each]),
+        suffixes=_agreed(parts, "label suffixes (set label_suffix)", [info.suffixes for info in each]),
+        classes=tuple(dict.fromkeys(name for info in each for name in info.classes)),
+        multi_label=any(info.multi_label for info in each),
     )
 
 
-def _agreed(parts: Sequence[Collection], what: str, values: Sequence[Value]) -> Value:
+def _agreed(parts: Sequence[Cohort], what: str, values: Sequence[Value]) -> Value:
     """The one value that the roots state. A root that states none agrees with any."""
     stated = [(part.roots[0], value) for part, value in zip(parts, values, strict=True) if value]
     if any(value != stated[0][1] for _, value in stated):

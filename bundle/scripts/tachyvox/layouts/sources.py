@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import replace
 
-from tachyvox.case import Case, Collection, Query, Source
+from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError
 from tachyvox.formats import stacks
 from tachyvox.formats.documents import read_json
@@ -14,21 +14,21 @@ from tachyvox.layouts.legends import LEAST_SHADE, harmonized
 WITH_ALPHA = (2, 4)  # channels
 
 
-def with_reading(collection: Collection, query: Query) -> Collection:
-    if collection.task == "reconstruction":
-        return collection
-    declared = collection.declared
+def with_reading(cohort: Cohort, query: Query) -> Cohort:
+    if cohort.task == "reconstruction":
+        return cohort
+    info = cohort.info
     read_as: dict[Source, Source] = {}
-    if all(len(case.labels) == 1 for case in collection.cases):  # a file for each class says only where it is
-        files = (source for case in collection.cases for source in case.labels[0])
-        read_as, declared = harmonized(files, declared, query.model_labels)
-    values = {value for own in (*declared.labels.values(), *query.model_labels.labels.values()) for value in own}
+    if all(len(case.labels) == 1 for case in cohort.cases):  # a file for each class says only where it is
+        files = (source for case in cohort.cases for source in case.labels[0])
+        read_as, info = harmonized(files, info, query.model_labels)
+    values = {value for own in (*info.labels.values(), *query.model_labels.labels.values()) for value in own}
     greys = tuple(sorted(values)) if sum(value >= LEAST_SHADE for value in values) > 1 else ()
-    channels = query.channels or len(declared.channels)
+    channels = query.channels or len(info.channels)
 
     def image(source: Source, case: Case) -> Source:
         source = replace(source, keeps_alpha=len(case.images) == 1 and channels in WITH_ALPHA and is_picture(source))
-        has_sidecar = query.stack_sidecars and collection.task == "segmentation" and query.task != "classification"
+        has_sidecar = query.stack_sidecars and cohort.task == "segmentation" and query.task != "classification"
         return replace(source, voxel_size_mm=_voxel_size(source)) if has_sidecar else source
 
     def label(source: Source) -> Source:
@@ -40,9 +40,9 @@ def with_reading(collection: Collection, query: Query) -> Collection:
             images=tuple(image(source, case) for source in case.images),
             labels=tuple(tuple(map(label, raters)) for raters in case.labels),
         )
-        for case in collection.cases
+        for case in cohort.cases
     )
-    return replace(collection, cases=cases, declared=declared)
+    return replace(cohort, cases=cases, info=info)
 
 
 def _voxel_size(source: Source) -> tuple[float, ...]:

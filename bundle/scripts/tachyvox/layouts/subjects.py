@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tachyvox.case import EACH_CASE, Case, Collection, Query
+from tachyvox.case import EACH_CASE, Case, Cohort, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.dicom_series import patient_id
 
@@ -43,14 +43,14 @@ NO_SUBJECT = re.compile(
 )
 
 
-def with_subjects(collection: Collection, query: Query) -> Collection:
+def with_subjects(cohort: Cohort, query: Query) -> Cohort:
     """Returns the collection with a subject for each case, and `subjects_from`."""
-    cases = collection.cases
+    cases = cohort.cases
     found = _by_pattern(cases, query)
-    if collection.subjects_from and query.subject_pattern != EACH_CASE:
-        return collection
+    if cohort.subjects_from and query.subject_pattern != EACH_CASE:
+        return cohort
     stated = {case.name: case.subject for case in cases if case.subject != case.name}
-    origin = STATED_BY.get(collection.layout)
+    origin = STATED_BY.get(cohort.layout)
     if found:
         origins = ["subject_pattern"]
         stated = {} if origin or query.subject_pattern == EACH_CASE else stated
@@ -65,7 +65,7 @@ def with_subjects(collection: Collection, query: Query) -> Collection:
     found |= {name: patients.get(own, own) for name, own in stated.items()}
     origins += [origin or "the table's lesions"] * bool(stated)
     cases = tuple(replace(case, subject=found.get(case.name, case.name)) for case in cases)
-    return replace(collection, cases=cases, subjects_from=" and ".join(origins))
+    return replace(cohort, cases=cases, subjects_from=" and ".join(origins))
 
 
 def person_in(name: str) -> str:

@@ -28,7 +28,7 @@ SMALL_BYTES = 16 * 2**20  # which may have shrunk by any factor
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     name: str  # fit to be shown and stored
     folder: RunFolder  # for a zip or a URL, none of its files exists
     plan: Path
@@ -53,11 +53,11 @@ def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | No
 
 
 @contextmanager
-def opened(location: str, checksum: str | None) -> Iterator[Source]:
+def opened(location: str, checksum: str | None) -> Iterator[ModelFiles]:
     """What was downloaded or unpacked is gone after the block."""
     name = without_secrets(location) if _is_url(location) else location
     if repository := Repository.at(location):
-        yield Source(name, RunFolder(Path(name)), *repository.files())
+        yield ModelFiles(name, RunFolder(Path(name)), *repository.files())
     elif _is_zip(location):
         with TemporaryDirectory(prefix="tachyvox-") as folder:
             archive = Path(folder, "bundle.zip") if _is_url(location) else Path(location)
@@ -66,7 +66,7 @@ def opened(location: str, checksum: str | None) -> Iterator[Source]:
                     download(location, archive)
                 if checksum:
                     require_checksum(archive, checksum)
-                yield Source(name, RunFolder(Path(name)), *unpack(archive, Path(folder)))
+                yield ModelFiles(name, RunFolder(Path(name)), *unpack(archive, Path(folder)))
             except UserError as error:  # the temporary names would mean nothing to the user
                 raise UserError(str(error).replace(str(archive), name).replace(folder, name)) from error.__cause__
     else:
@@ -102,7 +102,7 @@ def _runs_in(path: Path) -> list[str]:
     return [str(run.path) for run in runs]
 
 
-def _in_folder(path: Path) -> Source:
+def _in_folder(path: Path) -> ModelFiles:
     """`path` is a run, a bundle, or a file in either."""
     if not path.exists():
         raise UserError(f"model: {path} does not exist. {_advice(path)}")
@@ -112,7 +112,7 @@ def _in_folder(path: Path) -> Source:
     plan = next((plan for plan in (folder.plan, folder.weights.with_name("plan.yaml")) if plan.is_file()), None)
     if plan is None or not weights.is_file():
         raise UserError(f"model: {path} holds no trained model: it has no {WEIGHTS if plan else 'plan.yaml'}.")
-    return Source(str(folder.path), folder, plan, weights)
+    return ModelFiles(str(folder.path), folder, plan, weights)
 
 
 def _advice(missing: Path) -> str:

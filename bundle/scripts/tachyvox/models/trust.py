@@ -15,7 +15,7 @@ from torch import nn
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 from tachyvox.models.contents import Weights
-from tachyvox.models.sources import SMALL_BYTES, Source
+from tachyvox.models.sources import SMALL_BYTES, ModelFiles
 from tachyvox.networks.vetting import outline, require_vetted
 from tachyvox.plan import Plan
 from tachyvox.records import Count, convert, to_plain
@@ -84,7 +84,7 @@ def require_modest(plan: Plan, name: str) -> None:
         raise UserError(f"model: the plan of {name} is refused: {error}. {advice}") from error
 
 
-def require_harmless(source: Source, plan: Plan, weights: Weights) -> None:
+def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
     """So that the network that is built later runs no strange code, and is no larger than the weights file."""
     require_modest(plan, source.name)
     network = outline(plan.network, task_named(plan.task).architectures, len(weights))

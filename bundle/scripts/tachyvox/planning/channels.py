@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError, listing
 from tachyvox.meanings import are_alike, says_nothing
-from tachyvox.planning.fingerprint import Findings
+from tachyvox.planning.fingerprint import CaseStats
 from tachyvox.scans.normalization import Channel
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024
@@ -23,7 +23,7 @@ IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.22
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageFindings(Findings):
+class ImageStats(CaseStats):
     picture: bool
     filled_share: float  # of the whole scan that lies within its border of zeros
     ranges: tuple[tuple[float, ...], ...]  # each channel's lowest and highest
@@ -34,26 +34,26 @@ class ImageFindings(Findings):
         return len(self.ranges)
 
 
-def are_colour_pictures(scans: Sequence[ImageFindings]) -> bool:
+def are_colour_pictures(scans: Sequence[ImageStats]) -> bool:
     return scans[0].picture and 2 * sum(scan.channels == 3 for scan in scans) >= len(scans)
 
 
-def require_channels(expected: int, findings: Mapping[str, ImageFindings]) -> None:
+def require_channels(expected: int, stats: Mapping[str, ImageStats]) -> None:
     """Grey and colour pictures can stand for each other."""
     odd = [
         f"{name}: {found.channels}"
-        for name, found in findings.items()
+        for name, found in stats.items()
         if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
     ]
     if odd:
         raise UserError(listing(f"The plan takes {expected} channel(s), but these cases have other numbers:", odd))
 
 
-def refuse_other_units(declared: Declared, findings: Mapping[str, ImageFindings]) -> None:
+def refuse_other_units(info: DatasetInfo, stats: Mapping[str, ImageStats]) -> None:
     """Refuses the scans among CT that are not in Hounsfield units: all share one window."""
     odd: dict[str, str] = {}
-    for index, channel in enumerate(choose_channels(declared, list(findings.values()))):
-        scans = {name: one for name, one in findings.items() if channel.is_ct and index < one.channels}
+    for index, channel in enumerate(choose_channels(info, list(stats.values()))):
+        scans = {name: one for name, one in stats.items() if channel.is_ct and index < one.channels}
         lows = {name: one.ranges[index][0] for name, one in scans.items() if np.ptp(one.ranges[index])}
         levels = {name: np.median(one.intensities[index]) for name, one in scans.items() if one.intensities[index]}
         with_air = [name for name, low in lows.items() if low <= AIR_HU[1]]
@@ -72,9 +72,9 @@ def refuse_other_units(declared: Declared, findings: Mapping[str, ImageFindings]
         raise UserError(listing(heading, (f"{name}: {why}" for name, why in sorted(odd.items()))))
 
 
-def require_same_channels(channels: Sequence[Channel], declared: Declared) -> None:
+def require_same_channels(channels: Sequence[Channel], info: DatasetInfo) -> None:
     """Refuses a dataset that names the model's channels in another order, or names others. A lone one may differ."""
-    taken, given = [channel.name for channel in channels], declared.channels
+    taken, given = [channel.name for channel in channels], info.channels
     if len(taken) != len(given) or len(taken) == 1:
         return
     for own, other in zip(taken, given, strict=True):
@@ -95,17 +95,17 @@ def true_colours() -> tuple[Channel, ...]:
     return tuple(Channel(name, "colour", mean=mean, deviation=deviation) for name, mean, deviation in IMAGENET)
 
 
-def choose_channels(declared: Declared, scans: Sequence[ImageFindings]) -> tuple[Channel, ...]:
+def choose_channels(info: DatasetInfo, scans: Sequence[ImageStats]) -> tuple[Channel, ...]:
     counts = Counter(scan.channels for scan in scans)
     commonest = max(counts, key=lambda count: (counts[count], count))
-    names = declared.channels
+    names = info.channels
     if not names or (scans[0].picture and (len(names) < commonest or (len(names), commonest) == (3, 1))):
         names = tuple("image" if commonest == 1 else f"image {index}" for index in range(commonest))
     whole = [scan for scan in scans if scan.channels == len(names)] or scans
-    return tuple(_channel(name, index, whole, is_named=names is declared.channels) for index, name in enumerate(names))
+    return tuple(_channel(name, index, whole, is_named=names is info.channels) for index, name in enumerate(names))
 
 
-def compressed(channels: Sequence[Channel], scans: Sequence[ImageFindings]) -> tuple[Channel, ...]:
+def compressed(channels: Sequence[Channel], scans: Sequence[ImageStats]) -> tuple[Channel, ...]:
     """Bends wide CT windows about their typical tissue, whose contrast would be lost beside that of bone or air."""
 
     def bent(index: int, channel: Channel) -> Channel:
@@ -120,7 +120,7 @@ def compressed(channels: Sequence[Channel], scans: Sequence[ImageFindings]) -> t
     )
 
 
-def _channel(name: str, index: int, scans: Sequence[ImageFindings], is_named: bool) -> Channel:
+def _channel(name: str, index: int, scans: Sequence[ImageStats], is_named: bool) -> Channel:
     """nnU-Net's special names are honoured. A channel without a name is CT if it shows air in Hounsfield units."""
     scans = [scan for scan in scans if index < scan.channels]
     if name.lower() == "nonorm":
@@ -134,7 +134,7 @@ def _channel(name: str, index: int, scans: Sequence[ImageFindings], is_named: bo
     return Channel(name, "zscore_nonzero" if masked else "zscore")
 
 
-def _looks_like_ct(scans: Sequence[ImageFindings], index: int) -> bool:
+def _looks_like_ct(scans: Sequence[ImageStats], index: int) -> bool:
     low, high = np.median([scan.ranges[index] for scan in scans], axis=0)
     return bool(AIR_HU[0] <= low <= AIR_HU[1] and 100 < high < 35000)
 

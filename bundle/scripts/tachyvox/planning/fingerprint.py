@@ -12,10 +12,10 @@ from isal import isal_zlib
 
 from tachyvox import __version__
 from tachyvox.case import Case
-from tachyvox.data.disk_cache import Store
+from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.prefetch import attempt, divide
-from tachyvox.data.preprocessed import Entry
-from tachyvox.data.signatures import content_digest, stamp
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.data.signatures import content_digest, file_signature
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
@@ -26,72 +26,72 @@ PLACE = "\0"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
-    fingerprint: str  # of the case's content: the same wherever the dataset is copied
-    image_fingerprint: str  # without the labels, to find an image that is there twice
-    value_fingerprint: str = ""  # likewise, but the same in any type of number
+class CaseStats:
+    content_hash: str  # of the case's content: the same wherever the dataset is copied
+    image_hash: str  # without the labels, to find an image that is there twice
+    value_hash: str = ""  # likewise, but the same in any type of number
     notes: tuple[str, ...] = ()
     traits: dict[str, float] = field(default_factory=dict)  # by which a later scan can be unlike this one
-    stamp: str = ""
+    file_signature: str = ""
 
     @property
-    def fingerprints(self) -> set[str]:
+    def hashes(self) -> set[str]:
         """All by which a run may have recorded this image."""
-        return {self.fingerprint, self.image_fingerprint, self.value_fingerprint} - {""}
+        return {self.content_hash, self.image_hash, self.value_hash} - {""}
 
     @property
     def cache_key(self) -> str:
         """Changes whenever anything that a preparation reads does."""
-        return self.fingerprint
+        return self.content_hash
 
 
 class Surveyor(ABC):
     """Its repr is part of the key of its findings, so it lists all that they depend on."""
 
-    findings: ClassVar[type[Findings]]
+    stats: ClassVar[type[CaseStats]]
 
     @abstractmethod
-    def __call__(self, case: Case) -> Findings:
+    def __call__(self, case: Case) -> CaseStats:
         """Raises UserError for a case that cannot be trained on."""
 
 
-def survey(cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group: Group) -> dict[str, Any]:
+def survey(cases: Sequence[Case], surveyor: Surveyor, disk: DiskCache | None, group: Group) -> dict[str, Any]:
     """Each case's findings, by its name. If any case cannot be used, all such are refused."""
-    findings, refused = survey_what_is_usable(cases, surveyor, store, group)
+    stats, refused = survey_what_is_usable(cases, surveyor, disk, group)
     require_none(refused)
-    return findings
+    return stats
 
 
 def survey_what_is_usable(
-    cases: Sequence[Case], surveyor: Surveyor, store: Store | None, group: Group
+    cases: Sequence[Case], surveyor: Surveyor, disk: DiskCache | None, group: Group
 ) -> tuple[dict[str, Any], dict[Case, str]]:
     """The findings of those cases, and what is wrong with the others."""
 
-    def look_at(case: Case) -> Findings:
-        files = stamp(case)
+    def look_at(case: Case) -> CaseStats:
+        files = file_signature(case)
         key = digest(files, repr(surveyor), __version__)
-        remembered = store and store.load("survey", key)
+        remembered = disk and disk.load("survey", key)
         if remembered:
-            return convert(remembered.meta, surveyor.findings, "findings")
-        findings = replace(surveyor(case), stamp=files)
-        if store and store.free_bytes() > 2**20:
-            store.save("survey", key, Entry({}, to_plain(findings)))
-        return findings
+            return convert(remembered.meta, surveyor.stats, "findings")
+        stats = replace(surveyor(case), file_signature=files)
+        if disk and disk.free_bytes() > 2**20:
+            disk.save("survey", key, Preprocessed({}, to_plain(stats)))
+        return stats
 
-    def outcome(case: Case) -> Findings | str:
+    def outcome(case: Case) -> CaseStats | str:
         found = attempt(look_at, case)
         return str(found) if isinstance(found, UserError) else found
 
     outcomes = list(zip(cases, divide(outcome, cases, group, "The survey"), strict=True))
-    findings = {case.name: found for case, found in outcomes if not isinstance(found, str)}
-    return findings, {case: problem for case, problem in outcomes if isinstance(problem, str)}
+    stats = {case.name: found for case, found in outcomes if not isinstance(found, str)}
+    return stats, {case: problem for case, problem in outcomes if isinstance(problem, str)}
 
 
-def twins(findings: Mapping[str, Findings]) -> list[list[str]]:
+def duplicate_images(stats: Mapping[str, CaseStats]) -> list[list[str]]:
     """Groups of cases that hold the same image."""
     names: dict[str, list[str]] = {}
-    for name, found in findings.items():
-        names.setdefault(found.value_fingerprint or found.image_fingerprint, []).append(name)
+    for name, found in stats.items():
+        names.setdefault(found.value_hash or found.image_hash, []).append(name)
     return [group for group in names.values() if len(group) > 1]
 
 
@@ -126,12 +126,12 @@ def _culprit(case: Case, message: str) -> str:
     return max(named, key=len, default=case.name)
 
 
-def image_fingerprint(case: Case, scan: Scan) -> str:
+def image_hash(case: Case, scan: Scan) -> str:
     """Of the voxels. A picture that was shrunk has lost some of those, so its files' bytes stand for it."""
     return content_digest(case) if scan.is_shrunk else digest(scan.image)
 
 
-def value_fingerprint(scan: Scan) -> str:
+def value_hash(scan: Scan) -> str:
     """Of the voxels as single precision, so that a copy in another type of number shares it."""
     planes = (plane.astype(np.float32) for channel in scan.image for plane in channel)
     return "" if scan.is_shrunk else digest(scan.image.shape, [isal_zlib.crc32(plane.data) for plane in planes])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.distributed.devices import Hardware
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.settings import Settings
@@ -29,9 +29,9 @@ def device_kind(hardware: Hardware) -> DeviceKind:
 
 
 @dataclass(frozen=True)
-class Brief:
+class PlannerInput:
     settings: Settings
-    declared: Declared
+    info: DatasetInfo
     train: dict[str, Any]  # findings, by case name
     validation: dict[str, Any]
     device: DeviceKind

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tachyvox.errors import UserError, listing
-from tachyvox.planning.fingerprint import Findings
+from tachyvox.planning.fingerprint import CaseStats
 
 Ranges = Mapping[str, Sequence[float]]  # a trait's lowest and highest
 
@@ -73,7 +73,7 @@ def _rounded(value: float) -> float:
     return float(f"{value:.5g}")
 
 
-def trait_table(findings: Mapping[str, Findings]) -> list[dict[str, Any]]:
+def trait_table(stats: Mapping[str, CaseStats]) -> list[dict[str, Any]]:
     return [
         {
             "trait": trait,
@@ -85,14 +85,14 @@ def trait_table(findings: Mapping[str, Findings]) -> list[dict[str, Any]]:
                 )
             ),
         }
-        for trait, values in _by_trait(findings).items()
+        for trait, values in _by_trait(stats).items()
     ]
 
 
-def outliers(findings: Mapping[str, Findings]) -> dict[str, list[str]]:
+def outliers(stats: Mapping[str, CaseStats]) -> dict[str, list[str]]:
     """By case, what is odd about it. Traits are compared as ratios, so those that reach zero are passed over."""
     reasons = defaultdict(list)
-    for trait, values in _by_trait(findings).items():
+    for trait, values in _by_trait(stats).items():
         if len(values) < LEAST_CASES or min(values.values()) <= 0:
             continue
         low, median, high = np.percentile([*values.values()], [25, 50, 75])
@@ -103,9 +103,9 @@ def outliers(findings: Mapping[str, Findings]) -> dict[str, list[str]]:
     return dict(sorted(reasons.items()))
 
 
-def refuse_wrong_spacings(findings: Mapping[str, Findings]) -> None:
+def refuse_wrong_spacings(stats: Mapping[str, CaseStats]) -> None:
     """Refuses the scans whose spacing and size are both many times the others', as with a wrong unit."""
-    traits, factors = _by_trait(findings), defaultdict(list)
+    traits, factors = _by_trait(stats), defaultdict(list)
     for trait, spacings in traits.items():
         if trait.startswith("spacing"):
             far = [_far_factors(own) for own in (spacings, traits[trait.replace("spacing", "size")])]
@@ -115,7 +115,7 @@ def refuse_wrong_spacings(findings: Mapping[str, Findings]) -> None:
     lines = []
     for name, own in sorted(factors.items()):
         own.sort(reverse=True)
-        limits = (WRONG_FACTOR_OF_PICTURES,) if "spacing (width)" in findings[name].traits else WRONG_FACTORS
+        limits = (WRONG_FACTOR_OF_PICTURES,) if "spacing (width)" in stats[name].traits else WRONG_FACTORS
         if any(factor >= limit for (factor, _), limit in zip(own, limits, strict=False)):
             values = traits[own[0][1]]
             lines.append(
@@ -134,9 +134,9 @@ def _far_factors(values: Mapping[str, float]) -> dict[str, float]:
     return {name: float(np.exp(log)) for name, log, is_far in zip(values, logs, far, strict=True) if is_far}
 
 
-def _by_trait(findings: Mapping[str, Findings]) -> dict[str, dict[str, float]]:
+def _by_trait(stats: Mapping[str, CaseStats]) -> dict[str, dict[str, float]]:
     traits: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, found in findings.items():
+    for name, found in stats.items():
         for trait, value in found.traits.items():
             traits[trait][name] = value
     return traits

@@ -11,14 +11,14 @@ MOST_LINES = 6
 MOST_CHARTS = 3
 
 
-def curve_sections(history: History, key_score: str, best_epoch: int | None) -> list[Section]:
+def curve_sections(history: History, key_metric: str, best_epoch: int | None) -> list[Section]:
     def line(column: str, factor: float = 1) -> list[tuple[float, Any]]:
         return [(row["epoch"], factor * row[column]) for row in history if row.get(column) is not None]
 
     losses = {"training": line("train_loss"), "validation": line("val_loss")}
     scores = [
         line_chart(f"Validation {_spaced(name)}", {_spaced(one): line(f"val_{one}") for one in family}, best_epoch)
-        for name, family in _families(history, key_score).items()
+        for name, family in _families(history, key_metric).items()
     ]
     speed = [
         line_chart("Samples per second", {"samples": line("samples_per_second")}, from_zero=True),
@@ -34,11 +34,11 @@ def _spaced(name: str) -> str:
     return name.replace("_", " ")
 
 
-def _families(history: History, key_score: str) -> dict[str, list[str]]:
+def _families(history: History, key_metric: str) -> dict[str, list[str]]:
     """Scores that share a chart, such as dice with dice_liver, or ssim with zero_filled_ssim."""
     columns = dict.fromkeys(column for row in history for column in row if column.startswith("val_"))
     families: dict[str, list[str]] = {}
-    for name in sorted((column.removeprefix("val_") for column in columns), key=lambda name: name != key_score):
+    for name in sorted((column.removeprefix("val_") for column in columns), key=lambda name: name != key_metric):
         head = next((head for head in families if name.startswith(f"{head}_") or name.endswith(f"_{head}")), name)
         families.setdefault(head, []).append(name)
     families.pop("loss", None)

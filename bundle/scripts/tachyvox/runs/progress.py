@@ -31,11 +31,15 @@ class Limits:
     """What ends a run: whichever comes first."""
 
     steps_per_epoch: int
-    key_score: str
+    key_metric: str
     epochs: int | None = None
     max_minutes: float | None = None
     patience: int | None = None
     min_improvement: float = 0.0
+
+    def to_plain(self) -> dict[str, Any]:
+        """Returns the limits under the keys that run.json has for them."""
+        return {"key_score" if name == "key_metric" else name: value for name, value in vars(self).items()}
 
     def share_done(self, progress: Progress, steps_ahead: float = 0) -> float:
         epochs = progress.epochs + (progress.open_epoch.steps + steps_ahead) / self.steps_per_epoch
@@ -49,7 +53,7 @@ class Limits:
     def out_of_patience(self, progress: Progress) -> bool:
         record, stale = None, 0
         for row in progress.history:
-            score = row.get(f"val_{self.key_score}")
+            score = row.get(f"val_{self.key_metric}")
             if score is not None:
                 improved = record is None or score > record + self.min_improvement
                 record, stale = (score, 0) if improved else (record, stale + 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tachyvox.case import Case
 from tachyvox.data.prefetch import attempt
-from tachyvox.data.signatures import content_digest, stamp
+from tachyvox.data.signatures import content_digest, file_signature
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 
@@ -47,15 +47,15 @@ def require_same_scans(earlier: Iterable[tuple[str, Mapping[str, Any], Case]], f
 
 
 def _stamp(case: Case) -> str:
-    return stamp(replace(case, labels=(), classes=()))
+    return file_signature(replace(case, labels=(), classes=()))
 
 
-def _content(case: Case, stamp: str) -> str | None:
-    return _content_at(Case(case.name, "", case.images), stamp)
+def _content(case: Case, file_signature: str) -> str | None:
+    return _content_at(Case(case.name, "", case.images), file_signature)
 
 
 @lru_cache(maxsize=2**16)
-def _content_at(case: Case, stamp: str) -> str | None:
+def _content_at(case: Case, file_signature: str) -> str | None:
     """Returns None for files that cannot be read. `stamp` only keys the cache."""
     content, sizes = attempt(content_digest, case), [(one.pixel_size_mm, one.voxel_size_mm) for one in case.images]
     return digest(content, sizes) if isinstance(content, str) else None

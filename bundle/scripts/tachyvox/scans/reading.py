@@ -9,8 +9,8 @@ import numpy as np
 from nibabel.orientations import apply_orientation, io_orientation
 
 from tachyvox.case import Case, Source
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.signatures import require_unchanged
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
@@ -71,13 +71,13 @@ class Scan:
         low, high = np.percentile(self.image[:, ::stride, ::stride, ::stride].astype(float), [1, 99])
         return {**traits, "low intensity": float(low), "high intensity": float(high)}
 
-    def to_entry(self) -> Entry:
+    def to_entry(self) -> Preprocessed:
         labels = {f"{k} {rater}": array for k, raters in enumerate(self.labels) for rater, array in enumerate(raters)}
         meta = {**vars(self), "image": None, "labels": [len(raters) for raters in self.labels]}
-        return Entry({"image": self.image, **labels}, meta)
+        return Preprocessed({"image": self.image, **labels}, meta)
 
     @staticmethod
-    def from_entry(entry: Entry) -> "Scan":
+    def from_entry(entry: Preprocessed) -> "Scan":
         labels = [[entry.arrays[f"{k} {rater}"] for rater in range(n)] for k, n in enumerate(entry.meta["labels"])]
         return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels})
 
@@ -215,13 +215,13 @@ def _with_narrow_values(volume: Volume, source: Source, notes: list[str]) -> Vol
     return replace(volume, voxels=voxels.astype(narrowest, copy=False))
 
 
-def surveyed_scan(item: Item, store: Store | None, long_side: int | None) -> Scan:
+def surveyed_scan(item: Item, disk: DiskCache | None, long_side: int | None) -> Scan:
     """As `read_scan` gives it, with the labels at the image's size. One left at another scale is read again."""
-    decoded = store and store.load("decoded", item.findings.fingerprint)
+    decoded = disk and disk.load("decoded", item.stats.content_hash)
     if decoded and "shape" in decoded.meta:
         scan = Scan.from_entry(decoded)
         if scan.image.shape[1:] == shrunk_shape(scan.shape, long_side if scan.picture else None):
             return scan
     scan = read_scan(item.case, long_side)
-    require_unchanged(item.case, item.findings.stamp)
+    require_unchanged(item.case, item.stats.file_signature)
     return scan.with_labels_shrunk()

@@ -17,14 +17,14 @@ OPTIMISTIC = "These cases also helped to choose the model, so expect somewhat le
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingFacts:
     scores: dict[str, float]  # on the validation cases, at the epoch whose weights were kept
     train_cases: int
     validation_cases: int
     fine_tuned: bool
 
 
-def training_of(model: TrainedModel) -> Training | None:
+def training_of(model: TrainedModel) -> TrainingFacts | None:
     """None unless these are the weights that a finished run chose."""
     folder = model.folder
     if not (folder.record.is_file() and folder.split.is_file() and model.source.weights == folder.weights):
@@ -35,7 +35,7 @@ def training_of(model: TrainedModel) -> Training | None:
     scores = _finite(record.result.get("scores", {}))
     validated = min(len(split["validation"]), model.plan.training.validation_cases or len(split["validation"]))
     validated = record.result.get("scored_cases", validated)
-    return Training(scores, len(split["train"]), validated, record.fine_tuned_from is not None)
+    return TrainingFacts(scores, len(split["train"]), validated, record.fine_tuned_from is not None)
 
 
 def scores_of(model: TrainedModel) -> tuple[dict[str, float], str]:

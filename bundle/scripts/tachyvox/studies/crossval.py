@@ -86,7 +86,7 @@ class CrossValidation:
             raise UserError(f"fold is {self._only}, but the folds are 0 to {len(splits) - 1}.")
         if self._earlier and self._earlier.splits != folds.digest:
             self.folder.refuse_if_any(["the dataset has other cases, or they fall into other folds"])
-        require_same_data(self.folder, len(splits), folds.fingerprints)
+        require_same_data(self.folder, len(splits), folds.hashes)
         names = tuple(self.folder.run(fold).name for fold in range(len(splits)))
         self.folder.write_record(CrossvalRecord(names, self._shaping_settings(), folds.digest))
         if folds.replace_own_split:

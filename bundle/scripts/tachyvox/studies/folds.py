@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tachyvox.case import Collection
+from tachyvox.case import Cohort
 from tachyvox.data.split import Split, own_sets
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Folds:
     splits: tuple[Split, ...]
-    fingerprints: Mapping[str, str]  # of the cases' content, by name
+    hashes: Mapping[str, str]  # of the cases' content, by name
     replace_own_split: bool = False  # training would take the dataset's one split, unless it is handed these
 
     @property
@@ -47,33 +47,33 @@ def find_folds(given: Settings, scoring: Settings, has_begun: bool = False) -> F
 
 def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
     groundwork = Groundwork(Request(given, {}, None, None), Group(torch.device("cpu")), is_vetted=has_begun)
-    settings, collection = groundwork.settings, groundwork.collection
-    scoring.require_task(collection.task)
+    settings, cohort = groundwork.settings, groundwork.cohort
+    scoring.require_task(cohort.task)
     for column in scoring.group_by or ():
         if column == "fold":
             raise UserError("group_by cannot be fold here: the scores' own column has that name, and is always shown.")
-        require_column(collection.cases, column)
+        require_column(cohort.cases, column)
     groundwork.survey()
     groundwork.require_usable()
-    prints = {name: found.fingerprint for name, found in groundwork.findings.items()}
+    prints = {name: found.content_hash for name, found in groundwork.stats.items()}
 
-    def split_of(among: Collection) -> Callable[[int], Split]:
+    def split_of(among: Cohort) -> Callable[[int], Split]:
         return lambda fold: groundwork.split_of(among, replace(settings, fold=fold))
 
-    if file := split_file(collection, settings):
+    if file := split_file(cohort, settings):
         if (count := folds_in(file)) < 2:
             raise UserError(f"{file} holds no list of several folds, which a cross-validation needs.")
-        return Folds(tuple(map(split_of(collection), range(count))), prints)
-    if not {"train", "validation"} <= set(own_sets(collection.cases).values()):
-        return Folds(_until_all_are_validated(split_of(collection), settings.folds), prints)
+        return Folds(tuple(map(split_of(cohort), range(count))), prints)
+    if not {"train", "validation"} <= set(own_sets(cohort.cases).values()):
+        return Folds(_until_all_are_validated(split_of(cohort), settings.folds), prints)
 
-    own = groundwork.split_of(collection, replace(settings, fold=0, folds=Settings().folds, stratify_by=None))
+    own = groundwork.split_of(cohort, replace(settings, fold=0, folds=Settings().folds, stratify_by=None))
     used = {*own.train, *own.validation}
-    joined = [replace(case, columns={**case.columns, "set": ""}) for case in collection.cases if case.name in used]
-    others = tuple(case.name for case in collection.cases if case.name not in used)
+    joined = [replace(case, columns={**case.columns, "set": ""}) for case in cohort.cases if case.name in used]
+    others = tuple(case.name for case in cohort.cases if case.name not in used)
     unheld = replace(settings, hold_out=None)
     splits = _until_all_are_validated(
-        lambda fold: groundwork.split_of(replace(collection, cases=tuple(joined)), replace(unheld, fold=fold)),
+        lambda fold: groundwork.split_of(replace(cohort, cases=tuple(joined)), replace(unheld, fold=fold)),
         settings.folds,
     )
     return Folds(tuple(replace(split, test=others) for split in splits), prints, replace_own_split=True)

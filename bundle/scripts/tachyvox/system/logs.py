@@ -47,8 +47,8 @@ def append_line(path: Path, line: str) -> None:
 class Screen(logging.Handler):
     """Prints around the progress bar. Processes other than the lead show only warnings and errors."""
 
-    def __init__(self, is_lead: bool) -> None:
-        super().__init__(logging.DEBUG if is_lead else logging.WARNING)
+    def __init__(self, is_rank_zero: bool) -> None:
+        super().__init__(logging.DEBUG if is_rank_zero else logging.WARNING)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR and errors_are_raised.get():

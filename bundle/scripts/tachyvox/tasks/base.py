@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from tachyvox.case import Case, Collection, Declared, Query
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.loading import Cut
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.case import Case, Cohort, DatasetInfo, Query
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.loading import DrawSample
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh, balancing_weights
 from tachyvox.distributed import Group
 from tachyvox.engine.inference import Origins
@@ -21,7 +21,7 @@ from tachyvox.layouts.columns import column_value, require_column
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Plan
 from tachyvox.planning.fingerprint import Surveyor
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.planning.traits import refuse_wrong_spacings
 from tachyvox.report.pictures import Panel
 from tachyvox.settings import Settings
@@ -32,7 +32,7 @@ from tachyvox.tasks.interface import Interface
 class Assignment:
     """The cases that inference is to predict, or an evaluation to score."""
 
-    collection: Collection
+    cohort: Cohort
     settings: Settings
     group: Group
     origins: Origins = field(default_factory=Origins)
@@ -41,7 +41,7 @@ class Assignment:
 class Task(ABC):
     """A task and one plan for it. Building it checks the plan's recipe."""
 
-    key_score: ClassVar[str]  # the validation score that picks the best weights; higher is better
+    key_metric: ClassVar[str]  # the validation score that picks the best weights; higher is better
     architectures: ClassVar[Mapping[str, type[nn.Module]]]
     untrained_models: ClassVar[Mapping[str, Plan]] = {}  # baselines without weights, which `model` can name
     samples_stack: ClassVar[bool] = True  # whether all samples have one shape
@@ -56,23 +56,23 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor: ...
+    def surveyor(cls, info: DatasetInfo, disk: DiskCache | None) -> Surveyor: ...
 
     @classmethod  # noqa: B027
-    def check_data(cls, declared: Declared, findings: Mapping[str, Any], settings: Settings) -> None:
+    def check_data(cls, info: DatasetInfo, stats: Mapping[str, Any], settings: Settings) -> None:
         """Refuses, all at once, cases that no plan could fit."""
 
     @classmethod
-    def refuse_strangers(cls, declared: Declared, findings: Mapping[str, Any]) -> None:
+    def refuse_strangers(cls, info: DatasetInfo, stats: Mapping[str, Any]) -> None:
         """Refuses the cases that cannot belong with the others, whatever the plan."""
-        refuse_wrong_spacings(findings)
+        refuse_wrong_spacings(stats)
 
     @classmethod
     @abstractmethod
-    def make_plan(cls, brief: Brief) -> Plan: ...
+    def make_plan(cls, given: PlannerInput) -> Plan: ...
 
     @abstractmethod
-    def check(self, brief: Brief) -> None:
+    def check(self, given: PlannerInput) -> None:
         """Refuses data or settings that the plan does not fit."""
 
     @abstractmethod
@@ -87,12 +87,12 @@ class Task(ABC):
         """What the network's outputs mean. Where two plans differ in it, fine-tuning replaces the last layer."""
         return None
 
-    def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, Any]) -> list[dict[str, Any]]:
         """A table's rows, for `check`."""
         return []
 
     @abstractmethod
-    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+    def panels(self, item: Item, entry: Preprocessed) -> list[Panel]:
         """Pictures of a prepared training case with its labels, for `check`."""
 
     def network(self) -> nn.Module:
@@ -105,17 +105,17 @@ class Task(ABC):
     # Training
 
     @abstractmethod
-    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]: ...
+    def items(self, cases: Sequence[Case], stats: Mapping[str, Any], training: bool) -> list[Item]: ...
 
     @abstractmethod
-    def preparation(self, store: Store | None) -> Callable[[Item], Entry]:
+    def preprocess(self, disk: DiskCache | None) -> Callable[[Item], Preprocessed]:
         """A MONAI Transform, or MONAI's datasets would not cache its result.
 
         It must pickle, and its repr must list all that its result depends on: that is part of the cache's key.
         """
 
     @abstractmethod
-    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
         """Draws one training sample from an entry. Must pickle."""
 
     def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
@@ -127,7 +127,7 @@ class Task(ABC):
         """On the device: (the network's input, the loss's target, the network's further arguments...)."""
 
     @abstractmethod
-    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+    def blank_batch(self, samples: int, stats: Sequence[Any]) -> tuple[Any, ...]:
         """Returns what `prepare_batch` would for the largest of these cases, but with zeros."""
 
     @abstractmethod
@@ -165,7 +165,7 @@ class Task(ABC):
         """Adds what a layout must know of the model."""
         return replace(query, task=self.plan.task)
 
-    def require_fitting(self, declared: Declared) -> None:  # noqa: B027
+    def require_fitting(self, info: DatasetInfo) -> None:  # noqa: B027
         """Refuses a dataset that says it has other channels than the model takes."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ import torch
 from tachyvox.distributed.devices import Hardware
 from tachyvox.engine.memory import Step, peak_bytes
 from tachyvox.plan import Plan
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.system.logs import log_levels, package_logger
 from tachyvox.tasks.base import Task
 
@@ -26,41 +26,41 @@ class MemoryUse:
     peak_bytes: int | None = None  # None on a CPU, and where it cannot be counted
 
 
-def fitted_plan(kind: type[Task], brief: Brief, hardware: Hardware) -> Plan:
+def fitted_plan(kind: type[Task], given: PlannerInput, hardware: Hardware) -> Plan:
     """Returns the task's plan, with a smaller patch or batch if a step would not fit the GPU.
 
     The step that is counted is one device's with the plan's own batch, so neither the number of processes nor
     `batch_size` changes the patch. A patch that was asked for, or learnt by a model, counts as recomputed.
     """
     if hardware.memory_bytes is None:
-        return kind.make_plan(brief)
-    alone = replace(brief, processes=1, settings=replace(brief.settings, batch_size=None))
-    recompute = brief.base is not None or brief.settings.patch_size is not None
+        return kind.make_plan(given)
+    alone = replace(given, processes=1, settings=replace(given.settings, batch_size=None))
+    recompute = given.base is not None or given.settings.patch_size is not None
     share, counted, excess = 1.0, None, 0.0
     with log_levels({package_logger.name: logging.ERROR}):
         while share >= LEAST_PATCH_SHARE:
             plan = kind.make_plan(replace(alone, patch_share=share))
             if plan != counted:
-                peak = _count(kind(plan), brief, plan.training.batch_size, hardware, recompute)
+                peak = _count(kind(plan), given, plan.training.batch_size, hardware, recompute)
                 counted, excess = plan, (peak or 0) / usable_bytes(hardware)
             if excess <= 1:
                 break
             share /= min(max(excess, 1.1), 2)
-    return kind.make_plan(replace(brief, patch_share=share if excess <= 1 else 1.0))
+    return kind.make_plan(replace(given, patch_share=share if excess <= 1 else 1.0))
 
 
-def plan_memory(task: Task, brief: Brief, hardware: Hardware) -> MemoryUse:
+def plan_memory(task: Task, given: PlannerInput, hardware: Hardware) -> MemoryUse:
     """Counts a step as this run takes it, and turns on `recompute` if that is unset and the step needs it."""
-    recompute = bool(brief.settings.recompute)
+    recompute = bool(given.settings.recompute)
     if hardware.memory_bytes is None:
         return MemoryUse(recompute)
-    samples = math.ceil(task.plan.training.batch_size / brief.processes / brief.settings.accumulation)
-    peak, usable = _count(task, brief, samples, hardware, recompute), usable_bytes(hardware)
+    samples = math.ceil(task.plan.training.batch_size / given.processes / given.settings.accumulation)
+    peak, usable = _count(task, given, samples, hardware, recompute), usable_bytes(hardware)
     if peak is None:
         logger.info("This network's memory cannot be counted from shapes, so the plan may not fit the GPU.")
         return MemoryUse(recompute)
-    if peak > usable and brief.settings.recompute is None:
-        recompute, peak = True, _count(task, brief, samples, hardware, True) or peak
+    if peak > usable and given.settings.recompute is None:
+        recompute, peak = True, _count(task, given, samples, hardware, True) or peak
     how = ", with its activations recomputed to save memory" if recompute else ""
     need = f"A step needs up to {peak / 2**30:.1f} GB of the GPU's {hardware.memory_bytes / 2**30:.0f}{how}."
     if peak > usable:
@@ -75,7 +75,7 @@ def usable_bytes(hardware: Hardware) -> float:
     return USABLE_SHARE * 2**30 * max(1, (hardware.memory_bytes or 0) // 2**30)
 
 
-def _count(task: Task, brief: Brief, samples: int, hardware: Hardware, recompute: bool) -> int | None:
-    blank = partial(task.blank_batch, samples if task.samples_stack else 1, list(brief.train.values()))
-    half_precision = brief.settings.amp and hardware.fastest_dtype != torch.float32
+def _count(task: Task, given: PlannerInput, samples: int, hardware: Hardware, recompute: bool) -> int | None:
+    blank = partial(task.blank_batch, samples if task.samples_stack else 1, list(given.train.values()))
+    half_precision = given.settings.amp and hardware.fastest_dtype != torch.float32
     return peak_bytes(Step(task.network(), task.loss(), blank), half_precision, recompute)

@@ -41,8 +41,8 @@ class Trackers:
 
     def attach(self, trainer: SupervisedTrainer) -> None:
         for name in self._names:
-            trainer.group.by_lead(lambda: require_installed(name))  # noqa: B023 (called at once)
-        if self._names and trainer.group.is_lead:
+            trainer.group.on_rank_zero(lambda: require_installed(name))  # noqa: B023 (called at once)
+        if self._names and trainer.group.is_rank_zero:
             trainer.add_event_handler(Events.STARTED, self._open)
             trainer.add_event_handler(Events.EPOCH_COMPLETED, self._send_new_epochs)
             # No event would reach us after a failure: the checkpointer's handler raises it.

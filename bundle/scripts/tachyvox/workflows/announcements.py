@@ -38,9 +38,9 @@ def plan_in_words(task: Task) -> list[str]:
     return [*task.describe(), schedule, *tuned]
 
 
-def announce_result(result: dict[str, Any], key_score: str, weights: Path) -> None:
+def announce_result(result: dict[str, Any], key_metric: str, weights: Path) -> None:
     score, epoch = result["best_score"], result["best_epoch"]
     if score is None:
         logger.info("No validation score; the weights of epoch %d are in %s", epoch, weights)
     else:
-        logger.info("Best validation %s %.4f at epoch %d; its weights are in %s", key_score, score, epoch, weights)
+        logger.info("Best validation %s %.4f at epoch %d; its weights are in %s", key_metric, score, epoch, weights)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tachyvox.case import Collection
+from tachyvox.case import Cohort
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep, require_no_failure
@@ -59,20 +59,20 @@ class ApplyingJob(ABC):
         self.settings = given.inheriting(trained.plan.defaults) if trained else given
         self.task = trained and trained.task
         self._lock = FolderLock(self.settings.output)
-        self.collection = collect(
+        self.cohort = collect(
             given, self.settings, labelled, group, trained.task.query if trained else lambda query: query
         )
-        if trained and trained.plan.task != self.collection.task:
-            baselines = "".join(f" or {name}" for name in task_named(self.collection.task).untrained_models)
+        if trained and trained.plan.task != self.cohort.task:
+            baselines = "".join(f" or {name}" for name in task_named(self.cohort.task).untrained_models)
             raise UserError(
                 f"The model {trained.name} is for {trained.plan.task}, but the data is for "
-                f"{self.collection.task}. Give a run{baselines} as --model."
+                f"{self.cohort.task}. Give a run{baselines} as --model."
             )
 
         if trained and not self.settings.predictions:
-            trained.task.require_fitting(self.collection.declared)
+            trained.task.require_fitting(self.cohort.info)
         try:
-            group.by_lead(self._lock.take)
+            group.on_rank_zero(self._lock.take)
             self._begin()
         except BaseException:
             self.close()
@@ -85,7 +85,7 @@ class ApplyingJob(ABC):
         if self._trained and not self.settings.predictions:
             ranges = trait_ranges(member.plan.traits for member in self._trained.members)
             self.procedure.notes.judge = partial(oddities, ranges)
-            if self.group.is_lead:
+            if self.group.is_rank_zero:
                 logger.info("Precision: %s.", evaluator.precision)
         dataset = evaluator.loader.dataset
         dataset.transform = evaluator.stopwatch.timing("reading", dataset.transform)  # type: ignore[assignment]
@@ -107,7 +107,7 @@ class ApplyingJob(ABC):
         """Each stage's in the process that spent most on it."""
         own = stages["reading"], stages["network"], stages["finishing"], time.perf_counter() - self._start
         reading, network, finishing, wall = self.group.largest(*own)
-        if self.group.is_lead:
+        if self.group.is_rank_zero:
             parts = f"reading {reading:.1f} s, network {network:.1f} s, {self.last_stage} {finishing:.1f} s"
             logger.info("Took %.1f s: %s, which overlap.", wall, parts)
         return {"reading": reading, "network": network, self.last_stage: finishing, "wall": wall}
@@ -122,30 +122,30 @@ class InferenceJob(ApplyingJob):
     def _begin(self) -> None:
         trained, settings = self._trained, self.settings
         assert trained is not None
-        if self.group.is_lead:
+        if self.group.is_rank_zero:
             logger.info("Model: %s", trained.name)
         given = settings.given(free=False)
         shaping = {name: value for name, value in given.items() if name not in NOT_SHAPING}
-        now, first = (digest(trained.fingerprint, own, self._request.overrides) for own in (shaping, given))
-        origins = Origins(trained.fingerprint, now, first)
-        self.group.by_lead(
+        now, first = (digest(trained.content_hash, own, self._request.overrides) for own in (shaping, given))
+        origins = Origins(trained.content_hash, now, first)
+        self.group.on_rank_zero(
             lambda: Outputs(settings.output, "predict").require_free([SHEET_FILE] * settings.contact_sheet)
         )
-        self.procedure = trained.task.inference(Assignment(self.collection, settings, self.group, origins))
+        self.procedure = trained.task.inference(Assignment(self.cohort, settings, self.group, origins))
         self.procedure.show(SHEET_CASES if settings.contact_sheet else 0)
 
     def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
-        return self.group.by_lead(lambda: {**evaluator.state.metrics, "flagged": self._screen(evaluator.latest)})
+        return self.group.on_rank_zero(lambda: {**evaluator.state.metrics, "flagged": self._screen(evaluator.latest)})
 
     def _screen(self, sweep: Sweep | None) -> dict[str, list[str]]:
         assert sweep is not None and self._trained is not None
         notes, outputs = self.procedure.notes, Outputs(self.settings.output, "predict")
         failed = {name: without_folders(problem, self.settings.roots) for name, problem in sweep.failed.items()}
         write_flags(outputs, notes.flags)
-        write_list(outputs, LEFT_OUT_FILE, in_rows({**self.collection.left_out, **failed}))
+        write_list(outputs, LEFT_OUT_FILE, in_rows({**self.cohort.left_out, **failed}))
         if self.settings.contact_sheet:
             with sparing_results("The contact sheet"):
-                write_contact_sheet(outputs, notes, len(self.collection.cases), self._trained.public_name)
+                write_contact_sheet(outputs, notes, len(self.cohort.cases), self._trained.public_name)
         elif sweep.results:
             outputs.remove([SHEET_FILE])  # it shows earlier predictions
         require_no_failure(self.procedure, sweep.failed)
@@ -160,32 +160,34 @@ class EvaluationJob(ApplyingJob):
 
     def _begin(self) -> None:
         settings, trained, group = self.settings, self._trained, self.group
-        collection = _subset(self.collection, settings.subset, trained) if settings.subset else self.collection
+        cohort = _subset(self.cohort, settings.subset, trained) if settings.subset else self.cohort
         for column in settings.group_by or ():
-            require_column(collection.cases, column)
+            require_column(cohort.cases, column)
         if settings.predictions and (idle := settings.given().keys() & {"mirror", "overlap"}):
             raise UserError(f"{' and '.join(sorted(idle))} can have no effect on predictions that exist. Leave it out.")
         require_writable(settings.output)
         if (settings.output / CROSSVAL_RECORD).exists():
             raise UserError(f"{settings.output} holds a cross-validation's scores. Choose another output_dir.")
         self._page = "scores.html" if RunFolder(settings.output).record.exists() else "report.html"  # a run has its own
-        self._scored = collection
-        group.by_lead(lambda: score_outputs(settings.output, "evaluate").require_free([*RESULT_FILES, self._page]))
-        self._seen = group.by_lead(lambda: seen_by([member.folder for member in trained.members] if trained else []))
-        assignment = Assignment(collection, settings, group)
+        self._scored = cohort
+        group.on_rank_zero(lambda: score_outputs(settings.output, "evaluate").require_free([*RESULT_FILES, self._page]))
+        self._seen = group.on_rank_zero(
+            lambda: seen_by([member.folder for member in trained.members] if trained else [])
+        )
+        assignment = Assignment(cohort, settings, group)
         if trained is None or settings.predictions:
             plan = trained.plan if trained else None
-            self.procedure = task_named(collection.task).evaluation_of_files(assignment, plan)
+            self.procedure = task_named(cohort.task).evaluation_of_files(assignment, plan)
         else:
             self.procedure = trained.task.evaluation(assignment)
-            if group.is_lead:
+            if group.is_rank_zero:
                 logger.info("Model: %s", trained.name)
 
     def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
-        traits = self.group.by_lead(lambda: self.procedure.notes.traits)
+        traits = self.group.on_rank_zero(lambda: self.procedure.notes.traits)
         leaked = leaks(self._seen, self._scored, traits, self.group)
         made = provenance("evaluate", self._request, self.group)
-        return self.group.by_lead(lambda: self._report(evaluator.latest, leaked, made))
+        return self.group.on_rank_zero(lambda: self._report(evaluator.latest, leaked, made))
 
     def _report(self, sweep: Sweep | None, leaked: dict[str, str], made: dict[str, Any]) -> dict[str, Any]:
         assert sweep is not None
@@ -205,7 +207,7 @@ class EvaluationJob(ApplyingJob):
                 "metrics": sheet.summarise(rows)["metrics"],
             }
         outputs = Outputs(self.settings.output, "evaluate")
-        summary = write_results(outputs, summary, rows, self.collection.left_out)
+        summary = write_results(outputs, summary, rows, self.cohort.left_out)
         with sparing_results(str(outputs.folder / self._page)), outputs.writing() as folder:
             ending = [Section("Provenance", [facts(provenance_in_words(made))])]
             parts = sheet.listed(counted), sweep.notes.examples, sheet.sections(summary), ending
@@ -225,13 +227,13 @@ def planned_inferer(job: ApplyingJob) -> Any:
     return inferers if len(inferers) > 1 else inferers[0]
 
 
-def _subset(collection: Collection, subset: str, trained: TrainedModel | None) -> Collection:
+def _subset(cohort: Cohort, subset: str, trained: TrainedModel | None) -> Cohort:
     if trained is None or not trained.folder.split.is_file():
         raise UserError("subset needs a run's split.json: give the run's folder as model.")
     split = read_json(trained.folder.split)
     names = set(split.get(subset, []) if isinstance(split, dict) else [])
     if not names:
         raise UserError(f"subset: {trained.folder.split} lists no {subset} cases.")
-    if missing := sorted(names - {case.name for case in collection.cases}):
+    if missing := sorted(names - {case.name for case in cohort.cases}):
         raise UserError(listing(f"dataset_dir lacks these {subset} cases of the run:", missing))
-    return replace(collection, cases=tuple(case for case in collection.cases if case.name in names))
+    return replace(cohort, cases=tuple(case for case in cohort.cases if case.name in names))

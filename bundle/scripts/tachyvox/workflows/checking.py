@@ -44,17 +44,17 @@ class CheckingJob:
             try:
                 self._check(folder)
             finally:
-                discard_decoded(self._work.store, self._work.findings.values())
+                discard_decoded(self._work.disk, self._work.stats.values())
         finally:
             listed_at_most.reset(limit)
-        self.result = {"cases": len(self._work.findings)}
+        self.result = {"cases": len(self._work.stats)}
 
     def close(self) -> None:
         pass
 
     def _check(self, folder: Path | None) -> None:
         work = self._work
-        traits, odd = trait_table(work.findings), outliers(work.findings)
+        traits, odd = trait_table(work.stats), outliers(work.stats)
         self._show("Sizes and spacings (mm, or pixels), and intensities:", traits)
         self._say(
             listing("Unlike the other cases:", (f"{name}: {'; '.join(odd[name])}" for name in odd))
@@ -63,12 +63,12 @@ class CheckingJob:
         )
         work.require_usable()
         work.choose_split()
-        task = work.kind(self._group.by_lead(work.make_plan))
-        self._group.by_lead(lambda: task.check(work.brief()))
-        classes = task.class_frequencies(list(work.collection.cases), work.findings)
+        task = work.kind(self._group.on_rank_zero(work.make_plan))
+        self._group.on_rank_zero(lambda: task.check(work.planner_input()))
+        classes = task.class_frequencies(list(work.cohort.cases), work.stats)
         self._show("Classes:", classes)
-        self._group.by_lead(lambda: announce_plan(task, work.split))
-        self._group.by_lead(lambda: plan_memory(task, work.brief(), self._group.hardware))
+        self._group.on_rank_zero(lambda: announce_plan(task, work.split))
+        self._group.on_rank_zero(lambda: plan_memory(task, work.planner_input(), self._group.hardware))
         nbytes = sum(item.nbytes for items in work.items(task) for item in items)
         self._say(f"The cache would hold {nbytes / GB:.3g} GB." if task.worth_caching else "This data needs no cache.")
         if folder:
@@ -80,20 +80,20 @@ class CheckingJob:
                 left_out_section(work.left_out),
                 Section("Sizes, spacings and intensities", [table(traits)]),
             ]
-            subtitle = f"{len(work.findings)} case(s); at most {MOST_SHOWN} are shown, the unusual ones first"
-            self._group.by_lead(lambda: _write(folder, subtitle, sections))
+            subtitle = f"{len(work.stats)} case(s); at most {MOST_SHOWN} are shown, the unusual ones first"
+            self._group.on_rank_zero(lambda: _write(folder, subtitle, sections))
             self._say(f"The labels are shown over their images in {folder / PAGE}")
         self._say("Nothing stands in the way of training.")
 
     def _examples(self, task: Task, odd: Mapping[str, Any]) -> list[Example]:
-        work, preparation = self._work, task.preparation(self._work.store)
-        by_name = {case.name: case for case in work.collection.cases}
+        work, preprocess = self._work, task.preprocess(self._work.disk)
+        by_name = {case.name: case for case in work.cohort.cases}
         names = [*odd, *spread([name for name in by_name if name not in odd], max(1, MOST_SHOWN - len(odd)))]
 
         def example(name: str) -> Example:
-            items: Sequence[Item] = task.items([by_name[name]], work.findings, training=False)
+            items: Sequence[Item] = task.items([by_name[name]], work.stats, training=False)
             item = items[len(items) // 2]  # the middle slice, where a case has several
-            return Example(name, ", ".join(item.case.classes), task.panels(item, preparation(item)))
+            return Example(name, ", ".join(item.case.classes), task.panels(item, preprocess(item)))
 
         return divide(example, names[:MOST_SHOWN], self._group, "Drawing")
 
@@ -104,7 +104,7 @@ class CheckingJob:
             self._say(listing(heading, ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)))
 
     def _say(self, text: str) -> None:
-        if self._group.is_lead:
+        if self._group.is_rank_zero:
             logger.info("%s", text)
 
 

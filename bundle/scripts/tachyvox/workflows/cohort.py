@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from tachyvox.case import Collection, Query
+from tachyvox.case import Cohort, Query
 from tachyvox.distributed import Group
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases
@@ -23,7 +23,7 @@ def collect(
     refine: Callable[[Query], Query] = lambda query: query,
     is_continued: bool = False,
     is_vetted: bool = False,
-) -> Collection:
+) -> Cohort:
     """`given` are the user's own settings, and `settings` the same with a plan's defaults filled in."""
     query = Query(
         labelled,
@@ -37,28 +37,26 @@ def collect(
         told=frozenset(() if is_continued or is_vetted else given.given()),
         is_continued=is_continued,
     )
-    collection = group.by_lead(lambda: find_cases(settings.roots, refine(query)))
-    given.require_task(collection.task)
+    cohort = group.on_rank_zero(lambda: find_cases(settings.roots, refine(query)))
+    given.require_task(cohort.task)
     idle = [name for name in BIDS_SETTINGS if name in query.told and getattr(given, name)]
-    if idle and "bids" not in collection.layout:
+    if idle and "bids" not in cohort.layout:
         raise UserError(f"{' and '.join(idle)} can have no effect, as the data is not BIDS. Leave it out.")
-    if group.is_lead:
-        subjects = len({case.subject for case in collection.cases})
-        logger.info(
-            "Found %d case(s) of %d subject(s), in the %s layout.", len(collection.cases), subjects, collection.layout
-        )
+    if group.is_rank_zero:
+        subjects = len({case.subject for case in cohort.cases})
+        logger.info("Found %d case(s) of %d subject(s), in the %s layout.", len(cohort.cases), subjects, cohort.layout)
         if labelled:
-            logger.info("%s", _grouping_in_words(collection))
-    return collection
+            logger.info("%s", _grouping_in_words(cohort))
+    return cohort
 
 
-def _grouping_in_words(collection: Collection) -> str:
-    if not collection.subjects_from:
+def _grouping_in_words(cohort: Cohort) -> str:
+    if not cohort.subjects_from:
         return "Each case counts as a subject of its own. If some share a patient, add a table or --subject_pattern."
-    subject, count = Counter(case.subject for case in collection.cases).most_common(1)[0]
-    names = [case.name for case in collection.cases if case.subject == subject][:2]
+    subject, count = Counter(case.subject for case in cohort.cases).most_common(1)[0]
+    names = [case.name for case in cohort.cases if case.subject == subject][:2]
     more = f" and {count - len(names)} more" if count > len(names) else ""
-    return f"The subjects come from {collection.subjects_from}: {subject} has {', '.join(names)}{more}."
+    return f"The subjects come from {cohort.subjects_from}: {subject} has {', '.join(names)}{more}."
 
 
 def _task_asked_for(settings: Settings) -> str:
@@ -68,12 +66,12 @@ def _task_asked_for(settings: Settings) -> str:
     return "classification" if settings.class_column or scores_a_table else ""
 
 
-def layout_defaults(collection: Collection, settings: Settings) -> dict[str, object]:
+def layout_defaults(cohort: Cohort, settings: Settings) -> dict[str, object]:
     """What the layout worked out for itself, so that inference and evaluation take the same."""
-    if not collection.declared.suffixes:
+    if not cohort.info.suffixes:
         return {}
-    contrasts = sorted({case.columns["contrast"] for case in collection.cases})
+    contrasts = sorted({case.columns["contrast"] for case in cohort.cases})
     return {
-        "label_suffix": [list(raters) for raters in collection.declared.suffixes],
-        "contrasts": list(collection.declared.channels) if settings.multichannel else contrasts,
+        "label_suffix": [list(raters) for raters in cohort.info.suffixes],
+        "contrasts": list(cohort.info.channels) if settings.multichannel else contrasts,
     }

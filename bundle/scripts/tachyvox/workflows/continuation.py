@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tachyvox.case import Collection
+from tachyvox.case import Cohort
 from tachyvox.data.split import Split
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
@@ -61,21 +61,21 @@ def require_same_command(folder: RunFolder, earlier: RunRecord, request: Request
     _refuse_if_any(folder, lines)
 
 
-def stored_split(folder: RunFolder, earlier: RunRecord, collection: Collection, settings: Settings) -> Split:
+def stored_split(folder: RunFolder, earlier: RunRecord, cohort: Cohort, settings: Settings) -> Split:
     """Returns the run's own split, if the dataset still has its cases and no others."""
     split = convert(read_json(folder.split), Split, str(folder.split))
     if {*split.train, *split.validation} != earlier.cases.keys() or {*split.train} != {
         *(earlier.images or split.train)
     }:
         _refuse_if_any(folder, ["split.json was edited after the run began"])
-    _refuse_if_any(folder, split_changes(split, earlier.left_out, collection, settings))
+    _refuse_if_any(folder, split_changes(split, earlier.left_out, cohort, settings))
     return split
 
 
 def require_same_work(folder: RunFolder, earlier: RunRecord, cases: Mapping[str, str], plan: Plan) -> None:
     stored = read_plan(folder.plan)
     lines = _case_differences(earlier.cases, cases)
-    if plan_fingerprint(stored) != earlier.plan:
+    if plan_hash(stored) != earlier.plan:
         lines.append("plan.yaml was edited after the run began")
     _refuse_if_any(folder, lines + _plan_differences(stored, plan))
 
@@ -99,7 +99,7 @@ def with_schedule(plan: Plan, settings: Settings) -> Plan:
     return replace(plan, training=replace(plan.training, **changes))
 
 
-def plan_fingerprint(plan: Plan) -> str:
+def plan_hash(plan: Plan) -> str:
     return digest(_fixed_part(plan))
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import monai.data
 from ignite.engine import Events
 
-from tachyvox.case import Collection
-from tachyvox.data.loading import SweepLoader
+from tachyvox.case import Cohort
+from tachyvox.data.loading import EvalLoader
 from tachyvox.data.split import Split
 from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep
 from tachyvox.engine.handlers import ProgressBar
@@ -43,7 +43,7 @@ class FinalValidation:
         self._best: tuple[int | None, Sweep | None] = None, None
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._keep_if_best)
 
-    def run(self, task: Task, collection: Collection, split: Split, settings: Settings) -> tuple[Task, Validated]:
+    def run(self, task: Task, cohort: Cohort, split: Split, settings: Settings) -> tuple[Task, Validated]:
         """Returns the task with its tuned plan, and its scores. All processes call it."""
         progress, group = self._trainer.progress, self._trainer.group
         row = progress.history[(progress.best_epoch or 1) - 1]
@@ -52,11 +52,11 @@ class FinalValidation:
         of_epoch = Validated(self._validator.procedure, kept, scores)
         if not split.validation:
             return task, of_epoch
-        by_name = {case.name: case for case in collection.cases}
+        by_name = {case.name: case for case in cohort.cases}
         cases = tuple(by_name[name] for name in split.validation)
-        assignment = Assignment(replace(collection, cases=cases), settings.inheriting(task.plan.defaults), group)
+        assignment = Assignment(replace(cohort, cases=cases), settings.inheriting(task.plan.defaults), group)
         try:
-            self._trainer.network.load_plain_state(group.by_lead(lambda: load_tensors(self._folder.weights)))
+            self._trainer.network.load_plain_state(group.on_rank_zero(lambda: load_tensors(self._folder.weights)))
             if tuning := task.tuning(assignment, [by_name[name] for name in split.train]):
                 task = type(task)(replace(task.plan, tuned=self._evaluate(tuning, task, settings).state.metrics))
             if final := task.final_validation(assignment):
@@ -74,7 +74,7 @@ class FinalValidation:
         group, network = self._trainer.group, self._trainer.network
         dataset = monai.data.Dataset(procedure.items, procedure.load)
         sampler = monai.data.DistributedSampler(dataset, num_replicas=group.size, rank=group.rank, shuffle=False)
-        loader = SweepLoader(dataset, sampler, group, settings.num_workers)
+        loader = EvalLoader(dataset, sampler, group, settings.num_workers)
         inferer, handlers = task.inferer(settings), [ProgressBar()]
         evaluator = SupervisedEvaluator(
             group.device, loader, network, procedure, group, inferer, handlers, settings.amp

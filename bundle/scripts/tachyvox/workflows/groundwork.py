@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from tachyvox.case import Collection, Query
-from tachyvox.data.caching import open_store
+from tachyvox.case import Cohort, Query
+from tachyvox.data.caching import open_disk_cache
 from tachyvox.data.preprocessed import Item
 from tachyvox.data.split import Split, hold_out
 from tachyvox.distributed import Group
@@ -13,8 +13,8 @@ from tachyvox.draws import spread
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.left_out import gathering_left_out
 from tachyvox.plan import Plan
-from tachyvox.planning.fingerprint import require_none, survey_what_is_usable, twins
-from tachyvox.planning.planner_input import Brief, device_kind
+from tachyvox.planning.fingerprint import duplicate_images, require_none, survey_what_is_usable
+from tachyvox.planning.planner_input import PlannerInput, device_kind
 from tachyvox.planning.traits import trait_ranges
 from tachyvox.runs.folder import read_plan
 from tachyvox.settings import Settings
@@ -45,60 +45,62 @@ class Groundwork:
         self.base = model_to_fine_tune(given)
         self.settings = settings = given.inheriting(self.given_plan.defaults) if self.given_plan else given
         self._models = [plan for plan in (self.given_plan, self.base and self.base.plan) if plan]
-        self.collection = collect(given, settings, True, group, self._refined, earlier is not None, is_vetted)
-        for other in {plan.task for plan in self._models} - {self.collection.task}:
-            raise UserError(f"The given plan or model is for {other}, but the data is for {self.collection.task}.")
-        self.kind = task_named(self.collection.task)
-        self._test = hold_out(self.collection.cases, settings.hold_out)[1] if settings.hold_out and not earlier else []
-        self.left_out = dict(self.collection.left_out)
+        self.cohort = collect(given, settings, True, group, self._refined, earlier is not None, is_vetted)
+        for other in {plan.task for plan in self._models} - {self.cohort.task}:
+            raise UserError(f"The given plan or model is for {other}, but the data is for {self.cohort.task}.")
+        self.kind = task_named(self.cohort.task)
+        self._test = hold_out(self.cohort.cases, settings.hold_out)[1] if settings.hold_out and not earlier else []
+        self.left_out = dict(self.cohort.left_out)
 
     def survey(self) -> None:
-        self.store = open_store(self.settings)
-        surveyor = self.kind.surveyor(self.collection.declared, self.store)
-        self.findings, self.refused = survey_what_is_usable(self.collection.cases, surveyor, self.store, self._group)
-        if self._group.is_lead and (notes := [note for found in self.findings.values() for note in found.notes]):
+        self.disk = open_disk_cache(self.settings)
+        surveyor = self.kind.surveyor(self.cohort.info, self.disk)
+        self.stats, self.refused = survey_what_is_usable(self.cohort.cases, surveyor, self.disk, self._group)
+        if self._group.is_rank_zero and (notes := [note for found in self.stats.values() for note in found.notes]):
             logger.warning(listing("The survey noticed:", notes))
 
     def require_usable(self) -> None:
         """Names every problem at once. A given plan or model has its own say on labels and channels, later."""
         held = {case.name for case in self._test}
-        findings = {name: found for name, found in self.findings.items() if name not in held and not self._earlier}
-        declared = self.collection.declared
+        stats = {name: found for name, found in self.stats.items() if name not in held and not self._earlier}
+        info = self.cohort.info
         require_all(
             lambda: require_none(self.refused),
-            lambda: findings and not self._models and self.kind.check_data(declared, findings, self.settings),
-            lambda: findings and self.kind.refuse_strangers(declared, findings),
+            lambda: stats and not self._models and self.kind.check_data(info, stats, self.settings),
+            lambda: stats and self.kind.refuse_strangers(info, stats),
         )
 
     def choose_split(self) -> None:
         def chosen() -> tuple[Split, dict[str, str]]:
             with gathering_left_out() as left_out:
-                return self.split_of(self.collection, self.settings), left_out
+                return self.split_of(self.cohort, self.settings), left_out
 
-        self.split, left_out = self._group.by_lead(chosen)
+        self.split, left_out = self._group.on_rank_zero(chosen)
         self.left_out |= left_out
 
-    def split_of(self, collection: Collection, settings: Settings) -> Split:
-        seen = known_to(self.base.folder, collection.cases, self.findings) if self.base else set()
-        return choose_split(collection, twins(self.findings), settings, seen, self._is_vetted)
+    def split_of(self, cohort: Cohort, settings: Settings) -> Split:
+        seen = known_to(self.base.folder, cohort.cases, self.stats) if self.base else set()
+        return choose_split(cohort, duplicate_images(self.stats), settings, seen, self._is_vetted)
 
     def make_plan(self) -> Plan:
         """The plan is not checked yet."""
-        brief = self.brief()
-        plan = self._given_as_asked() or self._earlier or fitted_plan(self.kind, brief, self._group.hardware)
+        planner_input = self.planner_input()
+        plan = self._given_as_asked() or self._earlier or fitted_plan(self.kind, planner_input, self._group.hardware)
         kept = self._request.settings.inheriting(plan.defaults).given(kept=True)
-        defaults = {**kept, **layout_defaults(self.collection, self.settings)}
-        traits = trait_ranges(found.traits for found in (*brief.train.values(), *brief.validation.values()))
-        plan = replace(plan, network=brief.overridden(plan.network), defaults=defaults, traits=traits, tuned={})
+        defaults = {**kept, **layout_defaults(self.cohort, self.settings)}
+        traits = trait_ranges(
+            found.traits for found in (*planner_input.train.values(), *planner_input.validation.values())
+        )
+        plan = replace(plan, network=planner_input.overridden(plan.network), defaults=defaults, traits=traits, tuned={})
         return with_schedule(plan, self.settings)
 
-    def brief(self) -> Brief:
+    def planner_input(self) -> PlannerInput:
         train, validation = (self._findings_of(names) for names in (self.split.train, self.split.validation))
         device, base = device_kind(self._group.hardware), self.base.plan if self.base else None
-        declared, network = self.collection.declared, self._request.network
-        return Brief(
+        info, network = self.cohort.info, self._request.network
+        return PlannerInput(
             self.settings,
-            declared,
+            info,
             train,
             validation,
             device,
@@ -110,15 +112,15 @@ class Groundwork:
 
     def items(self, task: Task) -> tuple[list[Item], list[Item]]:
         """To train on, and to score after each epoch."""
-        by_name = {case.name: case for case in self.collection.cases}
+        by_name = {case.name: case for case in self.cohort.cases}
         validated = spread(self.split.validation, task.plan.training.validation_cases)
-        train = task.items([by_name[name] for name in self.split.train], self.findings, training=True)
+        train = task.items([by_name[name] for name in self.split.train], self.stats, training=True)
         if not train:
             raise UserError("No training case is left to draw samples from.")
-        return train, task.items([by_name[name] for name in validated], self.findings, training=False)
+        return train, task.items([by_name[name] for name in validated], self.stats, training=False)
 
-    def fingerprints(self) -> dict[str, str]:
-        return {name: self.findings[name].fingerprint for name in (*self.split.train, *self.split.validation)}
+    def hashes(self) -> dict[str, str]:
+        return {name: self.stats[name].content_hash for name in (*self.split.train, *self.split.validation)}
 
     def _given_as_asked(self) -> Plan | None:
         """Returns the given plan with the augmentation asked for. A run that began with it unchanged keeps it."""
@@ -137,4 +139,4 @@ class Groundwork:
         return replace(query, task=query.task or (self.base.plan.task if self.base else ""))
 
     def _findings_of(self, names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: self.findings[name] for name in names}
+        return {name: self.stats[name] for name in names}

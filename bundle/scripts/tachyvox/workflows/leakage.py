@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tachyvox.case import Case, Collection
+from tachyvox.case import Case, Cohort
 from tachyvox.data.prefetch import attempt, divide
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import listing
 from tachyvox.formats.documents import read_json
 from tachyvox.layouts.subjects import person_in
-from tachyvox.planning.fingerprint import Findings, Surveyor
+from tachyvox.planning.fingerprint import CaseStats, Surveyor
 from tachyvox.planning.traits import HIGH, LOW
 from tachyvox.runs.folder import RunFolder, TrainingImage
 from tachyvox.tasks import task_named
@@ -22,15 +22,15 @@ Traits = Mapping[str, float]
 class Seen:
     """A model's training cases: the name of one for each fingerprint, and for each subject."""
 
-    fingerprints: dict[str, str]
+    hashes: dict[str, str]
     subjects: dict[str, str]
     hints: set[str] | None  # None if a run recorded none
 
 
-def training_image(case: Case, found: Findings) -> TrainingImage:
+def training_image(case: Case, found: CaseStats) -> TrainingImage:
     """A subject that is only the case's name says nothing of who it is."""
     return TrainingImage(
-        found.value_fingerprint or found.image_fingerprint,
+        found.value_hash or found.image_hash,
         _hints(found.traits),
         "" if case.subject == case.name else case.subject,
     )
@@ -42,55 +42,53 @@ def inherited_from(base: RunFolder) -> dict[str, TrainingImage]:
 
 
 def seen_by(runs: Sequence[RunFolder]) -> Seen:
-    fingerprints: dict[str, str] = {}
+    hashes: dict[str, str] = {}
     subjects: dict[str, str] = {}
     hints = []
     for run in runs:
         inherited = run.read_record().inherited if run.record.is_file() else {}
         for name, image in _trained_on(run).items():
-            fingerprints[image.fingerprint] = min(name, fingerprints.get(image.fingerprint, name))
+            hashes[image.fingerprint] = min(name, hashes.get(image.fingerprint, name))
             subject = image.subject or (person_in(name) if name not in inherited else "")
             subjects[subject] = min(name, subjects.get(subject, name))
             hints.append(image.hints)
     subjects.pop("", None)
-    return Seen(fingerprints, subjects, {hint for own in hints for hint in own} if all(hints) else None)
+    return Seen(hashes, subjects, {hint for own in hints for hint in own} if all(hints) else None)
 
 
-def known_to(base: RunFolder, cases: Sequence[Case], findings: Mapping[str, Findings]) -> set[str]:
+def known_to(base: RunFolder, cases: Sequence[Case], stats: Mapping[str, CaseStats]) -> set[str]:
     """Returns the cases that a model was trained on, by their images, or by their subjects' ids.
 
     Where every id is known but no image, this is another dataset that counts its subjects alike.
     """
     seen = seen_by([base])
-    images = {name for name, found in findings.items() if found.fingerprints & seen.fingerprints.keys()}
+    images = {name for name, found in stats.items() if found.hashes & seen.hashes.keys()}
     namesakes = {case.name for case in cases if case.subject in seen.subjects and case.subject != case.name}
     return images | namesakes if len(namesakes) < len(cases) else images
 
 
-def leaks(seen: Seen, collection: Collection, traits: Mapping[str, Traits], group: Group) -> dict[str, str]:
+def leaks(seen: Seen, cohort: Cohort, traits: Mapping[str, Traits], group: Group) -> dict[str, str]:
     """What each leaked case has in common with training. All processes call it.
 
     Only cases whose `traits` match a training case's are read again, so a clean test set costs next to nothing.
     """
-    if not seen.fingerprints:
+    if not seen.hashes:
         return {}
-    suspects = [case for case in collection.cases if _may_be_among(seen, traits.get(case.name, {}))]
-    surveyor = task_named(collection.task).surveyor(collection.declared, None)
-    prints = divide(lambda case: _fingerprints(surveyor, case), suspects, group, "Comparing with the training data")
+    suspects = [case for case in cohort.cases if _may_be_among(seen, traits.get(case.name, {}))]
+    surveyor = task_named(cohort.task).surveyor(cohort.info, None)
+    prints = divide(lambda case: _hashes(surveyor, case), suspects, group, "Comparing with the training data")
     found = {
         case.name: f"has the subject id of the training case {seen.subjects[case.subject]}"
-        for case in collection.cases
+        for case in cohort.cases
         # Two datasets may both call their first case patient001.
         if case.subject in seen.subjects and not case.subject == case.name == seen.subjects[case.subject]
     }
     for case, own in zip(suspects, prints, strict=True):
-        if twin := next((seen.fingerprints[one] for one in own if one in seen.fingerprints), None):
+        if twin := next((seen.hashes[one] for one in own if one in seen.hashes), None):
             found[case.name] = f"is the same image as the training case {twin}"
-    examples = {case.subject: case.name for case in collection.cases if case.name in found}
+    examples = {case.subject: case.name for case in cohort.cases if case.name in found}
     others = {
-        case.name: f"has the subject of {examples[case.subject]}"
-        for case in collection.cases
-        if case.subject in examples
+        case.name: f"has the subject of {examples[case.subject]}" for case in cohort.cases if case.subject in examples
     }
     return dict(sorted((others | found).items()))
 
@@ -125,6 +123,6 @@ def _hints(traits: Traits) -> tuple[str, ...]:
     return tuple(digest({name: float(part[name]) for name in part})[:8] for part in (sizes, intensities) if part)
 
 
-def _fingerprints(surveyor: Surveyor, case: Case) -> tuple[str, ...]:
+def _hashes(surveyor: Surveyor, case: Case) -> tuple[str, ...]:
     found = attempt(surveyor, case)  # a case that training would refuse was not trained on
-    return tuple(sorted(found.fingerprints)) if isinstance(found, Findings) else ()
+    return tuple(sorted(found.hashes)) if isinstance(found, CaseStats) else ()

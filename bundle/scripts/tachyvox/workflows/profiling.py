@@ -28,7 +28,7 @@ class ProfilingJob(TrainingJob):
         profile = profile_steps(trainer)
         validation = _validation_seconds() if self.validation_items else 0.0
         self.result = {**asdict(profile), "validation": validation}
-        if self.group.is_lead:
+        if self.group.is_rank_zero:
             logger.info(listing(self._heading(profile, trainer), _parts(profile)))
             logger.info(self._length(profile, validation))
             logger.info(listing("What would help:", self._advice(profile, validation, trainer)))

@@ -35,7 +35,7 @@ def write_run_report(
         }
         top, *rest = _validation_sections(validated, figures)
         best_epoch = None if progress.best_score is None else progress.best_epoch
-        learning, speed = curve_sections(progress.history, task.key_score, best_epoch)
+        learning, speed = curve_sections(progress.history, task.key_metric, best_epoch)
         ranges = "\n".join(f"{name}: {range_in_words(ends)}" for name, ends in task.plan.traits.items())
         plan = {"Recipe": "\n".join(plan_in_words(task))}
         sections = [

@@ -57,7 +57,7 @@ def run(engine: str) -> dict[str, Any]:
 
 def _announce_devices(group: Group) -> None:
     devices = group.gather(f"{describe_device(group.device)}, pid {os.getpid()}")
-    for rank, device in enumerate(devices if group.is_lead else []):
+    for rank, device in enumerate(devices if group.is_rank_zero else []):
         logger.info("Process %d of %d: %s.", rank, group.size, device)
 
 
@@ -74,7 +74,7 @@ def _build_override(parser: ConfigParser, id: str) -> None:
 def _exit(error: BaseException, group: Group | None) -> NoReturn:
     *_, root = causes(error)
     if isinstance(root, Interrupted):  # all processes have agreed on it
-        if group is None or group.is_lead:
+        if group is None or group.is_rank_zero:
             logger.warning(INTERRUPTION.message)
         record_outcome(INTERRUPTION)
         if group is not None:

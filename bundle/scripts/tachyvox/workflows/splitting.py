@@ -7,7 +7,7 @@ from collections.abc import Set as AbstractSet
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Case, Collection
+from tachyvox.case import Case, Cohort
 from tachyvox.data.split import Split, hold_out, inseparable, make_split, own_sets, read_split
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
@@ -20,64 +20,62 @@ from tachyvox.system.logs import log_levels
 logger = logging.getLogger(__name__)
 
 
-def split_file(collection: Collection, settings: Settings) -> Path | None:
+def split_file(cohort: Cohort, settings: Settings) -> Path | None:
     """Returns the file that the user names; else nnU-Net's beside the data."""
-    beside_data = collection.roots[0] / "splits_final.json"
-    return settings.split or (beside_data if len(collection.roots) == 1 and beside_data.is_file() else None)
+    beside_data = cohort.roots[0] / "splits_final.json"
+    return settings.split or (beside_data if len(cohort.roots) == 1 and beside_data.is_file() else None)
 
 
 def choose_split(
-    collection: Collection,
-    twins: list[list[str]],
+    cohort: Cohort,
+    duplicate_images: list[list[str]],
     settings: Settings,
     seen: AbstractSet[str] = frozenset(),
     is_vetted: bool = False,
 ) -> Split:
     """From the file of splits; else the layout's own sets; else a new one. No case is `seen` and validated on."""
-    if twins:
-        logger.warning(listing("These cases hold the same image:", (" = ".join(names) for names in twins)))
-    cases, test = hold_out(collection.cases, settings.hold_out) if settings.hold_out else (collection.cases, [])
-    if file := split_file(collection, settings):
+    if duplicate_images:
+        logger.warning(listing("These cases hold the same image:", (" = ".join(names) for names in duplicate_images)))
+    cases, test = hold_out(cohort.cases, settings.hold_out) if settings.hold_out else (cohort.cases, [])
+    if file := split_file(cohort, settings):
         logger.info("The split is from %s.", file)
         if not is_vetted:
             _refuse_idle(settings, ("stratify_by",), f"the split is from {file}")
             if "folds" in settings.given() and settings.folds != folds_in(file):
                 raise UserError(f"folds is {settings.folds}, but {file} lists {folds_in(file) or 1}. Leave folds out.")
-        split = read_split(file, collection.cases, settings.fold)
+        split = read_split(file, cohort.cases, settings.fold)
     else:
-        stratify_by = settings.stratify_by or ("class" if collection.declared.classes else None)
-        split = _own_or_new(cases, twins, stratify_by, settings)
+        stratify_by = settings.stratify_by or ("class" if cohort.info.classes else None)
+        split = _own_or_new(cases, duplicate_images, stratify_by, settings)
     held = {case.name for case in test}
     train, validation = (tuple(name for name in names if name not in held) for names in (split.train, split.validation))
     split = Split(train, validation, tuple(sorted(held.union(split.test))))
     is_fold = file is None and not any(case.columns.get("set") == "validation" for case in cases)
     if seen:
-        split = _validating_on_unseen(split, inseparable(collection.cases, twins), seen, settings, is_fold)
-    split = _without_copies(split, twins)
+        split = _validating_on_unseen(split, inseparable(cohort.cases, duplicate_images), seen, settings, is_fold)
+    split = _without_copies(split, duplicate_images)
     if not split.train:
         raise UserError("The split leaves no case to train on.")
-    _note_rare_classes(collection, split, settings.folds if is_fold else 0)
+    _note_rare_classes(cohort, split, settings.folds if is_fold else 0)
     return split
 
 
-def split_changes(stored: Split, left_out: Container[str], collection: Collection, settings: Settings) -> list[str]:
+def split_changes(stored: Split, left_out: Container[str], cohort: Cohort, settings: Settings) -> list[str]:
     """Returns what keeps a run from continuing with its own split, which stands whatever is now known of subjects."""
-    known, names = {*stored.train, *stored.validation, *stored.test}, {case.name for case in collection.cases}
+    known, names = {*stored.train, *stored.validation, *stored.test}, {case.name for case in cohort.cases}
     if gone := sorted({*stored.train, *stored.validation} - names):
         return [f"the case {name} is gone" for name in gone]
-    if file := split_file(collection, settings):
-        strangers = [replace(case, subject=case.name) for case in collection.cases]
+    if file := split_file(cohort, settings):
+        strangers = [replace(case, subject=case.name) for case in cohort.cases]
         with log_levels({"tachyvox": logging.ERROR}):
             listed = read_split(file, strangers, settings.fold if folds_in(file) else 0)
         used = {*listed.train, *listed.validation}
         if not ({*stored.validation} <= {*listed.validation} and {*stored.train} <= used):
             return ["split: the cases fall on other sides than in split.json"]
     else:
-        has_sets = any(case.columns.get("set") == "validation" for case in collection.cases) and stored.validation
-        used = {case.name for case in collection.cases if not has_sets or case.columns.get("set") in SETS}
-    sides = [
-        {case.subject for case in collection.cases if case.name in side} for side in map(set, vars(stored).values())
-    ]
+        has_sets = any(case.columns.get("set") == "validation" for case in cohort.cases) and stored.validation
+        used = {case.name for case in cohort.cases if not has_sets or case.columns.get("set") in SETS}
+    sides = [{case.subject for case in cohort.cases if case.name in side} for side in map(set, vars(stored).values())]
     if parted := sorted(sides[0] & (sides[1] | sides[2])):
         if settings.subject_pattern:
             return [f"subject_pattern: the run's split has {parted[0]} on both sides"]
@@ -116,11 +114,11 @@ def _validating_on_unseen(
     return replace(split, train=tuple(sorted(used - validation)), validation=tuple(sorted(validation)))
 
 
-def _without_copies(split: Split, twins: list[list[str]]) -> Split:
+def _without_copies(split: Split, duplicate_images: list[list[str]]) -> Split:
     scored, trained = {*split.validation, *split.test}, set(split.train)
     copies = {
         name: f"a copy of {min(scored.intersection(names))}, which is scored"
-        for names in twins
+        for names in duplicate_images
         if not scored.isdisjoint(names)
         for name in trained.intersection(names)
     }
@@ -128,7 +126,9 @@ def _without_copies(split: Split, twins: list[list[str]]) -> Split:
     return replace(split, train=tuple(name for name in split.train if name not in copies))
 
 
-def _own_or_new(cases: Sequence[Case], twins: list[list[str]], stratify_by: str | None, settings: Settings) -> Split:
+def _own_or_new(
+    cases: Sequence[Case], duplicate_images: list[list[str]], stratify_by: str | None, settings: Settings
+) -> Split:
     """The dataset's test set is held out, unless it is all there is. Without a validation set, folds are made."""
     sets = own_sets(cases)
     train, validation, test = (tuple(name for name in sets if sets[name] == each) for each in SETS)
@@ -142,11 +142,13 @@ def _own_or_new(cases: Sequence[Case], twins: list[list[str]], stratify_by: str 
         leave_out({case.name: "it is in none of the dataset's sets" for case in cases if case.name not in sets})
         return Split(train, validation, test)
     rest = [case for case in cases if not test or sets.get(case.name) != "test"]
-    return replace(make_split(rest, settings.folds, settings.fold, settings.seed, stratify_by, twins), test=test)
+    return replace(
+        make_split(rest, settings.folds, settings.fold, settings.seed, stratify_by, duplicate_images), test=test
+    )
 
 
-def _note_rare_classes(collection: Collection, split: Split, folds: int) -> None:
-    by_name = {case.name: case for case in collection.cases}
+def _note_rare_classes(cohort: Cohort, split: Split, folds: int) -> None:
+    by_name = {case.name: case for case in cohort.cases}
     trained, validated = (
         {c for name in names for c in by_name[name].classes} for names in (split.train, split.validation)
     )
@@ -154,7 +156,7 @@ def _note_rare_classes(collection: Collection, split: Split, folds: int) -> None
     for case in (by_name[name] for name in (*split.train, *split.validation)):
         for name in case.classes:
             subjects[name].add(case.subject)
-    for name in collection.declared.classes:
+    for name in cohort.info.classes:
         count = len(subjects[name])
         if name not in trained:
             logger.warning("The class '%s' has no training case, so the model cannot learn it.", name)

@@ -16,7 +16,7 @@ from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import to_channels_last
 from tachyvox.errors import UserError
 from tachyvox.models.contents import Weights, joined_weights, read_members
-from tachyvox.models.sources import Source, checked_checksum, expanded, opened, require_plain_tensors
+from tachyvox.models.sources import ModelFiles, checked_checksum, expanded, opened, require_plain_tensors
 from tachyvox.models.trust import is_own, require_fit, require_harmless
 from tachyvox.networks.build import build_network
 from tachyvox.plan import Network, Plan
@@ -30,14 +30,14 @@ logger = logging.getLogger(__name__)
 
 
 class TrainedModel:
-    def __init__(self, source: Source, plan: Plan, weights: Weights) -> None:
+    def __init__(self, source: ModelFiles, plan: Plan, weights: Weights) -> None:
         self.source, self.name, self.folder = source, source.name, source.folder
         self.plan, self.weights = plan, weights
         self.task = task_named(plan.task)(plan)
         self.members: list[TrainedModel] = [self]
 
     @cached_property
-    def fingerprint(self) -> str:
+    def content_hash(self) -> str:
         tensors = (tensor.detach().reshape(-1).view(torch.uint8).numpy() for tensor in self.weights.values())
         return digest(self.plan.to_plain()["network"], self.plan.recipe, *tensors, *self.plan.tuned.values())
 
@@ -77,8 +77,8 @@ class TrainedEnsemble(TrainedModel):
             self._join(member)
 
     @cached_property
-    def fingerprint(self) -> str:
-        return digest([member.fingerprint for member in self.members])
+    def content_hash(self) -> str:
+        return digest([member.content_hash for member in self.members])
 
     def network(self, **changes: Any) -> nn.Module:
         ensemble = Averaging([member.network(**changes) for member in self.members])
@@ -111,7 +111,7 @@ def _models_at(location: str, checksum: str | None, trust: bool) -> list[Trained
     path, folder = Path(location), RunFolder(Path(location))
     baselines = {name: plan for task in TASKS.values() for name, plan in task.untrained_models.items()}
     if path.parent == Path.cwd() and path.name in baselines and not folder.weights.exists():
-        return [TrainedModel(Source(path.name, folder, folder.plan, folder.weights), baselines[path.name], {})]
+        return [TrainedModel(ModelFiles(path.name, folder, folder.plan, folder.weights), baselines[path.name], {})]
     if path == Path.cwd() / INCLUDED_MODEL and not (folder.plan.exists() or folder.log.exists()):
         location = str(BUNDLE_ROOT)
     with opened(location, checksum) as source:

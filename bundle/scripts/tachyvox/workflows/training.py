@@ -18,7 +18,6 @@ from tachyvox.models.trust import is_own, require_modest, signature
 from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.plan import Plan
-from tachyvox.records import to_plain
 from tachyvox.report.page import is_our_page
 from tachyvox.runs.folder import Checkpoint, RunFolder, RunRecord, read_plan
 from tachyvox.runs.progress import Limits, Progress
@@ -50,7 +49,7 @@ class TrainingJob:
     def __init__(self, request: Request, group: Group) -> None:
         self.group, self._request = group, request
         self.folder = RunFolder(request.settings.output)
-        self._claim = FolderLock(self.folder.path)
+        self._lock = FolderLock(self.folder.path)
         self.result: dict[str, Any] | None = None
         self.checkpoint: Checkpoint | None = None
         try:
@@ -77,11 +76,11 @@ class TrainingJob:
     def initialized(self, network: nn.Module) -> nn.Module:
         """With the weights of the model to fine-tune or of a pretrained encoder, unless a checkpoint brings its own."""
         if (name := self.plan.training.pretrained) and not (self._base or self.checkpoint):
-            return load_encoder(network, self.group.by_lead(lambda: read_pretrained(name)))
+            return load_encoder(network, self.group.on_rank_zero(lambda: read_pretrained(name)))
         if self._base is None:
             return network
         same_classes = self._base.task.classes() == self.task.classes()
-        if self.group.is_lead:
+        if self.group.is_rank_zero:
             head = "" if same_classes else ", with a new last layer for the other classes"
             logger.info("Fine-tuning %s%s.", self._base.name, head)
         return self._base.load_into(network, frozenset() if same_classes else self._base.last_layer())
@@ -95,86 +94,86 @@ class TrainingJob:
                 f"{side}::dataset",
             }:
                 continue
-            if repr(built_node(f"{side}::dataset::transform")) != repr(self.preparation):
+            if repr(built_node(f"{side}::dataset::transform")) != repr(self.preprocess):
                 raise UserError(
                     f"The override of {side}'s preprocessing would not reach inference, which follows the plan. "
                     "Edit a copy of a run's plan.yaml instead, and give it as --plan."
                 )
 
     def run(self, trainer: SupervisedTrainer) -> None:
-        self._sitting = provenance("train", self._request, self.group)
-        self.group.by_lead(self._write_start)
+        self._session = provenance("train", self._request, self.group)
+        self.group.on_rank_zero(self._write_start)
         write_log_to(self.folder.log)
         final = FinalValidation(trainer, built_node("validate::evaluator"), self.folder)
         trainer.run()
-        self.task, validated = final.run(self.task, self._work.collection, self.split, self.settings)
+        self.task, validated = final.run(self.task, self._work.cohort, self.split, self.settings)
         progress = trainer.progress
         self.result = {
             "best_epoch": progress.best_epoch,
-            "best_score": validated.scores.get(self.task.key_score),
+            "best_score": validated.scores.get(self.task.key_metric),
             "scores": validated.scores,
             "scored_cases": len(validated.procedure.items),
             "epochs": progress.epochs,
             "steps": progress.steps,
-            "limits": to_plain(self.limits),
+            "limits": self.limits.to_plain(),
         }
         logger.info("Process %d has finished.", self.group.rank)
         self.group.barrier()  # so that the best score is the last line
-        self.group.by_lead(lambda: self._write_end(progress, validated))
+        self.group.on_rank_zero(lambda: self._write_end(progress, validated))
 
     def close(self) -> None:
-        self._claim.release()
+        self._lock.release()
 
     def _gather(self) -> None:
         group = self.group
-        self._earlier, earlier_plan = group.by_lead(self._find_earlier_run)
+        self._earlier, earlier_plan = group.on_rank_zero(self._find_earlier_run)
         self._work = work = Groundwork(self._request, group, earlier_plan, is_vetted=self.folder.is_fold)
         self.settings, self._base = work.settings, work.base
-        self._base_fingerprint = self._base.fingerprint if self._base else None
+        self._base_hash = self._base.content_hash if self._base else None
         if self._earlier is not None:
-            continuation.require_same_command(self.folder, self._earlier, self._request, self._base_fingerprint)
-        self._inherited = group.by_lead(lambda: inherited_from(self._base.folder) if self._base else {})
+            continuation.require_same_command(self.folder, self._earlier, self._request, self._base_hash)
+        self._inherited = group.on_rank_zero(lambda: inherited_from(self._base.folder) if self._base else {})
         work.survey()
         work.require_usable()
         if earlier := self._earlier:
             given = self._request.settings
-            work.split = group.by_lead(lambda: continuation.stored_split(self.folder, earlier, work.collection, given))
+            work.split = group.on_rank_zero(lambda: continuation.stored_split(self.folder, earlier, work.cohort, given))
             work.left_out |= earlier.left_out
         else:
             work.choose_split()
             if self.settings.patience and not work.split.validation:
                 raise UserError("patience can have no effect, as no case is validated on. Leave it out.")
-        self.split, self.plan = work.split, group.by_lead(self._make_plan)
+        self.split, self.plan = work.split, group.on_rank_zero(self._make_plan)
         self.task = task = work.kind(self.plan)
         training = self.plan.training
         self.limits = Limits(
             training.steps_per_epoch,
-            task.key_score,
+            task.key_metric,
             training.epochs,
             training.max_minutes,
             self.settings.patience,
             self.settings.min_improvement,
         )
-        self.result, self.checkpoint = group.by_lead(self._read_earlier_state)
+        self.result, self.checkpoint = group.on_rank_zero(self._read_earlier_state)
         if self.result is None:
-            self.memory = group.by_lead(lambda: plan_memory(task, work.brief(), group.hardware))
+            self.memory = group.on_rank_zero(lambda: plan_memory(task, work.planner_input(), group.hardware))
             self._gather_samples()
             torch.manual_seed(self.settings.seed)  # for a network of the user's, which the config builds next
 
     def _gather_samples(self) -> None:
-        task, settings, store = self.task, self.settings, self._work.store
+        task, settings, disk = self.task, self.settings, self._work.disk
         self.train_items, self.validation_items = self._work.items(task)
-        self.preparation = task.preparation(store)
+        self.preprocess = task.preprocess(disk)
         self.weigh = task.weigh(self.train_items, settings.balance_by) if settings.balance_by else None
         self.cut = task.cut(self.train_items, settings.balance_by)
         items, earlier = self.train_items + self.validation_items, self._earlier.cache if self._earlier else None
-        self.cache = choose_cache(settings, items, self.preparation, store, self.group, task.worth_caching, earlier)
-        discard_unused(self.cache, self._work.findings.values(), items)
+        self.cache = choose_cache(settings, items, self.preprocess, disk, self.group, task.worth_caching, earlier)
+        discard_unused(self.cache, self._work.stats.values(), items)
 
     def _find_earlier_run(self) -> tuple[RunRecord | None, Plan | None]:
         """A finished run is only looked at."""
         if not (self.folder.record.exists() and self.folder.read_record().result):
-            self._claim.take()
+            self._lock.take()
         earlier = continuation.earlier_run(self.folder, self._request.settings.plan)
         return earlier, read_plan(self.folder.plan) if earlier else None
 
@@ -182,10 +181,10 @@ class TrainingJob:
         work = self._work
         plan = work.make_plan()
         if self._earlier:
-            continuation.require_same_work(self.folder, self._earlier, work.fingerprints(), plan)
+            continuation.require_same_work(self.folder, self._earlier, work.hashes(), plan)
             if not (self._names_the_network(plan) or self.settings.trust or is_own(self.folder, plan)):
                 require_modest(plan, str(self.folder.path))  # the folder may be a stranger's
-        work.kind(plan).check(work.brief())
+        work.kind(plan).check(work.planner_input())
         return plan
 
     def _names_the_network(self, plan: Plan) -> bool:
@@ -203,11 +202,11 @@ class TrainingJob:
         )
 
     def _read_earlier_state(self) -> tuple[dict[str, Any] | None, Checkpoint | None]:
-        if self._earlier and self._earlier.result.get("limits") == to_plain(self.limits):
+        if self._earlier and self._earlier.result.get("limits") == self.limits.to_plain():
             logger.info("This run has already finished, so nothing was changed. Raise epochs to extend it.")
-            announce_result(self._earlier.result, self.task.key_score, self.folder.weights)
+            announce_result(self._earlier.result, self.task.key_metric, self.folder.weights)
             return self._earlier.result, None
-        self._claim.take()
+        self._lock.take()
         outputs = Outputs(self.folder.path, "train")
         if self._earlier and not outputs.has_ledger and is_our_page(self.folder.report):
             outputs.adopt([self.folder.report.name])
@@ -225,16 +224,16 @@ class TrainingJob:
         return RunRecord(
             settings=self._request.settings.given(free=False),
             overrides=without_secrets(self._request.overrides),
-            plan=continuation.plan_fingerprint(self.plan),
-            cases=self._work.fingerprints(),
+            plan=continuation.plan_hash(self.plan),
+            cases=self._work.hashes(),
             cache=self.cache.choice,
-            fine_tuned_from=self._base_fingerprint,
+            fine_tuned_from=self._base_hash,
             result=self.result or {},
-            data_fingerprint=digest(sorted(self._work.fingerprints().values())),
-            sittings=[*earlier, self._sitting],
+            data_fingerprint=digest(sorted(self._work.hashes().values())),
+            sittings=[*earlier, self._session],
             images={
-                case.name: training_image(case, self._work.findings[case.name])
-                for case in self._work.collection.cases
+                case.name: training_image(case, self._work.stats[case.name])
+                for case in self._work.cohort.cases
                 if case.name in trained_on
             },
             inherited={**(self._earlier.inherited if self._earlier else {}), **self._inherited},
@@ -264,7 +263,7 @@ class TrainingJob:
             logger.warning("%s", shortcoming)
         if self.limits.out_of_patience(progress):
             logger.info("Stopped early: %d epoch(s) brought no better score.", self.limits.patience)
-        announce_result(self.result or {}, self.task.key_score, self.folder.weights)
+        announce_result(self.result or {}, self.task.key_metric, self.folder.weights)
 
 
 def seeded_network(job: TrainingJob, **_changes: Any) -> nn.Module:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from tachyvox.case import Case, Collection, Declared, Query, Source
+from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import is_picture
 from tachyvox.layouts.bids.labels import Labels, Suffixes
@@ -23,7 +23,7 @@ def recognises(root: Path) -> bool:
     return any(file.is_scan for file in raw_files(root))
 
 
-def read(root: Path, query: Query) -> Collection:
+def read(root: Path, query: Query) -> Cohort:
     files = list(raw_files(root))
     scans = [file for file in files if file.is_scan]
     left_out = {str(file.path): "not the BIDS name of a scan" for file in files if not file.is_scan}
@@ -41,8 +41,8 @@ def read(root: Path, query: Query) -> Collection:
         logger.info(listing("These have no row in their table, so its columns are n/a:", sorted(metadata.absent_rows)))
     label_maps = [file for labels in found.values() if len(labels) == 1 for file in labels[0]]
     names = metadata.label_names(file for file in label_maps if file.stem.endswith("_dseg"))
-    declared = Declared(_channel_names(list(found), query), names, suffixes=suffixes)
-    return Collection("bids", "segmentation", (root,), tuple(cases), declared)
+    info = DatasetInfo(_channel_names(list(found), query), names, suffixes=suffixes)
+    return Cohort("bids", "segmentation", (root,), tuple(cases), info)
 
 
 def _of_contrasts(root: Path, scans: Sequence[File], query: Query) -> list[File]:

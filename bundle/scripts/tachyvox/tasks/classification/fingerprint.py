@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.disk_cache import Store
+from tachyvox.data.disk_cache import DiskCache
 from tachyvox.draws import digest
-from tachyvox.planning.channels import ImageFindings
-from tachyvox.planning.fingerprint import Surveyor, image_fingerprint, value_fingerprint
+from tachyvox.planning.channels import ImageStats
+from tachyvox.planning.fingerprint import Surveyor, image_hash, value_hash
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import Scan, read_scan
 
@@ -20,7 +20,7 @@ TISSUE_HU = (-950, 500)  # lung is kept; air and dense bone would leave soft tis
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassFindings(ImageFindings):
+class ClassificationStats(ImageStats):
     classes: tuple[str, ...]
     shape: tuple[int, ...]
     spacing_mm: tuple[float, ...]
@@ -32,17 +32,17 @@ class ClassFindings(ImageFindings):
 
 @dataclass(frozen=True)
 class ClassSurveyor(Surveyor):
-    findings = ClassFindings
-    store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
+    stats = ClassificationStats
+    disk: DiskCache | None = field(repr=False)  # where to leave the decoded scan for the preparation
     revision: int = 3
 
-    def __call__(self, case: Case) -> ClassFindings:
+    def __call__(self, case: Case) -> ClassificationStats:
         started = time.perf_counter()
         scan = read_scan(case, PREVIEW_SIDE)
         seconds = time.perf_counter() - started
-        found = _findings(case, scan)
-        if self.store:
-            self.store.leave_decoded(found.fingerprint, scan.to_entry(), seconds)
+        found = _stats(case, scan)
+        if self.disk:
+            self.disk.leave_decoded(found.content_hash, scan.to_entry(), seconds)
         return found
 
 
@@ -52,15 +52,15 @@ def spread_axes(shape: Sequence[int]) -> list[int]:
     return [axis for axis in range(3) if axis != flat]
 
 
-def _findings(case: Case, scan: Scan) -> ClassFindings:
+def _stats(case: Case, scan: Scan) -> ClassificationStats:
     x, y, z = (max(1, size // SAMPLED_SIDE) for size in scan.image.shape[1:])
     sample = scan.image[:, ::x, ::y, ::z].reshape(len(scan.image), -1).astype(float)
     white = (65535 if scan.image.dtype == np.uint16 else 255) if scan.picture else 1
-    image = image_fingerprint(case, scan)
-    return ClassFindings(
-        fingerprint=digest(image, scan.spacing_mm, sorted(case.classes)),
-        image_fingerprint=image,
-        value_fingerprint=value_fingerprint(scan),
+    image = image_hash(case, scan)
+    return ClassificationStats(
+        content_hash=digest(image, scan.spacing_mm, sorted(case.classes)),
+        image_hash=image,
+        value_hash=value_hash(scan),
         notes=tuple(scan.notes),
         traits=scan.traits(),
         picture=scan.picture,

@@ -2,12 +2,12 @@
 
 from tachyvox.metrics.classification import positive_class
 from tachyvox.records import to_plain
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Decision
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 
 
-def describe(recipe: Recipe, decide: Decision) -> Interface:
+def describe(recipe: ClassificationPlan, decide: Decision) -> Interface:
     channels, images = tuple(one.name for one in recipe.channels), "volumes" if recipe.spacing_mm else "2D images"
     return Interface(
         summary=f"classifies {images} as {'any' if recipe.multi_label else 'one'} of: {', '.join(recipe.classes)}",
@@ -20,7 +20,7 @@ def describe(recipe: Recipe, decide: Decision) -> Interface:
     )
 
 
-def _steps(recipe: Recipe) -> list[str]:
+def _steps(recipe: ClassificationPlan) -> list[str]:
     fit = f"keeping its proportions, to the largest size that fits in {times(recipe.frame)}."
     if recipe.spacing_mm:
         read = "Turn the volume to RAS."
@@ -39,7 +39,7 @@ def _steps(recipe: Recipe) -> list[str]:
     ]
 
 
-def _decision(recipe: Recipe, threshold: float | None, positive: str | None) -> str:
+def _decision(recipe: ClassificationPlan, threshold: float | None, positive: str | None) -> str:
     if recipe.multi_label:
         return f"Take each class whose probability is {threshold or 0.5} or more."
     if threshold:

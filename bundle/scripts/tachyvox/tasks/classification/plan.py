@@ -11,7 +11,7 @@ from tachyvox.scans.pictures import PREVIEW_SIDE
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ClassificationPlan:
     """A volume's axes are in RAS order. A picture's are its rows and columns."""
 
     classes: tuple[str, ...]

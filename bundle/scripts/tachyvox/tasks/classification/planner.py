@@ -17,12 +17,12 @@ from tachyvox.networks.resnet import ResNet
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.channels import are_colour_pictures, choose_channels, true_colours
 from tachyvox.planning.geometry import coarse_axes, shrunk
-from tachyvox.planning.planner_input import Brief, clamp
+from tachyvox.planning.planner_input import PlannerInput, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.normalization import Channel, least_white
 from tachyvox.settings import CLASSIFICATION
-from tachyvox.tasks.classification.fingerprint import ClassFindings, spread_axes
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.fingerprint import ClassificationStats, spread_axes
+from tachyvox.tasks.classification.plan import ClassificationPlan
 
 logger = logging.getLogger(__name__)
 
@@ -78,23 +78,23 @@ VOLUME_AUGMENTATION = replace(
 )
 
 
-def make_plan(brief: Brief) -> Plan:
-    settings, scans = brief.settings, list(brief.train.values())
-    base: Recipe | None = convert(brief.base.recipe, Recipe, "recipe") if brief.base else None
+def make_plan(given: PlannerInput) -> Plan:
+    settings, scans = given.settings, list(given.train.values())
+    base: ClassificationPlan | None = convert(given.base.recipe, ClassificationPlan, "recipe") if given.base else None
     dimensions = len(base.frame if base else spread_axes(scans[0].shape))
     if settings.pretrained and (base or dimensions == 3):
         reason = "a model to fine-tune brings its own weights" if base else "its encoders are 2D, and these are volumes"
         raise UserError(f"Leave pretrained out: {reason}.")
-    budget = _choose_budget(brief, dimensions)
-    classes = _choose_classes(brief, base)
-    frame = _choose_frame(brief, base, budget, dimensions)
+    budget = _choose_budget(given, dimensions)
+    classes = _choose_classes(given, base)
+    frame = _choose_frame(given, base, budget, dimensions)
     spacing = volume_spacing(scans, frame) if dimensions == 3 else None
-    channels = base.channels if base else _choose_channels(brief, classes)
+    channels = base.channels if base else _choose_channels(given, classes)
     strength = 1.0 if settings.augmentation is None else settings.augmentation
     augmentation = _choose_augmentation(scans, classes, len(channels), spacing).scaled(strength)
-    recipe = Recipe(
+    recipe = ClassificationPlan(
         classes,
-        brief.declared.multi_label,
+        given.info.multi_label,
         frame,
         spacing,
         channels,
@@ -102,44 +102,46 @@ def make_plan(brief: Brief) -> Plan:
         SHIFT * min(1.0, strength),
         _choose_white(scans),
     )
-    network = brief.overridden(_choose_network(brief, recipe, budget))
-    return Plan(CLASSIFICATION, network, _choose_training(brief, budget), to_plain(recipe))
+    network = given.overridden(_choose_network(given, recipe, budget))
+    return Plan(CLASSIFICATION, network, _choose_training(given, budget), to_plain(recipe))
 
 
-def _choose_budget(brief: Brief, dimensions: int) -> Budget:
-    budget = BUDGETS[brief.device, dimensions]
-    if not (brief.settings.pretrained or (brief.base and brief.base.network.arguments.get("smooth") is False)):
+def _choose_budget(given: PlannerInput, dimensions: int) -> Budget:
+    budget = BUDGETS[given.device, dimensions]
+    if not (given.settings.pretrained or (given.base and given.base.network.arguments.get("smooth") is False)):
         return budget
     on_gpu = replace(budget, passes=40, steps=(500, 20_000), learning_rate=PRETRAINED_ON_CPU.learning_rate)
-    return PRETRAINED_ON_CPU if brief.device == "cpu" else on_gpu
+    return PRETRAINED_ON_CPU if given.device == "cpu" else on_gpu
 
 
-def _choose_classes(brief: Brief, base: Recipe | None) -> tuple[str, ...]:
+def _choose_classes(given: PlannerInput, base: ClassificationPlan | None) -> tuple[str, ...]:
     """The dataset's, so that all folds have the same. A model to fine-tune keeps its order of the same classes."""
-    classes = brief.declared.classes
+    classes = given.info.classes
     if base and sorted(map(str.lower, base.classes)) == sorted(map(str.lower, classes)):
         return base.classes
     return classes
 
 
-def _choose_frame(brief: Brief, base: Recipe | None, budget: Budget, dimensions: int) -> tuple[int, ...]:
-    if asked := brief.settings.patch_size:
+def _choose_frame(
+    given: PlannerInput, base: ClassificationPlan | None, budget: Budget, dimensions: int
+) -> tuple[int, ...]:
+    if asked := given.settings.patch_size:
         if len(asked) not in (1, dimensions):
             raise UserError(f"patch_size needs one value or {dimensions}, as the images are {dimensions}D.")
         return asked * (dimensions // len(asked))
     if base:
-        return shrunk(base.frame, brief.patch_share)
-    frame = choose_frame(list(brief.train.values()), budget.frame_voxels * brief.patch_share)
-    growth = max(1, math.ceil(LEAST_PRETRAINED_SIDE / max(frame))) if brief.settings.pretrained else 1
+        return shrunk(base.frame, given.patch_share)
+    frame = choose_frame(list(given.train.values()), budget.frame_voxels * given.patch_share)
+    growth = max(1, math.ceil(LEAST_PRETRAINED_SIDE / max(frame))) if given.settings.pretrained else 1
     return tuple(size * growth for size in frame)
 
 
-def _choose_channels(brief: Brief, classes: Sequence[str]) -> tuple[Channel, ...]:
+def _choose_channels(given: PlannerInput, classes: Sequence[str]) -> tuple[Channel, ...]:
     """A grey image is normalized by itself, as scanners differ, unless that would remove what tells the classes."""
-    scans = list(brief.train.values())
+    scans = list(given.train.values())
     if are_colour_pictures(scans):
         return true_colours()
-    channels = choose_channels(brief.declared, scans)
+    channels = choose_channels(given.info, scans)
     if all(one.normalization != "zscore" for one in channels) or not depend_on_brightness(
         scans, classes, len(channels)
     ):
@@ -153,7 +155,7 @@ def _choose_channels(brief: Brief, classes: Sequence[str]) -> tuple[Channel, ...
     )
 
 
-def _choose_white(scans: Sequence[ClassFindings]) -> int:
+def _choose_white(scans: Sequence[ClassificationStats]) -> int:
     """Pictures that all have 16 bits share one white, so that a dark one stays dark."""
     deep = [scan for scan in scans if scan.has_16_bits]
     if not are_colour_pictures(scans):
@@ -161,14 +163,14 @@ def _choose_white(scans: Sequence[ClassFindings]) -> int:
     return least_white(max(high for scan in deep for _, high in scan.ranges)) if len(deep) == len(scans) else 0
 
 
-def _fixed(channel: Channel, index: int, scans: Sequence[ClassFindings]) -> Channel:
+def _fixed(channel: Channel, index: int, scans: Sequence[ClassificationStats]) -> Channel:
     levels, deviations = np.transpose([(s.levels[index], s.deviations[index]) for s in scans if index < s.channels])
     mean, deviation = (float(f"{x:.5g}") for x in (levels.mean(), np.sqrt(levels.var() + np.mean(deviations**2))))
     return Channel(channel.name, "colour" if scans[0].picture else "fixed", mean=mean, deviation=deviation or 1)
 
 
 def _choose_augmentation(
-    scans: Sequence[ClassFindings], classes: Sequence[str], channels: int, spacing: Sequence[float] | None
+    scans: Sequence[ClassificationStats], classes: Sequence[str], channels: int, spacing: Sequence[float] | None
 ) -> Augmentation:
     """Volumes and grey pictures, such as radiographs, have sides, and are never mirrored."""
     if spacing is None:
@@ -183,28 +185,28 @@ def _choose_augmentation(
     return chosen
 
 
-def _choose_network(brief: Brief, recipe: Recipe, budget: Budget) -> Network:
-    name, outputs = brief.settings.architecture or "resnet", {"out_channels": len(recipe.classes)}
-    if brief.base:
-        same = brief.base.recipe["classes"] == list(recipe.classes)
-        return Network(brief.base.network.name, {**brief.base.network.arguments, **({} if same else outputs)})
+def _choose_network(given: PlannerInput, recipe: ClassificationPlan, budget: Budget) -> Network:
+    name, outputs = given.settings.architecture or "resnet", {"out_channels": len(recipe.classes)}
+    if given.base:
+        same = given.base.recipe["classes"] == list(recipe.classes)
+        return Network(given.base.network.name, {**given.base.network.arguments, **({} if same else outputs)})
     if name not in ARCHITECTURES:
         raise UserError(f"There is no architecture '{name}' for classification. {suggestion(name, ARCHITECTURES)}")
     ends = {"spatial_dims": len(recipe.frame), "in_channels": len(recipe.channels), **outputs}
-    if brief.settings.pretrained:
-        return Network(name, {**ends, **encoder_arguments(read_pretrained(brief.settings.pretrained)), "smooth": False})
+    if given.settings.pretrained:
+        return Network(name, {**ends, **encoder_arguments(read_pretrained(given.settings.pretrained)), "smooth": False})
     stages = int(clamp(math.log2(max(recipe.frame) / 6), (2, 4)))  # which leaves about three features across
     return Network(name, {**ends, "blocks": [budget.blocks] * stages, "width": budget.width, "smooth": True})
 
 
-def _choose_training(brief: Brief, budget: Budget) -> Training:
-    steps = len(brief.train) * budget.passes / budget.batch
+def _choose_training(given: PlannerInput, budget: Budget) -> Training:
+    steps = len(given.train) * budget.passes / budget.batch
     # A case is validated alone, which on a GPU takes a good part of the time of a whole batch.
-    validation_samples = len(brief.validation) * (1 if brief.device == "cpu" else budget.batch / 4)
-    return brief.training(budget.batch, steps, budget.steps, validation_samples, budget.learning_rate, WEIGHT_DECAY)
+    validation_samples = len(given.validation) * (1 if given.device == "cpu" else budget.batch / 4)
+    return given.training(budget.batch, steps, budget.steps, validation_samples, budget.learning_rate, WEIGHT_DECAY)
 
 
-def choose_frame(scans: Sequence[ClassFindings], most_voxels: float) -> tuple[int, ...]:
+def choose_frame(scans: Sequence[ClassificationStats], most_voxels: float) -> tuple[int, ...]:
     """Of the images' usual proportions, and along no axis finer than they are."""
     extents = _extents(scans)
     shape = np.median([np.take(scan.shape, spread_axes(scan.shape)) for scan in scans], axis=0)
@@ -221,30 +223,32 @@ def choose_frame(scans: Sequence[ClassFindings], most_voxels: float) -> tuple[in
     return tuple(MULTIPLE * max(1, round(size / MULTIPLE)) for size in frame)
 
 
-def volume_spacing(scans: Sequence[ClassFindings], frame: Sequence[int]) -> tuple[float, ...]:
+def volume_spacing(scans: Sequence[ClassificationStats], frame: Sequence[int]) -> tuple[float, ...]:
     """At which nearly every volume lies within the frame."""
     extent = np.percentile(_extents(scans), ROOMY_PERCENTILE, axis=0)
     return tuple(float(f"{step:.5g}") for step in extent / frame)
 
 
-def _extents(scans: Sequence[ClassFindings]) -> np.ndarray:
+def _extents(scans: Sequence[ClassificationStats]) -> np.ndarray:
     return np.array([np.multiply(scan.shape, scan.spacing_mm)[spread_axes(scan.shape)] for scan in scans])
 
 
-def depend_on_direction(scans: Sequence[ClassFindings], classes: Sequence[str]) -> bool:
+def depend_on_direction(scans: Sequence[ClassificationStats], classes: Sequence[str]) -> bool:
     """By their names, or because their pictures lie differently."""
     named = any(DIRECTED_NAME.search(name) for name in classes)
     return named or _tell_apart(np.array([scan.pose for scan in scans]), scans, classes)
 
 
-def depend_on_brightness(scans: Sequence[ClassFindings], classes: Sequence[str], channels: int) -> bool:
+def depend_on_brightness(scans: Sequence[ClassificationStats], classes: Sequence[str], channels: int) -> bool:
     levels = np.array([np.resize(scan.levels, channels) for scan in scans])
     least = VISIBLE_LEVEL * float(np.median([np.mean(scan.deviations) for scan in scans]))
     hues = levels - levels.mean(axis=1, keepdims=True)
     return _tell_apart(levels, scans, classes, least) or _tell_apart(hues, scans, classes, least)
 
 
-def _tell_apart(figures: np.ndarray, scans: Sequence[ClassFindings], classes: Sequence[str], least: float = 0) -> bool:
+def _tell_apart(
+    figures: np.ndarray, scans: Sequence[ClassificationStats], classes: Sequence[str], least: float = 0
+) -> bool:
     """Whether any column of (scans, figures) clearly sets a class apart from the others, and by more than `least`."""
     for has in membership([scan.classes for scan in scans], classes).T:
         sides = figures[has], figures[~has]

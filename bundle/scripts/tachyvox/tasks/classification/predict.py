@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from tachyvox.case import Case
-from tachyvox.data.preprocessed import Entry
-from tachyvox.engine.procedure import Model, require_finite
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork, require_finite
 from tachyvox.errors import UserError
 from tachyvox.metrics.classification import positive_class
 from tachyvox.scans.reading import read_aloud
 from tachyvox.settings import Settings
-from tachyvox.tasks.classification.plan import Recipe
-from tachyvox.tasks.classification.preprocess import Preparation
+from tachyvox.tasks.classification.plan import ClassificationPlan
+from tachyvox.tasks.classification.preprocess import Preprocess
 from tachyvox.tasks.classification.review import panels_of_scan
 
 logger = logging.getLogger(__name__)
@@ -55,34 +55,36 @@ class Decision:
 
 
 class Classifier:
-    def __init__(self, recipes: Sequence[Recipe], settings: Settings) -> None:
+    def __init__(self, recipes: Sequence[ClassificationPlan], settings: Settings) -> None:
         """A recipe for each member of the model. They agree in their classes."""
         self._recipes, self._mirror = recipes, settings.mirror
         self.decide = Decision(recipes[0].classes, recipes[0].multi_label, settings.threshold, settings.positive_class)
         if settings.mirror and not any(map(mirrored_axes, recipes)):
             logger.warning("mirror has no effect: training mirrored no axis, since a class could depend on the side.")
 
-    def load(self, case: Case) -> Entry:
+    def load(self, case: Case) -> Preprocessed:
         """The first member's `image`, the `others`' images, and the scan's `traits` and `panels`."""
         scans = {side: read_aloud(case, side) for side in {recipe.long_side for recipe in self._recipes}}
-        preparations = [Preparation.of(recipe) for recipe in self._recipes]
+        preparations = [Preprocess.of(recipe) for recipe in self._recipes]
         prepared = {one: one.image(scans[one.long_side], case.name) for one in set(preparations)}
         image, *others = (prepared[one] for one in preparations)
         scan = scans[min(scans)]
-        return Entry(
+        return Preprocessed(
             {"image": image}, {"others": others, "traits": preparations[0].traits(scan), "panels": panels_of_scan(scan)}
         )
 
-    def predict(self, entry: Entry, model: Model) -> np.ndarray:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> np.ndarray:
         members = zip([entry.arrays["image"], *entry.meta["others"]], self._recipes, model.members, strict=True)
         return np.mean([probabilities(*member, self._mirror) for member in members], axis=0)
 
 
-def mirrored_axes(recipe: Recipe) -> tuple[int, ...]:
+def mirrored_axes(recipe: ClassificationPlan) -> tuple[int, ...]:
     return recipe.augmentation.mirror_axes if recipe.augmentation.mirror_probability else ()
 
 
-def probabilities(image: np.ndarray, recipe: Recipe, model: Model, mirror: bool = False) -> np.ndarray:
+def probabilities(
+    image: np.ndarray, recipe: ClassificationPlan, model: DeviceNetwork, mirror: bool = False
+) -> np.ndarray:
     """An image goes through alone, so that no other can change its rounding.
 
     In double precision, or confident answers would all be 1 and could not be ranked.

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from tachyvox.case import Case, Collection
+from tachyvox.case import Case, Cohort
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.tables import read_rows
 from tachyvox.metrics.classification import PROBABILITY, SEPARATOR, Outcomes, membership
@@ -27,29 +27,29 @@ ROUNDING = 0.02  # of a row's sum
 Row = dict[str, str]
 
 
-def read_predictions(collection: Collection, multi_label: bool, settings: Settings) -> Outcomes:
+def read_predictions(cohort: Cohort, multi_label: bool, settings: Settings) -> Outcomes:
     assert settings.predictions is not None
     path = settings.predictions / TABLE if settings.predictions.is_dir() else settings.predictions
     table = read_rows(path)
     if not table:
         raise UserError(f"predictions: {path} has no rows.")
     key = next((name for name in NAME_COLUMNS if name in table[0]), next(iter(table[0])))
-    rows = _rows_of(collection.cases, table, key, path)
+    rows = _rows_of(cohort.cases, table, key, path)
     decided_in = next((name for name in DECISION_COLUMNS if name in table[0]), None)
     columns = _Columns(path, rows, key, ignored={key, *DECISION_COLUMNS, *OTHER_COLUMNS})
     named = [[row[decided_in]] for row in rows] if decided_in and settings.threshold is None else None
     if named and multi_label:
         named = [[name.strip() for name in cell.split(SEPARATOR)] for (cell,) in named]
-    if named and not any(map(columns.has, collection.declared.classes)):
+    if named and not any(map(columns.has, cohort.info.classes)):
         logger.warning("%s holds no probabilities, so there is no AUC.", path)
-        found = {name: np.full(len(rows), np.nan) for name in collection.declared.classes}
+        found = {name: np.full(len(rows), np.nan) for name in cohort.info.classes}
     else:
-        found = columns.probabilities(collection, multi_label)
+        found = columns.probabilities(cohort, multi_label)
     classes = tuple(sorted(found))
     probabilities = np.transpose([found[name] for name in classes])
     decide = Decision(classes, multi_label, settings.threshold, settings.positive_class)
     predicted = _named(named, decide, columns) if named else _without_ties(decide, probabilities)
-    true = membership([case.classes for case in collection.cases], classes)
+    true = membership([case.classes for case in cohort.cases], classes)
     return Outcomes(classes, multi_label, true, predicted, probabilities, decide.positive)
 
 
@@ -64,13 +64,13 @@ class _Columns:
     def has(self, name: str) -> bool:
         return name.lower() in self._names
 
-    def probabilities(self, collection: Collection, multi_label: bool) -> dict[str, np.ndarray]:
-        declared = collection.declared.classes
-        found = {name: self._checked(name) for name in declared if self.has(name)}
-        needed = declared if multi_label else sorted({name for case in collection.cases for name in case.classes})
+    def probabilities(self, cohort: Cohort, multi_label: bool) -> dict[str, np.ndarray]:
+        info = cohort.info.classes
+        found = {name: self._checked(name) for name in info if self.has(name)}
+        needed = info if multi_label else sorted({name for case in cohort.cases for name in case.classes})
         missing = [name for name in needed if name not in found]
         rest = 1 - sum(found.values(), np.zeros(len(self._rows)))
-        others = {} if multi_label or np.abs(rest).max() < ROUNDING else self._other_classes(declared)
+        others = {} if multi_label or np.abs(rest).max() < ROUNDING else self._other_classes(info)
         if len(missing) == 1 and found and not multi_label and not others and rest.max() > ROUNDING:
             logger.info("%s has no column for %s, which gets what the others leave of 1.", self.path, missing[0])
             return {**found, missing[0]: rest.clip(0)}
@@ -83,8 +83,8 @@ class _Columns:
             logger.info("No case has these classes, but they can be predicted: %s.", ", ".join(others))
         return {**found, **others}
 
-    def _other_classes(self, declared: Sequence[str]) -> dict[str, np.ndarray]:
-        known = {name.lower() for name in declared}
+    def _other_classes(self, info: Sequence[str]) -> dict[str, np.ndarray]:
+        known = {name.lower() for name in info}
         others = {name: self._numbers(name) for name in self._names if name not in known | self._ignored}
         return {name: values for name, values in others.items() if not np.isnan(values).any()}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from monai.transforms import Transform
 
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.signatures import require_unchanged
 from tachyvox.errors import UserError
 from tachyvox.metrics.classification import membership
@@ -17,35 +17,35 @@ from tachyvox.scans.pictures import PREVIEW_SIDE, fitted
 from tachyvox.scans.reading import Scan, read_scan
 from tachyvox.scans.resampling import resize
 from tachyvox.tasks.classification.fingerprint import spread_axes
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.plan import ClassificationPlan
 
 
 @dataclass(frozen=True)
-class Preparation(Transform):
+class Preprocess(Transform):
     classes: tuple[str, ...]
     frame: tuple[int, ...]
     spacing_mm: tuple[float, ...] | None
     channels: tuple[Channel, ...]
     long_side: int
     white: int
-    store: Store | None = field(default=None, repr=False)
+    disk: DiskCache | None = field(default=None, repr=False)
     revision: int = 3  # raise it with any change to an entry's content
 
     @staticmethod
-    def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
-        return Preparation(
-            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0, store
+    def of(recipe: ClassificationPlan, disk: DiskCache | None = None) -> "Preprocess":
+        return Preprocess(
+            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0, disk
         )
 
-    def __call__(self, item: Item) -> Entry:
+    def __call__(self, item: Item) -> Preprocessed:
         """A training case: its `image`, and a `target` that marks its classes."""
         survey_suffices = self.long_side == PREVIEW_SIDE or len(self.frame) == 3
-        decoded = self.store.load("decoded", item.findings.fingerprint) if self.store and survey_suffices else None
+        decoded = self.disk.load("decoded", item.stats.content_hash) if self.disk and survey_suffices else None
         if not decoded:
-            require_unchanged(item.case, item.findings.stamp)
+            require_unchanged(item.case, item.stats.file_signature)
         scan = Scan.from_entry(decoded) if decoded else read_scan(item.case, self.long_side)
         target = membership([item.case.classes], self.classes)[0].astype(np.float32)
-        return Entry({"image": self.image(scan, item.case.name), "target": target})
+        return Preprocessed({"image": self.image(scan, item.case.name), "target": target})
 
     def image(self, scan: Scan, name: str) -> np.ndarray:
         """(channels, *frame), in half precision."""

@@ -13,7 +13,7 @@ from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel, plane
 from tachyvox.report.scores import Rows
 from tachyvox.scans.normalization import in_own_colours
 from tachyvox.scans.reading import Scan
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.plan import ClassificationPlan
 
 SHOWN_COLUMNS = ("case", "true", "predicted", "log_loss")
 
@@ -50,7 +50,7 @@ def panels_of_scan(scan: Scan) -> list[Panel]:
     return scan_panels(scan.image, spacing_mm.tolist(), scan.picture, THUMBNAIL_SIDE)
 
 
-def panels_of_prepared(image: np.ndarray, recipe: Recipe) -> list[Panel]:
+def panels_of_prepared(image: np.ndarray, recipe: ClassificationPlan) -> list[Panel]:
     """What the network saw, in the picture's own colours."""
     if recipe.spacing_mm:
         return plane_panels(image[0], np.multiply(recipe.frame, recipe.spacing_mm).tolist(), side=THUMBNAIL_SIDE)

@@ -11,17 +11,17 @@ from torch import nn
 from torch.nn import functional
 
 from tachyvox.augment.draw import draw
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.tasks.classification.plan import ClassificationPlan
 
 
 @dataclass(frozen=True)
 class Sampler:
     """Moves the whole image a little within its frame, and draws its augmentation."""
 
-    recipe: Recipe
+    recipe: ClassificationPlan
 
-    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+    def __call__(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
         recipe, image = self.recipe, entry.arrays["image"]
         for axis, size in enumerate(recipe.frame, 1):
             reach = int(recipe.shift * size)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.case import Case, Collection
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results, Review
+from tachyvox.case import Case, Cohort
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results, Review
 from tachyvox.errors import UserError, listing
 from tachyvox.metrics.classification import Outcomes, membership
 from tachyvox.report.pictures import Example, Panel
@@ -17,17 +17,17 @@ from tachyvox.report.scores import ScoreSheet
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.base import Assignment
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Classifier, Decision, probabilities
 from tachyvox.tasks.classification.prediction_files import read_predictions
-from tachyvox.tasks.classification.preprocess import Preparation
+from tachyvox.tasks.classification.preprocess import Preprocess
 from tachyvox.tasks.classification.review import caption, merits, panels_of_prepared, panels_of_scan, review_of
 from tachyvox.tasks.classification.scoring import case_rows, sheet_of_outcomes, summarise
 
 logger = logging.getLogger(__name__)
 
 # Balanced accuracy itself can reach 1 in the first epoch by luck, and no later model could then beat it.
-KEY_SCORE = "soft_balanced_accuracy"
+KEY_METRIC = "soft_balanced_accuracy"
 
 Prediction = tuple[np.ndarray, Callable[[], list[Panel]]]  # the probabilities, and what would show the case
 
@@ -60,14 +60,14 @@ class Scoring(Procedure):
 class Validation(Scoring):
     title = "Validation"
 
-    def __init__(self, recipe: Recipe, decide: Decision, items: Sequence[Item]) -> None:
+    def __init__(self, recipe: ClassificationPlan, decide: Decision, items: Sequence[Item]) -> None:
         super().__init__(decide, items, range(len(recipe.classes)))
         self.recipe = recipe
 
-    def load(self, item: Item) -> Entry:
-        return Preparation.of(self.recipe)(item)
+    def load(self, item: Item) -> Preprocessed:
+        return Preprocess.of(self.recipe)(item)
 
-    def predict(self, entry: Entry, model: Model) -> Prediction:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Prediction:
         image = entry.arrays["image"]
         return probabilities(image, self.recipe, model), partial(panels_of_prepared, image, self.recipe)
 
@@ -76,21 +76,21 @@ class Validation(Scoring):
             return {}
         outcomes = self.outcomes(results)
         scores = {name: float(value) for name, value in outcomes.scores().items()}
-        return {KEY_SCORE: outcomes.soft_balanced_accuracy(), **scores, "log_loss": float(outcomes.log_loss.mean())}
+        return {KEY_METRIC: outcomes.soft_balanced_accuracy(), **scores, "log_loss": float(outcomes.log_loss.mean())}
 
 
 class ModelScoring(Scoring):
     title = "Evaluation"
 
     def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
-        self._classifier, collection = classifier, assignment.collection
-        scored = assignment.group.by_lead(lambda: _scored_classes(classifier.decide, collection))
-        super().__init__(classifier.decide, [Item(case) for case in collection.cases], scored)
+        self._classifier, cohort = classifier, assignment.cohort
+        scored = assignment.group.on_rank_zero(lambda: _scored_classes(classifier.decide, cohort))
+        super().__init__(classifier.decide, [Item(case) for case in cohort.cases], scored)
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         return self._classifier.load(item.case)
 
-    def predict(self, entry: Entry, model: Model) -> Prediction:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Prediction:
         return self._classifier.predict(entry, model), lambda: entry.meta["panels"]
 
     def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
@@ -102,16 +102,16 @@ class TableScoring(Procedure):
 
     title = "Evaluation"
 
-    def __init__(self, assignment: Assignment, recipe: Recipe | None) -> None:
-        collection, self._settings = assignment.collection, assignment.settings
-        self._cases, self.items = collection.cases, []
-        multi_label = collection.declared.multi_label or bool(recipe and recipe.multi_label)
-        self._outcomes = assignment.group.by_lead(lambda: read_predictions(collection, multi_label, self._settings))
+    def __init__(self, assignment: Assignment, recipe: ClassificationPlan | None) -> None:
+        cohort, self._settings = assignment.cohort, assignment.settings
+        self._cases, self.items = cohort.cases, []
+        multi_label = cohort.info.multi_label or bool(recipe and recipe.multi_label)
+        self._outcomes = assignment.group.on_rank_zero(lambda: read_predictions(cohort, multi_label, self._settings))
 
-    def load(self, item: Item) -> Entry:
-        return Entry({})
+    def load(self, item: Item) -> Preprocessed:
+        return Preprocessed({})
 
-    def predict(self, entry: Entry, model: Model) -> None:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> None:
         return None
 
     def finish(self, item: Item, prediction: None, is_padding: bool) -> None:
@@ -143,10 +143,10 @@ def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: 
         raise UserError(listing("The model gives each case one class, but these have another number:", odd))
 
 
-def _scored_classes(decide: Decision, collection: Collection) -> list[int]:
+def _scored_classes(decide: Decision, cohort: Cohort) -> list[int]:
     """Where a case may have several classes, one that the dataset does not mention is unknown, not absent."""
-    require_classes(collection.cases, decide.classes, decide.multi_label)
-    mentioned = membership([collection.declared.classes], decide.classes)[0] | (not decide.multi_label)
+    require_classes(cohort.cases, decide.classes, decide.multi_label)
+    mentioned = membership([cohort.info.classes], decide.classes)[0] | (not decide.multi_label)
     if not mentioned.any():
         raise UserError(f"The dataset has none of the model's classes: {', '.join(decide.classes)}.")
     if left_out := [name for name, known in zip(decide.classes, mentioned, strict=True) if not known]:

@@ -13,10 +13,10 @@ from monai.inferers import SimpleInferer
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, Declared, Query
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.loading import Cut
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.case import Case, DatasetInfo, Query
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.loading import DrawSample
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError, require_all
@@ -24,62 +24,71 @@ from tachyvox.metrics.classification import positive_class
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
 from tachyvox.planning.fingerprint import Surveyor
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.planning.traits import HIGH, refuse_wrong_spacings
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
 from tachyvox.settings import Settings
 from tachyvox.tasks.base import Assignment, Task
 from tachyvox.tasks.classification import interface, planner
-from tachyvox.tasks.classification.fingerprint import ClassFindings, ClassSurveyor, spread_axes
-from tachyvox.tasks.classification.plan import Recipe
+from tachyvox.tasks.classification.fingerprint import ClassificationStats, ClassSurveyor, spread_axes
+from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Classifier, Decision, mirrored_axes
-from tachyvox.tasks.classification.preprocess import Preparation
+from tachyvox.tasks.classification.preprocess import Preprocess
 from tachyvox.tasks.classification.review import panels_of_prepared
 from tachyvox.tasks.classification.sample import ClassificationLoss, Sampler, weigh_by_class
-from tachyvox.tasks.classification.score import KEY_SCORE, ModelScoring, TableScoring, Validation, require_classes
+from tachyvox.tasks.classification.score import KEY_METRIC, ModelScoring, TableScoring, Validation, require_classes
 from tachyvox.tasks.classification.write import TableInference
 from tachyvox.tasks.interface import Interface
 
 
 class Classification(Task):
-    key_score = KEY_SCORE
+    key_metric = KEY_METRIC
     architectures = planner.ARCHITECTURES
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
+        self.recipe: ClassificationPlan = convert(plan.recipe, ClassificationPlan, "The plan's recipe")
         if self.recipe.white is None:  # a plan of 0.1.0, whose traits show whether its pictures had 8 bits
             self.recipe = replace(self.recipe, white=0 if max(plan.traits.get(HIGH, [math.inf])) <= 255 else 65535)
 
     @classmethod
-    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
-        return ClassSurveyor(store)
+    def surveyor(cls, info: DatasetInfo, disk: DiskCache | None) -> Surveyor:
+        return ClassSurveyor(disk)
 
     @classmethod
-    def check_data(cls, declared: Declared, findings: Mapping[str, Any], settings: Settings) -> None:
+    def check_data(cls, info: DatasetInfo, stats: Mapping[str, Any], settings: Settings) -> None:
         require_all(
-            lambda: _require_one_kind(findings, None),
-            lambda: require_channels(len(choose_channels(declared, list(findings.values()))), findings),
+            lambda: _require_one_kind(stats, None),
+            lambda: require_channels(len(choose_channels(info, list(stats.values()))), stats),
         )
 
     @classmethod
-    def refuse_strangers(cls, declared: Declared, findings: Mapping[str, Any]) -> None:
-        require_all(lambda: refuse_wrong_spacings(findings), lambda: refuse_other_units(declared, findings))
+    def refuse_strangers(cls, info: DatasetInfo, stats: Mapping[str, Any]) -> None:
+        require_all(lambda: refuse_wrong_spacings(stats), lambda: refuse_other_units(info, stats))
 
     @classmethod
-    def make_plan(cls, brief: Brief) -> Plan:
-        _require_one_kind({**brief.train, **brief.validation}, brief.base)
-        return planner.make_plan(brief)
+    def make_plan(cls, planner_input: PlannerInput) -> Plan:
+        _require_one_kind({**planner_input.train, **planner_input.validation}, planner_input.base)
+        return planner.make_plan(planner_input)
 
-    def check(self, brief: Brief) -> None:
-        recipe, findings, preparation = self.recipe, {**brief.train, **brief.validation}, Preparation.of(self.recipe)
-        for name, found in findings.items():
-            preparation.require_fit(name, found.shape, found.channels, found.picture)
-        if not brief.is_continued:
-            Decision(recipe.classes, recipe.multi_label, brief.settings.threshold, brief.settings.positive_class)
-        self.require_fitting(brief.declared)
-        self._check_settings(brief.settings)
+    def check(self, planner_input: PlannerInput) -> None:
+        recipe, stats, preprocess = (
+            self.recipe,
+            {**planner_input.train, **planner_input.validation},
+            Preprocess.of(self.recipe),
+        )
+        for name, found in stats.items():
+            preprocess.require_fit(name, found.shape, found.channels, found.picture)
+        if not planner_input.is_continued:
+            Decision(
+                recipe.classes,
+                recipe.multi_label,
+                planner_input.settings.threshold,
+                planner_input.settings.positive_class,
+            )
+        self.require_fitting(planner_input.info)
+        self._check_settings(planner_input.settings)
         self._check_network()
 
     def describe(self) -> list[str]:
@@ -100,23 +109,23 @@ class Classification(Task):
     def classes(self) -> Any:
         return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
 
-    def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, Any]) -> list[dict[str, Any]]:
         counts = Counter(name.lower() for case in cases for name in case.classes)
         return [{"class": name, "cases": counts[name.lower()]} for name in self.recipe.classes]
 
-    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+    def panels(self, item: Item, entry: Preprocessed) -> list[Panel]:
         return panels_of_prepared(entry.arrays["image"], self.recipe)
 
-    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
+    def items(self, cases: Sequence[Case], stats: Mapping[str, Any], training: bool) -> list[Item]:
         recipe = self.recipe
         require_classes(cases, recipe.classes, recipe.multi_label)
         nbytes = 2 * len(recipe.channels) * torch.Size(recipe.frame).numel() + 4 * len(recipe.classes)
-        return [Item(case, None, findings[case.name], nbytes) for case in cases]
+        return [Item(case, None, stats[case.name], nbytes) for case in cases]
 
-    def preparation(self, store: Store | None) -> Preparation:
-        return Preparation.of(self.recipe, store)
+    def preprocess(self, disk: DiskCache | None) -> Preprocess:
+        return Preprocess.of(self.recipe, disk)
 
-    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
         return Sampler(self.recipe)
 
     def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
@@ -125,7 +134,7 @@ class Classification(Task):
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         return augment(batch["image"], None, batch["augmentation"], self.recipe.frame)[0], batch["label"]
 
-    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+    def blank_batch(self, samples: int, stats: Sequence[Any]) -> tuple[Any, ...]:
         recipe = self.recipe
         return torch.zeros(samples, len(recipe.channels), *recipe.frame), torch.zeros(samples, len(recipe.classes))
 
@@ -142,8 +151,8 @@ class Classification(Task):
     def query(self, query: Query) -> Query:
         return replace(super().query(query), channels=len(self.recipe.channels), multi_label=self.recipe.multi_label)
 
-    def require_fitting(self, declared: Declared) -> None:
-        require_same_channels(self.recipe.channels, declared)
+    def require_fitting(self, info: DatasetInfo) -> None:
+        require_same_channels(self.recipe.channels, info)
 
     def inferer(self, settings: Settings | None = None) -> Callable:
         return SimpleInferer()
@@ -196,8 +205,8 @@ class Classification(Task):
             )
 
 
-def _require_one_kind(findings: Mapping[str, ClassFindings], base: Plan | None) -> None:
-    kinds = {len(spread_axes(found.shape)): name for name, found in findings.items()}
+def _require_one_kind(stats: Mapping[str, ClassificationStats], base: Plan | None) -> None:
+    kinds = {len(spread_axes(found.shape)): name for name, found in stats.items()}
     if len(kinds) > 1:
         raise UserError(f"The data mixes 2D images and volumes, such as {kinds[2]} and {kinds[3]}.")
     if base and (dimensions := len(base.recipe["frame"])) not in kinds:

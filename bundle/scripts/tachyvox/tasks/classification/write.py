@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.draws import file_digest
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
 from tachyvox.formats.tables import write_rows
 from tachyvox.metrics.classification import PROBABILITY, joined
 from tachyvox.outputs import Journal, Outputs
@@ -37,13 +37,13 @@ class TableInference(Procedure):
         self._classifier, self._origins, self._folder = classifier, assignment.origins, assignment.settings.output
         self._journal = Journal(self._folder / JOURNAL)
         self._pictured = assignment.settings.contact_sheet
-        self.items = assignment.group.by_lead(lambda: self._remaining(assignment.collection.cases))
+        self.items = assignment.group.on_rank_zero(lambda: self._remaining(assignment.cohort.cases))
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         source, entry = source_of(item.case, self._folder), self._classifier.load(item.case)
-        return Entry(entry.arrays, {**entry.meta, "source": source})
+        return Preprocessed(entry.arrays, {**entry.meta, "source": source})
 
-    def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, dict[str, Any]]:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> tuple[np.ndarray, dict[str, Any]]:
         return self._classifier.predict(entry, model), entry.meta
 
     def finish(self, item: Item, prediction: tuple[np.ndarray, dict[str, Any]], is_padding: bool) -> list[float]:

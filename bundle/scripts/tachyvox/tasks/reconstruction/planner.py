@@ -2,7 +2,7 @@
 
 from tachyvox.errors import UserError, suggestion
 from tachyvox.plan import Network, Plan
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.settings import RECONSTRUCTION
 
 PUBLISHED = "_published"
@@ -11,29 +11,29 @@ STEPS = {"cpu": (1000, 6000), "small gpu": (5000, 200_000), "gpu": (5000, 500_00
 SMALL_IMAGE_PIXELS = 160
 
 
-def make_plan(brief: Brief) -> Plan:
-    network, learning_rate = _design(brief)
-    network = brief.base.network if brief.base else network
+def make_plan(given: PlannerInput) -> Plan:
+    network, learning_rate = _design(given)
+    network = given.base.network if given.base else network
     train, validation = (
-        sum(found.header.slices for found in part.values()) for part in (brief.train, brief.validation)
+        sum(found.header.slices for found in part.values()) for part in (given.train, given.validation)
     )
-    training = brief.training(
-        1, PASSES_OVER_DATA * train, STEPS[brief.device], validation / 2, learning_rate, weight_decay=0.0
+    training = given.training(
+        1, PASSES_OVER_DATA * train, STEPS[given.device], validation / 2, learning_rate, weight_decay=0.0
     )
     return Plan(RECONSTRUCTION, network, training, defaults={"accelerations": [4], "mask_type": "random"})
 
 
-def _design(brief: Brief) -> tuple[Network, float]:
+def _design(given: PlannerInput) -> tuple[Network, float]:
     """With its learning rate. A CPU's U-Nets pool once more for larger images, whose aliases lie further apart."""
-    wider = int(max(min(found.header.crop) for found in brief.train.values()) > SMALL_IMAGE_PIXELS)
+    wider = int(max(min(found.header.crop) for found in given.train.values()) > SMALL_IMAGE_PIXELS)
     published = {"varnet": (_varnet(12, 18, 4, 8, 4), 3e-4), "unet": (_unet(32, 4), 1e-3)}
     sized = {
         "cpu": {"varnet": (_varnet(6, 8, 1 + wider, 2, 0), 4e-3), "unet": (_unet(16, 2 + wider), 3e-3)},
         "small gpu": {**published, "varnet": (_varnet(8, 12, 3, 4, 3), 1e-3)},
-    }.get(brief.device, published)
+    }.get(given.device, published)
     smooth = {name: (Network(name, {**one.arguments, "smooth": True}), rate) for name, (one, rate) in sized.items()}
     choices = {**smooth, **{name + PUBLISHED: design for name, design in published.items()}}
-    name = brief.settings.architecture or "varnet"
+    name = given.settings.architecture or "varnet"
     if name == "zero_filled":
         raise UserError("Zero-filling needs no training: give --model zero_filled to predict or evaluate.")
     if name not in choices:

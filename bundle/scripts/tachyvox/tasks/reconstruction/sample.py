@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from tachyvox.augment.undersampling import draw_mask, file_rng
-from tachyvox.data.preprocessed import Entry
-from tachyvox.engine.procedure import Model, require_finite
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork, require_finite
 from tachyvox.settings import Settings
 
 CENTRE_OF_KEPT_LINES = 0.32  # fastMRI's 0.08 at 4× and 0.04 at 8×
@@ -25,7 +25,7 @@ class Measurement(NamedTuple):
     def batched(self, device: torch.device | str = "cpu") -> tuple[Any, ...]:
         return (*(tensor[None].to(device) for tensor in (self.kspace, self.mask, self.centre_lines)), self.crop)
 
-    def reconstructed_by(self, model: Model) -> np.ndarray:
+    def reconstructed_by(self, model: DeviceNetwork) -> np.ndarray:
         kspace, *rest = self.batched(model.device)
         images = [member.inferer(kspace, member, *rest)[0].float() for member in model.members]
         return require_finite(torch.stack(images).mean(0).cpu()).numpy()
@@ -46,7 +46,7 @@ class Masking:
     def draw(self, columns: int, rng: np.random.RandomState) -> tuple[np.ndarray, int]:
         return draw_mask(columns, self.mask_type, self.accelerations, self.center_fractions, rng)
 
-    def measure(self, entry: Entry, rng: np.random.RandomState | None = None, unit: float = 1.0) -> Measurement:
+    def measure(self, entry: Preprocessed, rng: np.random.RandomState | None = None, unit: float = 1.0) -> Measurement:
         """Without `rng`, by the mask of the file's name. A file that is already undersampled keeps its own."""
         kspace, meta = entry.arrays["kspace"], entry.meta
         if "mask" in entry.arrays:
@@ -59,7 +59,7 @@ class Masking:
         masked = torch.from_numpy((kspace.view(np.float32) * weights).view(np.complex64))
         return Measurement(masked, torch.from_numpy(mask), torch.tensor(centre_lines), tuple(meta["crop"]))
 
-    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+    def __call__(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
         """A training sample with a new mask, in units of its volume's maximum, as the loss expects."""
         maximum = entry.meta["maximum"] or 1.0
         measurement = self.measure(entry, np.random.RandomState(rng.bit_generator), maximum)

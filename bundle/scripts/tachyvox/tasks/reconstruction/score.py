@@ -13,8 +13,8 @@ import torch
 
 from tachyvox.case import Case
 from tachyvox.crop import centre_crop, square_crop
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results, Review
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results, Review
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceHeader, read_reconstruction
 from tachyvox.metrics.bootstrap import defined_mean
@@ -47,16 +47,16 @@ class Validation(Procedure):
     def __init__(self, items: Sequence[Item], masking: Masking) -> None:
         self.items, self.masking = items, masking
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         return SliceReader()(item)
 
-    def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, Measurement, np.ndarray]:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> tuple[np.ndarray, Measurement, np.ndarray]:
         measurement = self.masking.measure(entry)
         return measurement.reconstructed_by(model), measurement, entry.arrays["target"]
 
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> list[SliceScore]:
         image, measurement, target = prediction
-        header: KspaceHeader = item.findings.header
+        header: KspaceHeader = item.stats.header
         pair = (torch.from_numpy(one / np.float32(header.maximum or 1))[None] for one in (image, target))
         score = SliceScore(*_sums(image, measurement, target, header), float(SsimLoss()(*pair)))
         self._offer(item, item.slice or 0, score, image, target)
@@ -78,7 +78,7 @@ class Validation(Procedure):
         ssim, name = score.model.ssim, item.case.name
         caption = f"worst slice, {index}: SSIM {shown(ssim)}; zero-filled {shown(score.zero_filled.ssim)}"
         self.notes.offer(
-            name, ssim, lambda: Example(name, caption, comparison_panels(image, target, item.findings.header)), index
+            name, ssim, lambda: Example(name, caption, comparison_panels(image, target, item.stats.header)), index
         )
 
 
@@ -88,9 +88,9 @@ class ModelScoring(Validation):
     def __init__(self, items: Sequence[Item], settings: Settings) -> None:
         super().__init__(items, Masking.of(settings))
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         entry = super().load(item)
-        return Entry(entry.arrays, {**entry.meta, "traits": item.findings.traits})
+        return Preprocessed(entry.arrays, {**entry.meta, "traits": item.stats.traits})
 
     def conclude(self, results: Results) -> dict[str, Any]:
         return {}
@@ -106,20 +106,20 @@ class FileScoring(ModelScoring):
         super().__init__(items, settings)
         self._files = files
 
-    def load(self, item: Item) -> Entry:
-        path, slices = self._files[item.case.name], item.findings.header.slices
+    def load(self, item: Item) -> Preprocessed:
+        path, slices = self._files[item.case.name], item.stats.header.slices
         volume = read_reconstruction(path)
         if len(volume) != slices:
             raise UserError(f"{path} has {len(volume)} slices, but {item.case.name} has {slices}.")
         if not np.isfinite(volume).all():
             raise UserError(f"{path} holds NaN or infinite values.")
-        return Entry({"volume": volume})
+        return Preprocessed({"volume": volume})
 
-    def predict(self, entry: Entry, model: Model) -> Any:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any:
         return entry.arrays["volume"]
 
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> list[SliceScore]:
-        header, scores = item.findings.header, []
+        header, scores = item.stats.header, []
         for index, image in enumerate(prediction):
             entry = read_entry(item.case.images[0].path, index, header)
             try:
@@ -135,7 +135,7 @@ def volume_rows(results: Results) -> list[tuple[Case, dict[str, float]]]:
     for _, grouped in groupby(results, key=lambda result: result[0].case.name):
         own = list(grouped)
         item, slices = own[0][0], [score for _, scores in own for score in scores]
-        data_range = item.findings.header.square_maximum
+        data_range = item.stats.header.square_maximum
         baseline = volume_scores([score.zero_filled for score in slices], data_range)
         scores = volume_scores([score.model for score in slices], data_range)
         rows.append((item.case, {**scores, **{f"zero_filled_{name}": value for name, value in baseline.items()}}))

@@ -9,10 +9,10 @@ import torch
 from monai.inferers import SimpleInferer
 from torch import nn
 
-from tachyvox.case import Case, Declared
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.loading import Cut
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.case import Case, DatasetInfo
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.loading import DrawSample
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
 from tachyvox.errors import UserError
@@ -21,20 +21,20 @@ from tachyvox.networks.reconstruction import ReconstructionUNet, SsimLoss, ZeroF
 from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.fingerprint import Surveyor, survey
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
 from tachyvox.settings import RECONSTRUCTION, Settings
 from tachyvox.tasks.base import Assignment, Task
 from tachyvox.tasks.interface import Interface
 from tachyvox.tasks.reconstruction import interface, planner
-from tachyvox.tasks.reconstruction.preprocess import KspaceFindings, KspaceSurveyor, SliceReader, slice_items
+from tachyvox.tasks.reconstruction.preprocess import KspaceStats, KspaceSurveyor, SliceReader, slice_items
 from tachyvox.tasks.reconstruction.sample import Masking
 from tachyvox.tasks.reconstruction.score import FileScoring, ModelScoring, Validation, find_reconstructions
 from tachyvox.tasks.reconstruction.write import ReconstructionWriter
 
 
 class Reconstruction(Task):
-    key_score = "ssim"
+    key_metric = "ssim"
     architectures: ClassVar[Mapping[str, type[nn.Module]]] = {
         "varnet": VarNet,
         "unet": ReconstructionUNet,
@@ -52,16 +52,16 @@ class Reconstruction(Task):
         self.masking = Masking.of(Settings().inheriting(plan.defaults))
 
     @classmethod
-    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
+    def surveyor(cls, info: DatasetInfo, disk: DiskCache | None) -> Surveyor:
         return KspaceSurveyor()
 
     @classmethod
-    def make_plan(cls, brief: Brief) -> Plan:
-        return planner.make_plan(brief)
+    def make_plan(cls, given: PlannerInput) -> Plan:
+        return planner.make_plan(given)
 
-    def check(self, brief: Brief) -> None:
-        _check_masks(self.masking, {**brief.train, **brief.validation})
-        asked, name = brief.settings.architecture, self.plan.network.name
+    def check(self, given: PlannerInput) -> None:
+        _check_masks(self.masking, {**given.train, **given.validation})
+        asked, name = given.settings.architecture, self.plan.network.name
         if asked and asked.removesuffix(planner.PUBLISHED) != name:
             raise UserError(f"architecture is {asked}, but the plan has {name}. Leave it out, or edit the plan.")
         network, trial = self.network(), torch.ones(1, 2, 32, 32, dtype=torch.complex64)
@@ -78,24 +78,24 @@ class Reconstruction(Task):
         masks = ", ".join(f"{factor:g}× with a centre of {fraction:.3g}" for factor, fraction in pairs)
         return [f"{self.masking.mask_type} masks: {masks}", f"network sizes: {sizes}; loss 1 − SSIM"]
 
-    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+    def panels(self, item: Item, entry: Preprocessed) -> list[Panel]:
         return [picture_panel(entry.arrays["target"][None], side=THUMBNAIL_SIDE)]
 
-    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
-        return slice_items(cases, findings)
+    def items(self, cases: Sequence[Case], stats: Mapping[str, Any], training: bool) -> list[Item]:
+        return slice_items(cases, stats)
 
-    def preparation(self, store: Store | None) -> SliceReader:
+    def preprocess(self, disk: DiskCache | None) -> SliceReader:
         return SliceReader()
 
-    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
         return self.masking
 
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         crop = tuple(batch["host"]["crop"][0].tolist())
         return batch["kspace"], batch["target"], batch["mask"], batch["centre_lines"], crop
 
-    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
-        header = max((found.header for found in findings), key=lambda one: one.coils * math.prod(one.shape))
+    def blank_batch(self, samples: int, stats: Sequence[Any]) -> tuple[Any, ...]:
+        header = max((found.header for found in stats), key=lambda one: one.coils * math.prod(one.shape))
         kspace = torch.zeros(samples, header.coils, *header.shape, dtype=torch.complex64)
         mask, centre_lines = torch.zeros(samples, header.shape[1]).bool(), torch.zeros(samples).long()
         return kspace, torch.zeros(samples, *header.crop), mask, centre_lines, header.crop
@@ -114,18 +114,18 @@ class Reconstruction(Task):
         return SimpleInferer()
 
     def inference(self, assignment: Assignment) -> Procedure:
-        cases, settings = assignment.collection.cases, assignment.settings
+        cases, settings = assignment.cohort.cases, assignment.settings
         return Inference(ReconstructionWriter(settings), cases, settings.output, assignment.origins, assignment.group)
 
     def evaluation(self, assignment: Assignment) -> Procedure:
-        return ModelScoring(slice_items(assignment.collection.cases, _index(assignment)), assignment.settings)
+        return ModelScoring(slice_items(assignment.cohort.cases, _index(assignment)), assignment.settings)
 
     @classmethod
     def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
-        cases, folder = assignment.collection.cases, assignment.settings.predictions
+        cases, folder = assignment.cohort.cases, assignment.settings.predictions
         assert folder is not None
-        files, findings = assignment.group.by_lead(lambda: find_reconstructions(folder, cases)), _index(assignment)
-        return FileScoring([Item(case, None, findings[case.name]) for case in cases], assignment.settings, files)
+        files, stats = assignment.group.on_rank_zero(lambda: find_reconstructions(folder, cases)), _index(assignment)
+        return FileScoring([Item(case, None, stats[case.name]) for case in cases], assignment.settings, files)
 
     def interface(self) -> Interface:
         return interface.describe(self.masking)
@@ -134,12 +134,12 @@ class Reconstruction(Task):
         return interface.taking_kspace_alone(network)
 
 
-def _index(assignment: Assignment) -> dict[str, KspaceFindings]:
-    findings = survey(assignment.collection.cases, KspaceSurveyor(), None, assignment.group)
-    _check_masks(Masking.of(assignment.settings), findings)
-    return findings
+def _index(assignment: Assignment) -> dict[str, KspaceStats]:
+    stats = survey(assignment.cohort.cases, KspaceSurveyor(), None, assignment.group)
+    _check_masks(Masking.of(assignment.settings), stats)
+    return stats
 
 
-def _check_masks(masking: Masking, findings: Mapping[str, KspaceFindings]) -> None:
-    for columns in {found.header.shape[1] for found in findings.values() if not found.header.has_mask}:
+def _check_masks(masking: Masking, stats: Mapping[str, KspaceStats]) -> None:
+    for columns in {found.header.shape[1] for found in stats.values() if not found.header.has_mask}:
         masking.draw(columns, np.random.RandomState(0))

@@ -6,9 +6,9 @@ import numpy as np
 
 from tachyvox.case import Case
 from tachyvox.data.prefetch import prefetched
-from tachyvox.data.preprocessed import Entry
+from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.engine.inference import Writer
-from tachyvox.engine.procedure import Model
+from tachyvox.engine.procedure import DeviceNetwork
 from tachyvox.formats.fastmri import KspaceHeader, read_header, write_reconstruction
 from tachyvox.formats.nifti import write_with_affine
 from tachyvox.report.pictures import Example
@@ -26,11 +26,11 @@ class ReconstructionWriter(Writer):
     def names(self, case: Case) -> list[str]:
         return [case.name + extension for extension in self._extensions]
 
-    def load(self, case: Case) -> Entry:
+    def load(self, case: Case) -> Preprocessed:
         header = read_header(case.images[0].path)
-        return Entry({}, {"path": case.images[0].path, "header": header, "traits": traits_of(header)})
+        return Preprocessed({}, {"path": case.images[0].path, "header": header, "traits": traits_of(header)})
 
-    def predict(self, entry: Entry, model: Model) -> tuple[np.ndarray, KspaceHeader]:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> tuple[np.ndarray, KspaceHeader]:
         path, header = entry.meta["path"], entry.meta["header"]
         read = self.stopwatch.timing("reading", lambda index: self._masking.measure(read_entry(path, index, header)))
         measurements = prefetched(read, range(header.slices), 1)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from tachyvox.augment.recipe import Augmentation
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.settings import Framing, Settings
 from tachyvox.tasks.segmentation.architectures import Size
 
@@ -74,21 +74,21 @@ WINDOW_VALUES, VALUES_BESIDE_CLASSES = 2**26, 16  # held at once in prediction; 
 FULL_GPU_MINUTES, LEAST_GPU_SHARE, GPU_PATCHES_PER_SCAN = 240, 1 / 16, 8
 
 
-def choose_budget(brief: Brief, framing: Framing, dimensions: int, out_channels: int) -> Budget:
-    if brief.device == "cpu":
-        minutes = _minutes(brief.settings)
+def choose_budget(given: PlannerInput, framing: Framing, dimensions: int, out_channels: int) -> Budget:
+    if given.device == "cpu":
+        minutes = _minutes(given.settings)
         budget = _for_length(WHOLE_ON_CPU if framing == "whole" else PATCHES["cpu", dimensions], minutes)
         budget = _for_volumes(budget, minutes, out_channels) if dimensions == 3 else budget
     else:
-        budget = WHOLE_ON_GPU if framing == "whole" else PATCHES[brief.device, dimensions]
-        budget = _for_gpu_minutes(budget, brief.settings.max_minutes) if dimensions == 3 else budget
-        budget = replace(budget, patch_voxels=budget.patch_voxels * brief.patch_share)
-    return replace(budget, learning_rate=PRETRAINED_RATE) if brief.settings.pretrained else budget
+        budget = WHOLE_ON_GPU if framing == "whole" else PATCHES[given.device, dimensions]
+        budget = _for_gpu_minutes(budget, given.settings.max_minutes) if dimensions == 3 else budget
+        budget = replace(budget, patch_voxels=budget.patch_voxels * given.patch_share)
+    return replace(budget, learning_rate=PRETRAINED_RATE) if given.settings.pretrained else budget
 
 
-def small_picture_pixels(brief: Brief) -> float:
+def small_picture_pixels(given: PlannerInput) -> float:
     """Up to this size a picture is one patch anyway."""
-    return (PATCHES["cpu", 2] if brief.device == "cpu" else WHOLE_ON_GPU).patch_voxels
+    return (PATCHES["cpu", 2] if given.device == "cpu" else WHOLE_ON_GPU).patch_voxels
 
 
 def _minutes(settings: Settings) -> float:

@@ -5,32 +5,32 @@ from dataclasses import replace
 
 import numpy as np
 
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.planning.channels import choose_channels, compressed
 from tachyvox.scans.normalization import Channel
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
 from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 
 AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 
 
-def have_air(scans: Sequence[ScanFindings]) -> bool:
+def have_air(scans: Sequence[SegmentationStats]) -> bool:
     """Tells whole scans from crops that lie within the body."""
     return bool(np.median([scan.air_share for scan in scans]) > LEAST_AIR_SHARE)
 
 
-def plan_channels(declared: Declared, scans: Sequence[ScanFindings], dimensions: int) -> tuple[Channel, ...]:
+def plan_channels(info: DatasetInfo, scans: Sequence[SegmentationStats], dimensions: int) -> tuple[Channel, ...]:
     """Volumes with air in them get no z-score, which changes with the field of view. CT is cropped to the body."""
-    channels = compressed(choose_channels(declared, scans), scans)
+    channels = compressed(choose_channels(info, scans), scans)
     if dimensions == 2 or not have_air(scans) or any(channel.is_ct for channel in channels):
         return channels
     chosen = [one for one in channels if "zscore" in one.normalization and one.name.lower() != "zscore"]
     return tuple(replace(one, normalization="magnitude") if one in chosen else one for one in channels)
 
 
-def channels_to_fine_tune(base: Recipe, own: tuple[Channel, ...], labels: Labels) -> tuple[Channel, ...]:
+def channels_to_fine_tune(base: SegmentationPlan, own: tuple[Channel, ...], labels: Labels) -> tuple[Channel, ...]:
     """The model's own, unless they were chosen for other tissue: a liver's CT window shows nothing of a lung."""
     before, now = ([channel.name for channel in channels] for channels in (base.channels, own))
     if before != now and sorted(before) == sorted(now):

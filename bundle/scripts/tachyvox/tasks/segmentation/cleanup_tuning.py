@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.draws import spread
-from tachyvox.engine.procedure import Model, Results
+from tachyvox.engine.procedure import DeviceNetwork, Results
 from tachyvox.metrics.lesions import components
 from tachyvox.metrics.overlap import bounding_box
 from tachyvox.records import to_plain
@@ -56,11 +56,11 @@ class CleanupTuning(ModelScoring):
         self._unpredicted, self._sized = {case.name for case in unpredicted}, sized
         self.items = [*spread(self.items, MOST_CASES), *map(Item, unpredicted)]
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         entry = super().load(item)
-        return Entry({}, entry.meta) if item.case.name in self._unpredicted else entry
+        return Preprocessed({}, entry.meta) if item.case.name in self._unpredicted else entry
 
-    def predict(self, entry: Entry, model: Model) -> Any:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any:
         return super().predict(entry, model) if entry.arrays else (None, entry.meta)
 
     def finish(self, item: Item, prediction: Any, is_padding: bool) -> Any:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.disk_cache import Store
+from tachyvox.data.disk_cache import DiskCache
 from tachyvox.draws import digest, file_digest
 from tachyvox.errors import UserError
 from tachyvox.metrics.overlap import bounding_box
-from tachyvox.planning.channels import ImageFindings
-from tachyvox.planning.fingerprint import Surveyor, image_fingerprint, value_fingerprint
+from tachyvox.planning.channels import ImageStats
+from tachyvox.planning.fingerprint import Surveyor, image_hash, value_hash
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
@@ -34,7 +34,7 @@ class Structure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScanFindings(ImageFindings):
+class SegmentationStats(ImageStats):
     shape: tuple[int, ...]  # without the border of zeros
     spacing_mm: tuple[float, ...]
     sized: bool
@@ -55,25 +55,25 @@ class ScanFindings(ImageFindings):
 
 @dataclass(frozen=True)
 class ScanSurveyor(Surveyor):
-    findings = ScanFindings
-    store: Store | None = field(repr=False)  # where to leave the decoded scan for the preparation
+    stats = SegmentationStats
+    disk: DiskCache | None = field(repr=False)  # where to leave the decoded scan for the preparation
     ignore: int | None  # the label value that marks no structure
     revision: int = 7
 
-    def __call__(self, case: Case) -> ScanFindings:
+    def __call__(self, case: Case) -> SegmentationStats:
         """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
         started = time.perf_counter()
         scan = read_scan(case, PREVIEW_SIDE)
         seconds = time.perf_counter() - started
-        found = _findings(case, scan, self.ignore)
+        found = _stats(case, scan, self.ignore)
         if scan.is_shrunk and self._is_too_fine(found):
             scan = read_scan(case)
-            found = replace(_findings(case, scan, self.ignore), image_fingerprint=found.image_fingerprint)
-        if self.store:
-            self.store.leave_decoded(found.fingerprint, scan.with_labels_shrunk().to_entry(), seconds)
+            found = replace(_stats(case, scan, self.ignore), image_hash=found.image_hash)
+        if self.disk:
+            self.disk.leave_decoded(found.content_hash, scan.with_labels_shrunk().to_entry(), seconds)
         return found
 
-    def _is_too_fine(self, found: ScanFindings) -> bool:
+    def _is_too_fine(self, found: SegmentationStats) -> bool:
         classes = sum(1 if _are_grey_levels(own) else len({*own} - {self.ignore}) for own in found.values)
         return found.thinnest_share < THINNEST_IN_PREVIEW or len(found.structures) < classes
 
@@ -110,7 +110,7 @@ def _samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tup
     return {value: (sampled(own, SAMPLED_VOXELS), len(own)) for value, own in each}
 
 
-def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
+def _stats(case: Case, scan: Scan, ignore: int | None) -> SegmentationStats:
     values, traits = tuple(_values(raters, case) for raters in scan.labels), scan.traits()
     labels_on_disk = [file_digest(source.path) for raters in case.labels for source in raters if scan.is_shrunk]
     scan, step = scan.with_labels_shrunk(), np.divide(scan.shape, scan.image.shape[1:])
@@ -126,11 +126,11 @@ def _findings(case: Case, scan: Scan, ignore: int | None) -> ScanFindings:
         round((axis.stop - axis.start) * size)
         for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
     )
-    image = image_fingerprint(case, scan)
-    return ScanFindings(
-        fingerprint=digest(image, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk),
-        image_fingerprint=image,
-        value_fingerprint=value_fingerprint(scan),
+    image = image_hash(case, scan)
+    return SegmentationStats(
+        content_hash=digest(image, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk),
+        image_hash=image,
+        value_hash=value_hash(scan),
         traits=traits,
         notes=tuple(scan.notes),
         shape=shape,

@@ -3,13 +3,13 @@
 from tachyvox.plan import Network
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.predict import window_multiples
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
 
 
-def describe(recipe: Recipe, network: Network, threshold: float | None, cleanup: str) -> Interface:
+def describe(recipe: SegmentationPlan, network: Network, threshold: float | None, cleanup: str) -> Interface:
     labels, multiples = recipe.labels, window_multiples(recipe, network)
     names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
     outputs = ("background", *names) if labels.exclusive else tuple(names)
@@ -33,7 +33,7 @@ def describe(recipe: Recipe, network: Network, threshold: float | None, cleanup:
     )
 
 
-def _patch_steps(recipe: Recipe, multiples: tuple[int, ...]) -> list[str]:
+def _patch_steps(recipe: SegmentationPlan, multiples: tuple[int, ...]) -> list[str]:
     axes = "; ".join(name for axis, name in enumerate(AXES) if axis != recipe.slice_axis)
     turn = f"Turn a volume to RAS, so that the spatial axes run: {axes}."
     if recipe.slice_axis is not None:
@@ -54,7 +54,7 @@ def _patch_steps(recipe: Recipe, multiples: tuple[int, ...]) -> list[str]:
     ]
 
 
-def _whole_steps(recipe: Recipe) -> list[str]:
+def _whole_steps(recipe: SegmentationPlan) -> list[str]:
     return [
         "Read the picture as (channels, rows, columns).",
         *normalization_steps(recipe.channels),
@@ -63,7 +63,7 @@ def _whole_steps(recipe: Recipe) -> list[str]:
     ]
 
 
-def _later_steps(recipe: Recipe, threshold: float | None, cleanup: str) -> list[str]:
+def _later_steps(recipe: SegmentationPlan, threshold: float | None, cleanup: str) -> list[str]:
     labels = recipe.labels
     choice = "the likeliest channel" if labels.exclusive and not threshold else f"each class from {threshold or 0.5} up"
     values = ", ".join(f"{one.name} as {one.written}" for one in labels.classes)

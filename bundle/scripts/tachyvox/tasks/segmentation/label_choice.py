@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError, listing, require_all
 from tachyvox.formats.pictures import COLOUR
 from tachyvox.layouts.legends import LEAST_SHADE
 from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
 from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
 
 logger = logging.getLogger(__name__)
@@ -24,30 +24,30 @@ FRACTION_MARGIN = 0.25
 MOST_UNDECLARED_CLASSES = 250
 
 
-def choose_labels(declared: Declared, findings: Mapping[str, ScanFindings], soft: bool) -> Labels:
-    values: list[Values] = [found.values for found in findings.values()]
+def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], soft: bool) -> Labels:
+    values: list[Values] = [found.values for found in stats.values()]
     if soft:
-        values = [[_soft_values(findings.values(), file) for file in range(len(values[0]))]]
+        values = [[_soft_values(stats.values(), file) for file in range(len(values[0]))]]
     else:
-        _refuse_fractions(declared, findings)
-    labels = classes_of(declared, values)
+        _refuse_fractions(info, stats)
+    labels = classes_of(info, values)
     if soft:
         return replace(labels, activation="relu", soft=True)
-    overlapping = labels.file_per_class and max(found.overlap_share for found in findings.values()) > OVERLAP_SHARE
-    return replace(labels, activation="sigmoid" if overlapping or declared.region_order else "softmax")
+    overlapping = labels.file_per_class and max(found.overlap_share for found in stats.values()) > OVERLAP_SHARE
+    return replace(labels, activation="sigmoid" if overlapping or info.region_order else "softmax")
 
 
-def classes_of(declared: Declared, values: Sequence[Values]) -> Labels:
+def classes_of(info: DatasetInfo, values: Sequence[Values]) -> Labels:
     """Enough to score with: the classes may overlap."""
-    names = _suffix_names(declared.suffixes)
+    names = _suffix_names(info.suffixes)
     if len(names) > 1:
         tops = [max((value for case in values for value in case[file]), default=1) for file in range(len(names))]
         classes = [LabelClass(name, (top,), index) for index, (name, top) in enumerate(zip(names, tops), 1)]  # noqa: B905
         return Labels(tuple(classes), "sigmoid", file_per_class=True)
-    if declared.labels:
-        written = declared.region_order or [own[0] for own in declared.labels.values()]
-        classes = [LabelClass(name, own, value) for (name, own), value in zip(declared.labels.items(), written)]  # noqa: B905
-        return Labels(tuple(classes), "sigmoid" if declared.region_order else "softmax", ignore=declared.ignore)
+    if info.labels:
+        written = info.region_order or [own[0] for own in info.labels.values()]
+        classes = [LabelClass(name, own, value) for (name, own), value in zip(info.labels.items(), written)]  # noqa: B905
+        return Labels(tuple(classes), "sigmoid" if info.region_order else "softmax", ignore=info.ignore)
     present = sorted({value for case in values for value in case[0]})
     if not present:
         raise UserError("Every label is empty, so there is no class to learn or to score.")
@@ -75,30 +75,30 @@ def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> li
     return groups
 
 
-def check_labels(labels: Labels, declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
-    check_names(labels, declared)
+def check_labels(labels: Labels, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
+    check_names(labels, info)
     files = len(labels.classes) if labels.file_per_class else 1
-    if any(len(found.values) != files for found in findings.values()):
+    if any(len(found.values) != files for found in stats.values()):
         raise UserError(f"The plan expects {files} label file(s) for each case; check label_suffix.")
     require_all(
-        lambda: _check_fractions(labels, findings) if labels.soft else _refuse_fractions(declared, findings),
-        lambda: _refuse_unknown_values(labels, declared, findings),
+        lambda: _check_fractions(labels, stats) if labels.soft else _refuse_fractions(info, stats),
+        lambda: _refuse_unknown_values(labels, info, stats),
     )
 
 
-def check_hard_labels(declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
+def check_hard_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     """What can be told before there is a plan."""
-    if declared.labels:
-        check_labels(classes_of(declared, [found.values for found in findings.values()]), declared, findings)
+    if info.labels:
+        check_labels(classes_of(info, [found.values for found in stats.values()]), info, stats)
     else:
-        _refuse_fractions(declared, findings)
+        _refuse_fractions(info, stats)
 
 
-def _refuse_unknown_values(labels: Labels, declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
-    known = {value for own in declared.labels.values() for value in own} | {declared.ignore}
+def _refuse_unknown_values(labels: Labels, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
+    known = {value for own in info.labels.values() for value in own} | {info.ignore}
     problems = []
-    for name, found in findings.items():
-        strict = declared.labels and not labels.soft and not labels.file_per_class
+    for name, found in stats.items():
+        strict = info.labels and not labels.soft and not labels.file_per_class
         if unknown := (strict and sorted(set(found.values[0]) - known)) or labels.unknown(found.values[0]):
             problems.append(f"{name}: {', '.join(map(str, unknown[:10]))}")
     if problems:
@@ -106,19 +106,19 @@ def _refuse_unknown_values(labels: Labels, declared: Declared, findings: Mapping
         raise UserError(listing(heading, problems))
 
 
-def check_names(labels: Labels, declared: Declared, where: str = "the dataset", whose: str = "the model") -> None:
+def check_names(labels: Labels, info: DatasetInfo, where: str = "the dataset", whose: str = "the model") -> None:
     """Refuses a dataset that numbers one of the model's classes otherwise, or has another class under its number."""
     if labels.file_per_class:
-        own, theirs = [one.name for one in labels.classes], _suffix_names(declared.suffixes)
+        own, theirs = [one.name for one in labels.classes], _suffix_names(info.suffixes)
         if own != theirs and sorted(own) == sorted(theirs):
             raise UserError(f"The model's classes are {', '.join(own)}. Give label_suffix in that order.")
         return
     for one in labels.classes:
-        same = next((set(values) for name, values in declared.labels.items() if are_alike(name, one.name)), None)
-        if same and same != set(one.values) and not (labels.are_masks and len(declared.labels) == 1):
+        same = next((set(values) for name, values in info.labels.items() if are_alike(name, one.name)), None)
+        if same and same != set(one.values) and not (labels.are_masks and len(info.labels) == 1):
             raise UserError(f"'{one.name}' is {list(one.values)} to {whose}, but {sorted(same)} in {where}.")
-        lone = labels.are_masks and len(declared.labels) == 1  # a mask is a mask, whether it has 1 or 255
-        others = [name for name, own in declared.labels.items() if lone or set(own) == set(one.values)]
+        lone = labels.are_masks and len(info.labels) == 1  # a mask is a mask, whether it has 1 or 255
+        others = [name for name, own in info.labels.items() if lone or set(own) == set(one.values)]
         if not same and others and not (says_nothing(one.name) or says_nothing(others[0])):
             raise UserError(
                 f"The value {one.values[0]} is '{one.name}' to {whose}, but '{others[0]}' in {where}. If they are "
@@ -126,31 +126,31 @@ def check_names(labels: Labels, declared: Declared, where: str = "the dataset", 
             )
 
 
-def _soft_values(findings: Collection[ScanFindings], file: int) -> Collection[int]:
+def _soft_values(stats: Collection[SegmentationStats], file: int) -> Collection[int]:
     """Whole values are classes, unless they are fractions saved in 8 bits."""
-    values = {value for found in findings for value in found.values[file]}
+    values = {value for found in stats for value in found.values[file]}
     if values and max(values) <= 255 and (255 in values or len(values) > MOST_PICTURE_CLASSES):
         return (255,)
-    return values or ((1,) if any(found.fractions for found in findings) else ())
+    return values or ((1,) if any(found.fractions for found in stats) else ())
 
 
-def _has_grey_levels(found: ScanFindings, values: Collection[int]) -> bool:
+def _has_grey_levels(found: SegmentationStats, values: Collection[int]) -> bool:
     return len(values) > (MOST_PICTURE_CLASSES if found.picture else MOST_UNDECLARED_CLASSES)
 
 
-def _refuse_fractions(declared: Declared, findings: Mapping[str, ScanFindings]) -> None:
+def _refuse_fractions(info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     fractional = [
         name
-        for name, found in findings.items()
-        if found.fractions or (not declared.labels and any(_has_grey_levels(found, own) for own in found.values))
+        for name, found in stats.items()
+        if found.fractions or (not info.labels and any(_has_grey_levels(found, own) for own in found.values))
     ]
     if fractional:
         heading = "These labels hold fractions or grey levels. Add --soft_labels true, or threshold them:"
         raise UserError(listing(heading, fractional))
 
 
-def _check_fractions(labels: Labels, findings: Mapping[str, ScanFindings]) -> None:
-    ranges = {name: found.fractions for name, found in findings.items() if found.fractions}
+def _check_fractions(labels: Labels, stats: Mapping[str, SegmentationStats]) -> None:
+    ranges = {name: found.fractions for name, found in stats.items() if found.fractions}
     if ranges and not labels.are_masks:
         raise UserError(listing("Soft labels need a file per class, but other labels hold several classes:", ranges))
     outside = {name: max(-low, high - 1) for name, (low, high) in ranges.items() if low < -1e-4 or high > 1 + 1e-4}

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 
 MASK_VALUES = frozenset({1, 255})
@@ -52,8 +52,8 @@ class Labels:
         return self.file_per_class or len(self.classes) == 1
 
     @property
-    def declared(self) -> Declared:
-        return Declared(labels={} if self.file_per_class else {one.name: one.values for one in self.classes})
+    def info(self) -> DatasetInfo:
+        return DatasetInfo(labels={} if self.file_per_class else {one.name: one.values for one in self.classes})
 
     def unknown(self, values: Iterable[int]) -> list[int]:
         """Among a file's values. A mask is a mask whether it was saved with 1 or 255."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
 from tachyvox.tasks.segmentation.labels import Labels
 
 SIDED_NAME = re.compile(r"left|right|(?<![a-z])(l|r|lh|rh|lt|rt|lv|rv)(?![a-z])", re.IGNORECASE)
@@ -14,7 +14,7 @@ USUAL_SHARE = 0.8
 LEAST_OFFSET = 0.04  # from the scan's middle, as a share of its extent
 
 
-def mirrorable_axes(scans: Sequence[ScanFindings], labels: Labels) -> list[int]:
+def mirrorable_axes(scans: Sequence[SegmentationStats], labels: Labels) -> list[int]:
     """In RAS order. An axis has sides if a structure usually lies to one side of another, or of the scan's middle."""
     if any(SIDED_NAME.search(one.name) for one in labels.classes):
         return []  # any single mirror makes a left organ the shape of a right one

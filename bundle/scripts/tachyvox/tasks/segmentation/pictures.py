@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.engine.notes import Notes
 from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW, shown
@@ -27,10 +27,10 @@ from tachyvox.report.pictures import (
 )
 from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.native import Masks, set_bits
-from tachyvox.tasks.segmentation.plan import Recipe, working_axes
+from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
 
 REFERENCE, PREDICTION = Pen("reference", SKY), Pen("prediction", ORANGE, dashed=True, order=1)
 PATCH = Pen("one patch", "#ffffff", dashed=True, order=10**6)
@@ -50,7 +50,7 @@ class Backdrop:
     box: tuple[slice, ...] = (slice(None),) * 3  # the part of the masks that the image covers
 
     @staticmethod
-    def prepared(entry: Entry, scan: Scan) -> "Backdrop":
+    def prepared(entry: Preprocessed, scan: Scan) -> "Backdrop":
         """A picture keeps its own colours. A volume is shown as a Segmenter prepared it, so the scan can be let go."""
         geometry = entry.meta["geometry"]
         box = tuple(slice(0, size) for size in geometry.shape) if scan.picture else geometry.box
@@ -59,7 +59,7 @@ class Backdrop:
         return Backdrop(image, extent, scan.picture, geometry.axes, box=box)
 
     @staticmethod
-    def of_training(image: np.ndarray, recipe: Recipe, found: ScanFindings) -> "Backdrop":
+    def of_training(image: np.ndarray, recipe: SegmentationPlan, found: SegmentationStats) -> "Backdrop":
         axes = working_axes(recipe.slice_axis)
         spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [found.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
         return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), found.picture, axes, recipe.channels)
@@ -152,7 +152,7 @@ def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
     return [0.5] * 3
 
 
-def class_frequencies(labels: Labels, scans: Sequence[ScanFindings]) -> list[dict[str, Any]]:
+def class_frequencies(labels: Labels, scans: Sequence[SegmentationStats]) -> list[dict[str, Any]]:
     rows = []
     for index, one in enumerate(labels.classes):
         file = index if labels.file_per_class else 0
@@ -170,17 +170,17 @@ def class_frequencies(labels: Labels, scans: Sequence[ScanFindings]) -> list[dic
     return rows
 
 
-def label_panels(recipe: Recipe, item: Item, entry: Entry) -> list[Panel]:
+def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> list[Panel]:
     """The first rater's labels over the image, both as training sees them, with the outline of a patch."""
     label = entry.arrays["label"][0]
     masks = Masks(label, recipe.labels) if recipe.labels.exclusive else Masks.empty(recipe.labels, label.shape[1:])
     if not recipe.labels.exclusive:
         set_bits(masks.codes, label >= 0.5)
     patch = recipe.window if np.less(recipe.patch, label.shape[-recipe.spatial_dims :]).any() else ()
-    return prediction_panels(masks, Backdrop.of_training(entry.arrays["image"], recipe, item.findings), patch)
+    return prediction_panels(masks, Backdrop.of_training(entry.arrays["image"], recipe, item.stats), patch)
 
 
-def sample_view(recipe: Recipe, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+def sample_view(recipe: SegmentationPlan, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
     """A patch under its labels, and their names."""
     extent = [size * step for size, step in zip(image.shape[1:], recipe.spacing_mm, strict=True)]
     outlines = list(_outlines(target, recipe.labels))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from tachyvox.augment.recipe import Augmentation
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range, convert
 from tachyvox.scans.normalization import Channel
@@ -16,7 +16,7 @@ MOST_WINDOW_VOXELS = 2**25
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SegmentationPlan:
     """Axes are in RAS order; in 2D, the two other than `slice_axis`. A picture's are its rows and columns."""
 
     slice_axis: Annotated[int, Range(0, 2)] | None
@@ -52,10 +52,10 @@ class Recipe:
         return 3 if self.slice_axis is None else 2
 
     @property
-    def declared(self) -> Declared:
+    def info(self) -> DatasetInfo:
         """The classes, as a dataset would declare them."""
         colours = convert(list(self.colours), tuple[int, ...], "The plan's colours")
-        return replace(self.labels.declared, colours=dict(zip(colours, self.colours.values(), strict=True)))
+        return replace(self.labels.info, colours=dict(zip(colours, self.colours.values(), strict=True)))
 
     @property
     def long_side(self) -> int | None:

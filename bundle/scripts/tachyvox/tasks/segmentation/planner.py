@@ -7,26 +7,26 @@ from dataclasses import replace
 import numpy as np
 
 from tachyvox.augment.recipe import Augmentation, for_whole_pictures
-from tachyvox.case import Declared
+from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
 from tachyvox.planning.channels import are_colour_pictures
-from tachyvox.planning.planner_input import Brief, clamp
+from tachyvox.planning.planner_input import PlannerInput, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
 from tachyvox.tasks.segmentation.architectures import design, design_pretrained, local_multiples, nearest_fitting_patch
 from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
 from tachyvox.tasks.segmentation.channel_choice import air_below_hu, channels_to_fine_tune, have_air, plan_channels
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
 from tachyvox.tasks.segmentation.pictures import class_frequencies
-from tachyvox.tasks.segmentation.plan import Recipe, working_axes
+from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
 from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
-from tachyvox.tasks.segmentation.preprocess import Preparation
+from tachyvox.tasks.segmentation.preprocess import Preprocess
 
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
@@ -39,18 +39,18 @@ THICK_SHARE = 0.035
 PIXELS_ACROSS_THINNEST = 8
 
 
-def make_plan(brief: Brief) -> Plan:
-    settings, scans = brief.settings, list(brief.train.values())
-    base: Recipe | None = convert(brief.base.recipe, Recipe, "recipe") if brief.base else None
-    labels = choose_labels(brief.declared, {**brief.train, **brief.validation}, bool(settings.soft_labels))
+def make_plan(given: PlannerInput) -> Plan:
+    settings, scans = given.settings, list(given.train.values())
+    base: SegmentationPlan | None = convert(given.base.recipe, SegmentationPlan, "recipe") if given.base else None
+    labels = choose_labels(given.info, {**given.train, **given.validation}, bool(settings.soft_labels))
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
-    framing = choose_framing(brief, base, small_picture_pixels(brief))
-    budget = choose_budget(brief, framing, len(axes), labels.out_channels)
-    channels = plan_channels(brief.declared, scans, len(axes))
+    framing = choose_framing(given, base, small_picture_pixels(given))
+    budget = choose_budget(given, framing, len(axes), labels.out_channels)
+    channels = plan_channels(given.info, scans, len(axes))
     channels = channels_to_fine_tune(base, channels, labels) if base else channels
-    typical, spacing, wanted = _choose_grid(brief, base, framing, axes, budget)
-    network, patch = _choose_network(brief, wanted, spacing, budget, len(channels), labels)
+    typical, spacing, wanted = _choose_grid(given, base, framing, axes, budget)
+    network, patch = _choose_network(given, wanted, spacing, budget, len(channels), labels)
     if network.name != "unet" or base:
         budget = replace(budget, muon=False)
     mirror_axes = tuple(axes.index(axis) for axis in mirrorable_axes(scans, labels) if axis in axes)
@@ -61,7 +61,7 @@ def make_plan(brief: Brief) -> Plan:
     augmentation = _choose_augmentation(
         _for_field_of_view(usual, channels, scans, len(axes)), spacing, patch, mirror_axes
     )
-    recipe = Recipe(
+    recipe = SegmentationPlan(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
         patch=patch,
@@ -79,9 +79,9 @@ def make_plan(brief: Brief) -> Plan:
         window_voxels=budget.window_voxels if _may_grow_windows(network, labels, base) else 0,
         tunes_cleanup=labels.ignore is None and not labels.soft,  # scribbles do not show how many objects there are
         stack_sidecars=True,
-        colours=_colours(brief.declared, labels),
+        colours=_colours(given.info, labels),
     )
-    return Plan(SEGMENTATION, network, _choose_training(brief, recipe, network, budget), to_plain(recipe))
+    return Plan(SEGMENTATION, network, _choose_training(given, recipe, network, budget), to_plain(recipe))
 
 
 def slice_axis_number(settings: Settings) -> int | None:
@@ -89,18 +89,18 @@ def slice_axis_number(settings: Settings) -> int | None:
     return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
 
 
-def _colours(declared: Declared, labels: Labels) -> dict[str, int]:
+def _colours(info: DatasetInfo, labels: Labels) -> dict[str, int]:
     """Returns the palette's colour for the background and each class, if that tells them apart."""
     values = [0, *(value for one in labels.classes for value in one.values), *filter(None, [labels.ignore])]
-    colours = {str(value): declared.colours[value] for value in dict.fromkeys(values) if value in declared.colours}
+    colours = {str(value): info.colours[value] for value in dict.fromkeys(values) if value in info.colours}
     return colours if len(set(colours.values())) == len(set(values)) else {}
 
 
-def _class_shares(labels: Labels, scans: Sequence[ScanFindings]) -> tuple[float, ...]:
+def _class_shares(labels: Labels, scans: Sequence[SegmentationStats]) -> tuple[float, ...]:
     return tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in class_frequencies(labels, scans))
 
 
-def _choose_slice_axis(settings: Settings, scans: Sequence[ScanFindings]) -> int | None:
+def _choose_slice_axis(settings: Settings, scans: Sequence[SegmentationStats]) -> int | None:
     flat = [axis for axis in (2, 1, 0) if all(scan.shape[axis] == 1 for scan in scans)]
     asked = slice_axis_number(settings)
     if flat and (settings.spatial_dims == 3 or asked not in (None, *flat)):
@@ -116,10 +116,10 @@ def _choose_slice_axis(settings: Settings, scans: Sequence[ScanFindings]) -> int
 
 
 def _choose_grid(
-    brief: Brief, base: Recipe | None, framing: Framing, axes: list[int], budget: Budget
+    given: PlannerInput, base: SegmentationPlan | None, framing: Framing, axes: list[int], budget: Budget
 ) -> tuple[np.ndarray, np.ndarray, list[float]]:
     """The scans' typical spacing, the one to train at, and the patch before it is fitted to the network."""
-    settings, scans = brief.settings, list(brief.train.values())
+    settings, scans = given.settings, list(given.train.values())
     same_units = base is not None and scans[0].sized == (base.typical_spacing_mm is not None)
     asked = settings.spacing or (base.spacing_mm if base and same_units else None)
     typical, spacing, shape = _choose_spacing(scans, axes, budget, asked)
@@ -127,12 +127,12 @@ def _choose_grid(
         spacing, own = np.ones(2), frame(scans, budget.patch_voxels)
     else:
         own = geometry.fitted_patch(shape, spacing, budget.patch_voxels).tolist()
-    patch = settings.patch_size or (geometry.shrunk(base.patch, brief.patch_share) if base else own)
+    patch = settings.patch_size or (geometry.shrunk(base.patch, given.patch_share) if base else own)
     return typical, spacing, _per_axis(patch, axes, "patch_size")
 
 
 def _choose_spacing(
-    scans: Sequence[ScanFindings], axes: list[int], budget: Budget, asked: Sequence[float] | None
+    scans: Sequence[SegmentationStats], axes: list[int], budget: Budget, asked: Sequence[float] | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The scans' typical spacing, the one to train at, and a typical scan's shape at that."""
     spacings = np.array([scan.spacing_mm for scan in scans])[:, axes]
@@ -148,7 +148,7 @@ def _choose_spacing(
     return typical, spacing, np.maximum(extent_mm / spacing, 1)
 
 
-def _thinnest_mm(scans: Sequence[ScanFindings]) -> np.ndarray:
+def _thinnest_mm(scans: Sequence[SegmentationStats]) -> np.ndarray:
     by_class: dict[tuple[int, int], list[tuple[float, ...]]] = {}
     for scan in scans:
         for one in scan.structures:
@@ -163,20 +163,20 @@ def _per_axis(values: Sequence[float], axes: list[int], name: str) -> list[float
 
 
 def _choose_network(
-    brief: Brief, patch: list[float], spacing: np.ndarray, budget: Budget, in_channels: int, labels: Labels
+    given: PlannerInput, patch: list[float], spacing: np.ndarray, budget: Budget, in_channels: int, labels: Labels
 ) -> tuple[Network, tuple[int, ...]]:
-    is_asked = brief.settings.patch_size is not None
+    is_asked = given.settings.patch_size is not None
     stages = geometry.stages(patch, spacing.tolist(), budget.stages, budget.halve_first, exact=is_asked)
-    name = brief.settings.architecture or "unet"
+    name = given.settings.architecture or "unet"
     network = design(name, stages, budget.size, in_channels, labels.out_channels)
-    if brief.settings.pretrained:
-        network = design_pretrained(brief.settings.pretrained, len(patch), in_channels, labels.out_channels)
-    if brief.base is not None:
+    if given.settings.pretrained:
+        network = design_pretrained(given.settings.pretrained, len(patch), in_channels, labels.out_channels)
+    if given.base is not None:
         network = Network(
-            brief.base.network.name, {**brief.base.network.arguments, "out_channels": labels.out_channels}
+            given.base.network.name, {**given.base.network.arguments, "out_channels": labels.out_channels}
         )
-    network = brief.overridden(network)
-    if is_asked or brief.base is not None:
+    network = given.overridden(network)
+    if is_asked or given.base is not None:
         return network, tuple(map(int, patch))
     rounded = geometry.rounded_to(patch, geometry.total_stride(stages).tolist())
     return network, nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
@@ -190,13 +190,13 @@ def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndar
     return geometry.rounded_to(fitted.tolist(), multiples)
 
 
-def _may_grow_windows(network: Network, labels: Labels, base: Recipe | None) -> bool:
+def _may_grow_windows(network: Network, labels: Labels, base: SegmentationPlan | None) -> bool:
     """Whether a voxel's result depends only on its surroundings. `relu` divides by the peak of its whole window."""
     return bool(local_multiples(network) and labels.activation != "relu" and (base is None or base.window_voxels))
 
 
 def _for_field_of_view(
-    usual: Augmentation, channels: Sequence[Channel], scans: Sequence[ScanFindings], dimensions: int
+    usual: Augmentation, channels: Sequence[Channel], scans: Sequence[SegmentationStats], dimensions: int
 ) -> Augmentation:
     """Whole scans may end anywhere in the body, which also changes the mean that a magnitude is divided by."""
     if dimensions == 2 or not have_air(scans):
@@ -220,29 +220,29 @@ def _choose_augmentation(
     return replace(usual, rotation_degrees=degrees, mirror_axes=mirror_axes, flat_axes=flat)
 
 
-def _choose_training(brief: Brief, recipe: Recipe, network: Network, budget: Budget) -> Training:
-    preparation, patch_voxels = Preparation.of(recipe), math.prod(recipe.patch)
+def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Network, budget: Budget) -> Training:
+    preprocess, patch_voxels = Preprocess.of(recipe), math.prod(recipe.patch)
     train, validation = (
-        [preparation.prepared_shape(scan.shape, scan) for scan in part.values()]
-        for part in (brief.train, brief.validation)
+        [preprocess.prepared_shape(scan.shape, scan) for scan in part.values()]
+        for part in (given.train, given.validation)
     )
     patches = sum(max(1, math.prod(shape) / patch_voxels) for shape in train)
     room = budget.batches[0] * budget.patch_voxels / patch_voxels
     least = min(budget.batches[0], 8 if recipe.framing == "whole" else 4)
     batch = int(clamp(min(room, MOST_DATA_IN_BATCH * patches), (least, budget.batches[1])))
     batch *= 2 if recipe.early_patch else 1
-    steps = patches * PASSES_OVER_DATA[brief.device] / batch
+    steps = patches * PASSES_OVER_DATA[given.device] / batch
     inferer = planned_windows(recipe, network, VALIDATION_OVERLAP)
     # In training's samples, each of which costs three forward passes.
     cost = sum(map(inferer.voxels_passed, validation)) / math.prod(recipe.early_patch or recipe.patch) / 3
     rates = budget.learning_rate, WEIGHT_DECAY
-    training = brief.training(batch, steps, budget.steps, cost, *rates, budget.steps_in_a_minute)
+    training = given.training(batch, steps, budget.steps, cost, *rates, budget.steps_in_a_minute)
     return replace(training, optimizer="muon") if budget.muon else training
 
 
-def choose_framing(brief: Brief, base: Recipe | None, most_pixels: float) -> Framing:
+def choose_framing(given: PlannerInput, base: SegmentationPlan | None, most_pixels: float) -> Framing:
     """Whole, if the pictures are larger than a patch and their thinnest class is still thick."""
-    scans, settings = list(brief.train.values()), brief.settings
+    scans, settings = list(given.train.values()), given.settings
     if settings.framing == "whole" and not scans[0].picture:
         raise UserError("framing: whole is for 2D pictures, not for volumes.")
     if settings.framing == "whole" and settings.spacing:
@@ -254,12 +254,12 @@ def choose_framing(brief: Brief, base: Recipe | None, most_pixels: float) -> Fra
     return "whole" if thinnest_share(scans) >= THICK_SHARE else "patches"
 
 
-def thinnest_share(scans: Sequence[ScanFindings]) -> float:
+def thinnest_share(scans: Sequence[SegmentationStats]) -> float:
     shares = [scan.thinnest_share for scan in scans if scan.structures]
     return float(np.median(shares)) if shares else 0.0
 
 
-def frame(scans: Sequence[ScanFindings], pixels: float) -> list[float]:
+def frame(scans: Sequence[SegmentationStats], pixels: float) -> list[float]:
     """Of the usual proportions. It grows, up to twice, until the thinnest class is clear; never past the pictures."""
     extent = np.median([np.multiply(scan.shape, scan.spacing_mm)[:2] for scan in scans], axis=0)
     shape = extent * np.sqrt(pixels / extent.prod())

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tachyvox.engine.procedure import Model
+from tachyvox.engine.procedure import DeviceNetwork
 from tachyvox.networks.losses import activate
 from tachyvox.plan import Network
 from tachyvox.tasks.segmentation.architectures import local_multiples
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
 
 UNCERTAINTY_VIEWS = 8
@@ -32,7 +32,7 @@ class View:
         return _shifted(output.flip(self.flips) if self.flips else output, [-voxels for voxels in self.shift])
 
 
-def views(recipe: Recipe, mirror: bool, uncertainty: bool) -> list[View]:
+def views(recipe: SegmentationPlan, mirror: bool, uncertainty: bool) -> list[View]:
     """Only the axes that training mirrored are mirrored: any other could swap left and right."""
     augmentation = recipe.augmentation
     axes = [
@@ -48,18 +48,20 @@ def views(recipe: Recipe, mirror: bool, uncertainty: bool) -> list[View]:
     return [View(*view) for view in zip(itertools.cycle(flips), map(tuple, shifts.tolist()), gains.tolist())]
 
 
-def window_multiples(recipe: Recipe, network: Network) -> tuple[int, ...]:
+def window_multiples(recipe: SegmentationPlan, network: Network) -> tuple[int, ...]:
     """Returns the steps in which prediction's windows grow; nothing where they keep the patch's size."""
     return tuple(local_multiples(network)) if recipe.window_voxels else ()
 
 
-def planned_windows(recipe: Recipe, network: Network, overlap: float) -> SlidingWindowInferer:
+def planned_windows(recipe: SegmentationPlan, network: Network, overlap: float) -> SlidingWindowInferer:
     if multiples := window_multiples(recipe, network):
         return SlidingWindowInferer(recipe.window, overlap, recipe.window_voxels, (1, *multiples)[-3:])
     return SlidingWindowInferer(recipe.window, overlap)
 
 
-def probabilities(image: np.ndarray, recipe: Recipe, model: Model, seen: list[View]) -> Iterable[torch.Tensor]:
+def probabilities(
+    image: np.ndarray, recipe: SegmentationPlan, model: DeviceNetwork, seen: list[View]
+) -> Iterable[torch.Tensor]:
     """Slabs of (output channels, some rows, y, z), in order."""
 
     def predict(windows: torch.Tensor) -> torch.Tensor:

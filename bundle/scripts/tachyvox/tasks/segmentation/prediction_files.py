@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.case import Case, Collection, Declared, Source
+from tachyvox.case import Case, Cohort, DatasetInfo, Source
 from tachyvox.data.prefetch import divide
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.engine.procedure import Model
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem, mask_colours
 from tachyvox.formats.listing import find_images
@@ -26,7 +26,7 @@ from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
 from tachyvox.tasks.segmentation.label_choice import check_names, classes_of
 from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.score import Scoring
 from tachyvox.tasks.segmentation.write import Output
 
@@ -36,25 +36,21 @@ SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentatio
 
 
 class FileScoring(Scoring):
-    def __init__(self, assignment: Assignment, recipe: Recipe | None) -> None:
+    def __init__(self, assignment: Assignment, recipe: SegmentationPlan | None) -> None:
         """Without a model's `recipe`, the classes are those of the dataset."""
-        collection, group = assignment.collection, assignment.group
-        labels = (
-            recipe.labels if recipe else classes_of(collection.declared, [[(1,)] * len(collection.cases[0].labels)])
-        )
-        self._files = group.by_lead(
+        cohort, group = assignment.cohort, assignment.group
+        labels = recipe.labels if recipe else classes_of(cohort.info, [[(1,)] * len(cohort.cases[0].labels)])
+        self._files = group.on_rank_zero(
             lambda: _read_as_references(_find_predictions(assignment, labels), assignment, recipe)
         )
-        if recipe is None and not labels.file_per_class and not collection.declared.labels:
-            references = divide(
-                label_values, [case.labels[0][0] for case in collection.cases], group, "Reading the labels"
-            )
+        if recipe is None and not labels.file_per_class and not cohort.info.labels:
+            references = divide(label_values, [case.labels[0][0] for case in cohort.cases], group, "Reading the labels")
             sources = [source for own in self._files.values() for source in own]
             predicted = divide(label_values, sources, group, "Reading the predictions")
-            labels = classes_of(collection.declared, [[own] for own in (*references, *predicted)])
+            labels = classes_of(cohort.info, [[own] for own in (*references, *predicted)])
             _require_same_values(labels, references, predicted)
         super().__init__(labels, assignment)
-        group.by_lead(
+        group.on_rank_zero(
             lambda: check_names(
                 labels,
                 _declared_beside(assignment.settings.predictions),
@@ -63,7 +59,7 @@ class FileScoring(Scoring):
             )
         )
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         case, own = item.case, self._files[item.case.name]
         references = tuple(raters[:1] for raters in case.labels)
         scan = read_aloud(
@@ -73,9 +69,9 @@ class FileScoring(Scoring):
         reference = self.checked(files[: len(references)], f"The label of {case.name}")
         backdrop = Backdrop(scan.image, np.multiply(scan.shape, scan.spacing_mm).tolist(), scan.picture)
         meta = {"reference": reference, "predicted": files[len(references) :], "grid": VoxelGrid.of(scan)}
-        return Entry({}, {**meta, "backdrop": backdrop})
+        return Preprocessed({}, {**meta, "backdrop": backdrop})
 
-    def predict(self, entry: Entry, model: Model) -> dict[str, Any]:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> dict[str, Any]:
         return entry.meta
 
     def finish(self, item: Item, prediction: dict[str, Any], is_padding: bool) -> list[dict[str, Any]]:
@@ -96,20 +92,20 @@ class FileScoring(Scoring):
 
 
 def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[Source]]:
-    folder, collection = assignment.settings.predictions, assignment.collection
+    folder, cohort = assignment.settings.predictions, assignment.cohort
     if folder is None or not folder.exists():
         raise UserError(f"predictions: {folder} does not exist.")
-    scans = {source.path for case in collection.cases for source in case.images}
+    scans = {source.path for case in cohort.cases for source in case.images}
     found = find_images(folder, results=True)
     files = {name: source for name, source in found.items() if source.path not in scans}
-    references = {source.path for case in collection.cases for raters in case.labels for source in raters}
+    references = {source.path for case in cohort.cases for raters in case.labels for source in raters}
     others = {name: source for name, source in files.items() if source.path not in references}
     if files and not others:
         if len(files) < len(found):
             raise UserError(f"predictions: {folder} holds only the dataset's own scans and labels.")
         logger.warning("predictions holds only the dataset's own labels, which are scored against themselves.")
     index = {**_by_base_name(others or files), **(others or files)}
-    paired = {case.name: _files_of(case, labels, collection, index) for case in collection.cases}
+    paired = {case.name: _files_of(case, labels, cohort, index) for case in cohort.cases}
     claims = Counter(source for own in paired.values() for source in own)
     if shared := [name for name, own in paired.items() if any(claims[source] > 1 for source in own)]:
         raise UserError(listing(f"These cases fit the same file in {folder}; give each its subfolder there:", shared))
@@ -120,17 +116,17 @@ def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[
 
 
 def _read_as_references(
-    files: dict[str, list[Source]], assignment: Assignment, recipe: Recipe | None
+    files: dict[str, list[Source]], assignment: Assignment, recipe: SegmentationPlan | None
 ) -> dict[str, list[Source]]:
     """Gives the predictions' segment names and palette colours the values that they have in the references."""
-    collection, reference = assignment.collection, assignment.collection.cases[0].labels[0][0]
-    known = recipe.declared if recipe else collection.declared
+    cohort, reference = assignment.cohort, assignment.cohort.cases[0].labels[0][0]
+    known = recipe.info if recipe else cohort.info
     if not known.colours and (reference.renumbering or mask_colours(reference) == []):  # its classes are colours
         palettes = (mask_colours(source) or () for own in files.values() for source in own)
         known = replace(known, colours={colour: colour for palette in palettes for colour in palette})
     read_as = {source: source for own in files.values() for source in own}
     if all(len(own) == 1 for own in files.values()):
-        read_as = harmonized(read_as, Declared(), known)[0]
+        read_as = harmonized(read_as, DatasetInfo(), known)[0]
     is_soft = reference.is_soft or assignment.settings.threshold is not None
     return {
         name: [replace(read_as[source], class_values=reference.class_values, is_soft=is_soft) for source in own]
@@ -151,16 +147,16 @@ def _require_same_values(
         )
 
 
-def _declared_beside(folder: Path | None) -> Declared:
+def _declared_beside(folder: Path | None) -> DatasetInfo:
     """Returns the classes that a folder of predictions names: nnU-Net's in a dataset.json, and ours in their ledger."""
     if folder is None or not folder.is_dir():
-        return Declared()
+        return DatasetInfo()
     outputs = Outputs(folder, "predict")
     noted = next((entry["labels"] for name in outputs.names if "labels" in (entry := outputs.entry(name))), None)
     return (
-        Declared(labels={name: tuple(own) for name, own in noted.items()})
+        DatasetInfo(labels={name: tuple(own) for name, own in noted.items()})
         if noted
-        else read_description(folder).declared
+        else read_description(folder).info
     )
 
 
@@ -172,8 +168,8 @@ def _by_base_name(files: Mapping[str, Source]) -> dict[str, Source]:
     return {name: sources[0] for name, sources in owners.items() if len(sources) == 1}
 
 
-def _files_of(case: Case, labels: Labels, collection: Collection, index: Mapping[str, Source]) -> list[Source]:
-    bids, classes = collection.layout == "bids", range(len(labels.classes))
+def _files_of(case: Case, labels: Labels, cohort: Cohort, index: Mapping[str, Source]) -> list[Source]:
+    bids, classes = cohort.layout == "bids", range(len(labels.classes))
     choices = []
     if labels.are_masks:
         choices.append([Output("mask", k).name(case, labels, bids) for k in classes])

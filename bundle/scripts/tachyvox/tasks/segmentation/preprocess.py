@@ -9,8 +9,8 @@ import torch
 from monai.transforms import Transform
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.errors import UserError
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
@@ -20,13 +20,13 @@ from tachyvox.scans.reading import Scan, VoxelGrid, surveyed_scan
 from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation.fingerprint import (
     SAMPLED_VOXELS,
-    ScanFindings,
+    SegmentationStats,
     locations_by_value,
     nonzero_box,
     sampled,
 )
 from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.plan import Recipe, working_axes
+from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
 
 MOST_RESIZING = 500  # of the voxels, either way: eight times along each axis
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -55,7 +55,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Preparation(Transform):
+class Preprocess(Transform):
     slice_axis: int | None
     spacing_mm: tuple[float, ...]
     typical_spacing_mm: tuple[float, ...] | None
@@ -64,19 +64,19 @@ class Preparation(Transform):
     frame: tuple[int, ...] | None  # which a whole picture is fitted into
     long_side: int | None
     air_below_hu: float | None
-    store: Store | None = field(default=None, repr=False)
+    disk: DiskCache | None = field(default=None, repr=False)
     revision: int = 2  # raise it with any change to an entry's content
 
     @staticmethod
-    def of(recipe: Recipe, store: Store | None = None) -> "Preparation":
+    def of(recipe: SegmentationPlan, disk: DiskCache | None = None) -> "Preprocess":
         spacings = recipe.spacing_mm, recipe.typical_spacing_mm
         frame = recipe.patch if recipe.framing == "whole" else None
         cropping = recipe.long_side, recipe.air_below_hu
-        return Preparation(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping, store)
+        return Preprocess(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping, disk)
 
-    def __call__(self, item: Item) -> Entry:
+    def __call__(self, item: Item) -> Preprocessed:
         """A training case. `label` is (raters, 1 or classes, x, y, z); `foreground` lists voxels, class after class."""
-        scan = surveyed_scan(item, self.store, self.long_side)
+        scan = surveyed_scan(item, self.disk, self.long_side)
         image, geometry = self.image(scan, item.case.name)
         raters = max(map(len, scan.labels))
         ratings = [[files[rater % len(files)] for files in scan.labels] for rater in range(raters)]
@@ -90,7 +90,7 @@ class Preparation(Transform):
         }
         if self.slice_axis is not None:
             arrays.update(self._slices(image, label[0]))
-        return Entry(arrays, {"foreground_counts": [len(found) for found in locations.values()]})
+        return Preprocessed(arrays, {"foreground_counts": [len(found) for found in locations.values()]})
 
     def image(self, scan: Scan, name: str) -> tuple[np.ndarray, Geometry]:
         voxels = with_channels(scan.usual_image, len(self.channels)) if scan.picture else scan.usual_image
@@ -116,7 +116,7 @@ class Preparation(Transform):
             torch.from_numpy(image[index]).copy_(torch.from_numpy(values))  # NumPy narrows them one at a time
         return image, geometry
 
-    def prepared_shape(self, shape: Sequence[int], scan: Scan | ScanFindings) -> tuple[int, ...]:
+    def prepared_shape(self, shape: Sequence[int], scan: Scan | SegmentationStats) -> tuple[int, ...]:
         """From a shape in RAS order, to one in the working order."""
         if self.frame:
             return (1, *fitted(np.multiply(shape, scan.spacing_mm)[:2].tolist(), self.frame))
@@ -124,7 +124,7 @@ class Preparation(Transform):
         sizes = [shape[axis] for axis in working_axes(self.slice_axis)]
         return tuple(max(1, round(size * old / new)) for size, old, new in zip(sizes, native, target, strict=True))
 
-    def entry_bytes(self, found: ScanFindings) -> int:
+    def entry_bytes(self, found: SegmentationStats) -> int:
         classes = len(self.labels.classes)
         label_bytes = 1 + (classes > 254) if self.labels.exclusive else classes * (1 + self.labels.soft)
         voxel_bytes = 2 * len(self.channels) + found.raters * label_bytes
@@ -143,7 +143,7 @@ class Preparation(Transform):
                 f"at the plan's {list(self.spacing_mm)} mm. Are its units right?"
             )
 
-    def _spacings(self, scan: Scan | ScanFindings) -> tuple[list[float], list[float]]:
+    def _spacings(self, scan: Scan | SegmentationStats) -> tuple[list[float], list[float]]:
         """The scan's and the target's, in the working order. Slices are never resampled into each other."""
         native = [scan.spacing_mm[axis] for axis in working_axes(self.slice_axis)]
         if scan.picture and not (scan.sized and self.typical_spacing_mm):

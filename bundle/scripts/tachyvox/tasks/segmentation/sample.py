@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from tachyvox.augment.draw import draw, source_shape
-from tachyvox.data.preprocessed import Entry
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 
 TRIES_FOR_EMPTY_PATCH = 10
 OVERHANG_SHARE = 1 / 16  # so that the voxels at a scan's faces are not always at a patch's
 
 
 @dataclass(frozen=True)
-class PatchCutter:
-    recipe: Recipe
+class PatchSampler:
+    recipe: SegmentationPlan
     labelled_share: float | None = None  # when balancing: how often a case with labels gives a patch with labels
 
     @cached_property
@@ -25,7 +25,7 @@ class PatchCutter:
         """The patch with the margin that rotation and zoom need."""
         return np.array((1, *source_shape(self.recipe.augmentation, self.recipe.patch, self.recipe.spacing_mm))[-3:])
 
-    def __call__(self, entry: Entry, rng: np.random.Generator) -> dict[str, Any]:
+    def __call__(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
         recipe, raters = self.recipe, entry.arrays["label"]
         label = raters[rng.integers(len(raters))]
         start = self._place(entry, label, rng) - (self._source - recipe.window) // 2
@@ -47,7 +47,7 @@ class PatchCutter:
             np.moveaxis(copy, axis + 1, 0)[::direction][:depth] = 0
         return copies
 
-    def _place(self, entry: Entry, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _place(self, entry: Preprocessed, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The patch's first voxel. A scan smaller than the patch lies anywhere within it."""
         window = np.array(self.recipe.window)
         spare, overhang = np.array(label.shape[1:]) - window, (window * OVERHANG_SHARE).astype(int)
@@ -71,7 +71,7 @@ class PatchCutter:
                 break
         return start
 
-    def _usable_slices(self, entry: Entry) -> np.ndarray | None:
+    def _usable_slices(self, entry: Preprocessed) -> np.ndarray | None:
         """None in 3D. A case in which no slice passes the filter gives the slices that come nearest."""
         if self.recipe.spatial_dims == 3:
             return None
@@ -85,7 +85,7 @@ class PatchCutter:
         return np.flatnonzero(merit == merit.max())
 
 
-def _labelled_voxel(entry: Entry, rng: np.random.Generator) -> np.ndarray:
+def _labelled_voxel(entry: Preprocessed, rng: np.random.Generator) -> np.ndarray:
     """Each class that the case has is equally likely, however small."""
     counts = entry.meta["foreground_counts"]
     chosen = int(rng.integers(len(counts)))

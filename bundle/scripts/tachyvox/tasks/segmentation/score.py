@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
 from tachyvox.errors import UserError
 from tachyvox.metrics.lesions import lesion_scores
 from tachyvox.metrics.overlap import overlap_scores
@@ -35,10 +35,10 @@ class Scoring(Procedure):
 
     def __init__(self, labels: Labels, assignment: Assignment) -> None:
         self.labels, self.settings = labels, assignment.settings
-        self.items = [Item(case) for case in assignment.collection.cases]
-        declared = assignment.collection.declared
-        assignment.group.by_lead(lambda: check_names(labels, declared))
-        self._ignore = labels.ignore if declared.ignore is None else declared.ignore
+        self.items = [Item(case) for case in assignment.cohort.cases]
+        info = assignment.cohort.info
+        assignment.group.on_rank_zero(lambda: check_names(labels, info))
+        self._ignore = labels.ignore if info.ignore is None else info.ignore
 
     def checked(self, files: Sequence[np.ndarray], what: str) -> list[np.ndarray]:
         expected = len(self.labels.classes) if self.labels.file_per_class else 1
@@ -92,15 +92,15 @@ class ModelScoring(Scoring):
         super().__init__(segmenter.labels, assignment)
         self._segmenter = segmenter
 
-    def load(self, item: Item) -> Entry:
+    def load(self, item: Item) -> Preprocessed:
         case: Case = item.case
         scan = self._segmenter.read(case, aloud=not self.surveyed)
         files = self.checked([raters[0] for raters in scan.labels], f"The label of {case.name}")
         entry = self._segmenter.prepare(scan, case)
         backdrop = Backdrop.prepared(entry, scan)
-        return Entry(entry.arrays, {**entry.meta, "reference": files, "backdrop": backdrop})
+        return Preprocessed(entry.arrays, {**entry.meta, "reference": files, "backdrop": backdrop})
 
-    def predict(self, entry: Entry, model: Model) -> tuple[Masks, dict[str, Any]]:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> tuple[Masks, dict[str, Any]]:
         return self._segmenter.predict(entry, model).masks, entry.meta
 
     def finish(self, item: Item, prediction: tuple[Masks, dict[str, Any]], is_padding: bool) -> list[dict[str, Any]]:

@@ -7,21 +7,21 @@ from pathlib import Path
 import torch
 
 from tachyvox.case import Case
-from tachyvox.data.preprocessed import Entry
-from tachyvox.engine.procedure import Model
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork
 from tachyvox.scans.reading import Scan, read_aloud, read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.cleanup import Cleanup
 from tachyvox.tasks.segmentation.native import Masks, Prediction, rows_on_grid
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.predict import probabilities, views
-from tachyvox.tasks.segmentation.preprocess import Geometry, Preparation
+from tachyvox.tasks.segmentation.preprocess import Geometry, Preprocess
 
 logger = logging.getLogger(__name__)
 
 
 class Segmenter:
-    def __init__(self, recipes: Sequence[Recipe], settings: Settings, cleanups: Sequence[Cleanup]) -> None:
+    def __init__(self, recipes: Sequence[SegmentationPlan], settings: Settings, cleanups: Sequence[Cleanup]) -> None:
         """Takes a recipe for each member of the model, alike in labels, axes and framing; and each class's clean-up."""
         self._recipes, self.labels, self.settings = recipes, recipes[0].labels, settings
         self._views = [views(recipe, settings.mirror, settings.uncertainty) for recipe in recipes]
@@ -32,17 +32,17 @@ class Segmenter:
     def read(self, case: Case, aloud: bool = True) -> Scan:
         return (read_aloud if aloud else read_scan)(case, max(recipe.long_side or 0 for recipe in self._recipes))
 
-    def prepare(self, scan: Scan, case: Case) -> Entry:
+    def prepare(self, scan: Scan, case: Case) -> Preprocessed:
         """The first member's `image` and `geometry`, the `others`' images, and the scan's `traits`."""
         if not scan.sized and self._recipes[0].typical_spacing_mm and self._recipes[0].framing == "patches":
             logger.warning("%s has no pixel size, and is taken to have that of the training pictures.", case.name)
-        preparations = [Preparation.of(recipe) for recipe in self._recipes]
+        preparations = [Preprocess.of(recipe) for recipe in self._recipes]
         prepared = {one: one.image(scan, case.name) for one in set(preparations)}
         (image, geometry), *others = (prepared[one] for one in preparations)
         meta = {"geometry": geometry, "others": [image for image, _ in others], "traits": scan.traits()}
-        return Entry({"image": image}, meta)
+        return Preprocessed({"image": image}, meta)
 
-    def predict(self, entry: Entry, model: Model, probabilities_in: Path | None = None) -> Prediction:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork, probabilities_in: Path | None = None) -> Prediction:
         geometry: Geometry = entry.meta["geometry"]
         prediction = Prediction.empty(self.labels, geometry.shape, probabilities_in, self.settings.uncertainty)
         slabs = self._probabilities(entry, model)
@@ -51,7 +51,7 @@ class Segmenter:
     def cleaned(self, masks: Masks, geometry: Geometry) -> Masks:
         return masks.cleaned(self._cleanups, geometry.grid.voxel_volume)
 
-    def _probabilities(self, entry: Entry, model: Model) -> Iterable[torch.Tensor]:
+    def _probabilities(self, entry: Preprocessed, model: DeviceNetwork) -> Iterable[torch.Tensor]:
         """The members advance together, a row at a time, so that none holds a whole volume."""
         images = [entry.arrays["image"], *entry.meta["others"]]
         each = [

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, Declared, Query
-from tachyvox.data.disk_cache import Store
-from tachyvox.data.loading import Curriculum, Cut
-from tachyvox.data.preprocessed import Entry, Item
+from tachyvox.case import Case, DatasetInfo, Query
+from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.loading import Curriculum, DrawSample
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
@@ -23,7 +23,7 @@ from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
 from tachyvox.planning.fingerprint import Surveyor
-from tachyvox.planning.planner_input import Brief
+from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.planning.traits import refuse_wrong_spacings
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
@@ -35,13 +35,13 @@ from tachyvox.tasks.segmentation import pictures as overview
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
 from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned, cleanups, in_words
 from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, CleanupTuning
-from tachyvox.tasks.segmentation.fingerprint import ScanFindings, ScanSurveyor
+from tachyvox.tasks.segmentation.fingerprint import ScanSurveyor, SegmentationStats
 from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
 from tachyvox.tasks.segmentation.prediction_files import FileScoring
-from tachyvox.tasks.segmentation.preprocess import Preparation
-from tachyvox.tasks.segmentation.sample import PatchCutter
+from tachyvox.tasks.segmentation.preprocess import Preprocess
+from tachyvox.tasks.segmentation.sample import PatchSampler
 from tachyvox.tasks.segmentation.score import ModelScoring
 from tachyvox.tasks.segmentation.segmenter import Segmenter
 from tachyvox.tasks.segmentation.validation import NativeValidation, Validation
@@ -54,44 +54,44 @@ EARLY_SHARE = 2 / 3
 
 
 class Segmentation(Task):
-    key_score = "dice"
+    key_metric = "dice"
     architectures = ARCHITECTURES
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.recipe: Recipe = convert(plan.recipe, Recipe, "The plan's recipe")
+        self.recipe: SegmentationPlan = convert(plan.recipe, SegmentationPlan, "The plan's recipe")
         self.tuned: Tuned = convert(plan.tuned, Tuned, "The plan's tuned")
         if unknown := self.tuned.cleanup.keys() - self.classes()[0]:
             raise UserError(f"The plan's tuned cleanup names {', '.join(sorted(unknown))}, which is no class of it.")
 
     @classmethod
-    def surveyor(cls, declared: Declared, store: Store | None) -> Surveyor:
-        return ScanSurveyor(store, declared.ignore)
+    def surveyor(cls, info: DatasetInfo, disk: DiskCache | None) -> Surveyor:
+        return ScanSurveyor(disk, info.ignore)
 
     @classmethod
-    def check_data(cls, declared: Declared, findings: Mapping[str, Any], settings: Settings) -> None:
+    def check_data(cls, info: DatasetInfo, stats: Mapping[str, Any], settings: Settings) -> None:
         require_all(
-            lambda: _require_one_kind(findings),
-            lambda: require_channels(len(choose_channels(declared, list(findings.values()))), findings),
-            lambda: None if settings.soft_labels else check_hard_labels(declared, findings),
+            lambda: _require_one_kind(stats),
+            lambda: require_channels(len(choose_channels(info, list(stats.values()))), stats),
+            lambda: None if settings.soft_labels else check_hard_labels(info, stats),
         )
 
     @classmethod
-    def refuse_strangers(cls, declared: Declared, findings: Mapping[str, Any]) -> None:
-        require_all(lambda: refuse_wrong_spacings(findings), lambda: refuse_other_units(declared, findings))
+    def refuse_strangers(cls, info: DatasetInfo, stats: Mapping[str, Any]) -> None:
+        require_all(lambda: refuse_wrong_spacings(stats), lambda: refuse_other_units(info, stats))
 
     @classmethod
-    def make_plan(cls, brief: Brief) -> Plan:
-        _require_one_kind({**brief.train, **brief.validation})
-        return planner.make_plan(brief)
+    def make_plan(cls, planner_input: PlannerInput) -> Plan:
+        _require_one_kind({**planner_input.train, **planner_input.validation})
+        return planner.make_plan(planner_input)
 
-    def check(self, brief: Brief) -> None:
-        recipe, findings = self.recipe, {**brief.train, **brief.validation}
-        _require_one_kind(findings)
-        self._check_scans(findings)
-        self._check_settings(brief.settings)
-        self.require_fitting(brief.declared)
-        check_labels(recipe.labels, brief.declared, findings)
+    def check(self, planner_input: PlannerInput) -> None:
+        recipe, stats = self.recipe, {**planner_input.train, **planner_input.validation}
+        _require_one_kind(stats)
+        self._check_scans(stats)
+        self._check_settings(planner_input.settings)
+        self.require_fitting(planner_input.info)
+        check_labels(recipe.labels, planner_input.info, stats)
         self.loss()
         for patch in filter(None, (recipe.patch, recipe.early_patch)):
             if reason := misfit(self.plan.network, patch, len(recipe.channels), recipe.labels.out_channels):
@@ -126,28 +126,28 @@ class Segmentation(Task):
     def classes(self) -> Any:
         return [one.name for one in self.recipe.labels.classes], self.recipe.labels.exclusive
 
-    def class_frequencies(self, cases: Sequence[Case], findings: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return overview.class_frequencies(self.recipe.labels, list(findings.values()))
+    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return overview.class_frequencies(self.recipe.labels, list(stats.values()))
 
-    def panels(self, item: Item, entry: Entry) -> list[Panel]:
+    def panels(self, item: Item, entry: Preprocessed) -> list[Panel]:
         return overview.label_panels(self.recipe, item, entry)
 
-    def items(self, cases: Sequence[Case], findings: Mapping[str, Any], training: bool) -> list[Item]:
-        preparation = Preparation.of(self.recipe)
-        items = [Item(case, None, findings[case.name], preparation.entry_bytes(findings[case.name])) for case in cases]
+    def items(self, cases: Sequence[Case], stats: Mapping[str, Any], training: bool) -> list[Item]:
+        preprocess = Preprocess.of(self.recipe)
+        items = [Item(case, None, stats[case.name], preprocess.entry_bytes(stats[case.name])) for case in cases]
         if training and self.recipe.spatial_dims == 2 and self.recipe.slice_filter in ("empty_mask", "absent_class"):
-            return [item for item in items if item.findings.structures]
+            return [item for item in items if item.stats.structures]
         return items
 
-    def preparation(self, store: Store | None) -> Preparation:
-        return Preparation.of(self.recipe, store)
+    def preprocess(self, disk: DiskCache | None) -> Preprocess:
+        return Preprocess.of(self.recipe, disk)
 
-    def cut(self, items: Sequence[Item], balance_by: str | None) -> Cut:
+    def cut(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
         recipe, share = self.recipe, 0.5 / _labelled_weight(items) if balance_by == "label" else None
         if not recipe.early_patch:
-            return PatchCutter(recipe, share)
-        early = PatchCutter(replace(recipe, patch=recipe.early_patch), share)
-        return Curriculum(early, EARLY_SHARE, PatchCutter(recipe, share))
+            return PatchSampler(recipe, share)
+        early = PatchSampler(replace(recipe, patch=recipe.early_patch), share)
+        return Curriculum(early, EARLY_SHARE, PatchSampler(recipe, share))
 
     def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
         return _weigh_by_label if balance_by == "label" else super().weigh(items, balance_by)
@@ -157,7 +157,7 @@ class Segmentation(Task):
         image, label = augment(batch["image"], batch["label"], batch["augmentation"], patch)
         return image, label.float()
 
-    def blank_batch(self, samples: int, findings: Sequence[Any]) -> tuple[Any, ...]:
+    def blank_batch(self, samples: int, stats: Sequence[Any]) -> tuple[Any, ...]:
         recipe, labels = self.recipe, self.recipe.labels
         planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
         return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
@@ -179,7 +179,7 @@ class Segmentation(Task):
         return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
 
     def tuning(self, validation: Assignment, trained_on: Sequence[Case]) -> Procedure | None:
-        settings, cases = validation.settings, len(validation.collection.cases) + len(trained_on)
+        settings, cases = validation.settings, len(validation.cohort.cases) + len(trained_on)
         is_given = settings.keep_largest is not None or settings.remove_small_mm3 is not None
         if is_given or not self.recipe.tunes_cleanup or cases < LEAST_LABELS:
             return None
@@ -210,12 +210,12 @@ class Segmentation(Task):
             super().query(query),
             channels=len(recipe.channels),
             soft_labels=recipe.labels.soft,
-            model_labels=recipe.declared,
+            model_labels=recipe.info,
             stack_sidecars=recipe.stack_sidecars,
         )
 
-    def require_fitting(self, declared: Declared) -> None:
-        require_same_channels(self.recipe.channels, declared)
+    def require_fitting(self, info: DatasetInfo) -> None:
+        require_same_channels(self.recipe.channels, info)
 
     def inferer(self, settings: Settings | None = None) -> Callable:
         return planned_windows(self.recipe, self.plan.network, settings.overlap if settings else VALIDATION_OVERLAP)
@@ -224,15 +224,15 @@ class Segmentation(Task):
         assert isinstance(other, Segmentation)
         if other.recipe.slice_axis != self.recipe.slice_axis or other.recipe.framing != self.recipe.framing:
             raise UserError("they differ in spatial_dims, slice_axis or framing.")
-        self.require_fitting(Declared(tuple(channel.name for channel in other.recipe.channels)))
+        self.require_fitting(DatasetInfo(tuple(channel.name for channel in other.recipe.channels)))
         if other.recipe.labels.classes != self.recipe.labels.classes:
             raise UserError("their classes or label values differ.")
         super().join(other)
 
     def inference(self, assignment: Assignment) -> Procedure:
-        collection, settings = assignment.collection, assignment.settings
-        writer = SegmentationWriter(self._segmenter(settings), collection, settings)
-        return Inference(writer, collection.cases, settings.output, assignment.origins, assignment.group)
+        cohort, settings = assignment.cohort, assignment.settings
+        writer = SegmentationWriter(self._segmenter(settings), cohort, settings)
+        return Inference(writer, cohort.cases, settings.output, assignment.origins, assignment.group)
 
     def evaluation(self, assignment: Assignment) -> Procedure:
         return ModelScoring(self._segmenter(assignment.settings), assignment)
@@ -252,13 +252,11 @@ class Segmentation(Task):
     def _cleanups(self, settings: Settings) -> list[Cleanup]:
         return cleanups(settings, self.classes()[0], [member.tuned for member in self.members])
 
-    def _check_scans(self, findings: Mapping[str, ScanFindings]) -> None:
-        preparation = Preparation.of(self.recipe)
-        require_channels(len(self.recipe.channels), findings)
-        for name, found in findings.items():
-            preparation.require_sane(
-                name, found.shape, preparation.prepared_shape(found.shape, found), found.spacing_mm
-            )
+    def _check_scans(self, stats: Mapping[str, SegmentationStats]) -> None:
+        preprocess = Preprocess.of(self.recipe)
+        require_channels(len(self.recipe.channels), stats)
+        for name, found in stats.items():
+            preprocess.require_sane(name, found.shape, preprocess.prepared_shape(found.shape, found), found.spacing_mm)
 
     def _check_settings(self, settings: Settings) -> None:
         """A plan that was given, or a model to fine-tune, has already settled these."""
@@ -286,8 +284,8 @@ def _agree(asked: Any, planned: Any) -> bool:
     return bool(asked == planned)
 
 
-def _require_one_kind(findings: Mapping[str, ScanFindings]) -> None:
-    kinds = {(found.picture, found.sized): name for name, found in findings.items()}
+def _require_one_kind(stats: Mapping[str, SegmentationStats]) -> None:
+    kinds = {(found.picture, found.sized): name for name, found in stats.items()}
     if len(kinds) > 1:
         examples = " and ".join(kinds.values())
         raise UserError(
@@ -297,10 +295,10 @@ def _require_one_kind(findings: Mapping[str, ScanFindings]) -> None:
 
 def _labelled_weight(items: Sequence[Item]) -> float:
     """The share of samples from cases with labels: at least the half that is to show a label."""
-    return max(0.5, sum(bool(item.findings.structures) for item in items) / len(items))
+    return max(0.5, sum(bool(item.stats.structures) for item in items) / len(items))
 
 
 def _weigh_by_label(items: Sequence[Item]) -> list[float]:
-    labelled = [bool(item.findings.structures) for item in items]
+    labelled = [bool(item.stats.structures) for item in items]
     weight, count = _labelled_weight(items), sum(labelled)
     return [weight / count if has_labels else (1 - weight) / (len(items) - count) for has_labels in labelled]

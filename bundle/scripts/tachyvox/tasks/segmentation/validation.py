@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.data.preprocessed import Entry, Item
-from tachyvox.engine.procedure import Model, Procedure, Results, Review
+from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results, Review
 from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.metrics.overlap import dice
 from tachyvox.report.scores import reviewed
 from tachyvox.scans.reading import VoxelGrid
 from tachyvox.tasks.segmentation.native import Masks, Prediction
 from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
-from tachyvox.tasks.segmentation.plan import Recipe
+from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.predict import View, probabilities
-from tachyvox.tasks.segmentation.preprocess import Preparation
+from tachyvox.tasks.segmentation.preprocess import Preprocess
 from tachyvox.tasks.segmentation.score import ModelScoring
 
 
@@ -35,13 +35,13 @@ class MeanDice(Procedure):
 class Validation(MeanDice):
     title = "Validation"
 
-    def __init__(self, recipe: Recipe, threshold: float | None, items: Sequence[Item]) -> None:
+    def __init__(self, recipe: SegmentationPlan, threshold: float | None, items: Sequence[Item]) -> None:
         self.recipe, self._threshold, self.items = recipe, threshold, items
 
-    def load(self, item: Item) -> Entry:
-        return Preparation.of(self.recipe)(item)
+    def load(self, item: Item) -> Preprocessed:
+        return Preprocess.of(self.recipe)(item)
 
-    def predict(self, entry: Entry, model: Model) -> tuple[Masks, Entry]:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> tuple[Masks, Preprocessed]:
         image = entry.arrays["image"]
         shape = image.shape[1:]
         slabs = probabilities(image, self.recipe, model, [View()])
@@ -49,11 +49,11 @@ class Validation(MeanDice):
         prediction = Prediction.empty(self.recipe.labels, shape).fill(slabs, shape[0], box, self._threshold)
         return prediction.masks, entry
 
-    def finish(self, item: Item, prediction: tuple[Masks, Entry], is_padding: bool) -> list[dict[str, Any]]:
+    def finish(self, item: Item, prediction: tuple[Masks, Preprocessed], is_padding: bool) -> list[dict[str, Any]]:
         masks, entry = prediction
         labels, label = self.recipe.labels, entry.arrays["label"][0]
         counted = label[0] != labels.out_channels if labels.exclusive else label[0] >= 0
-        errors = CaseErrors(item.case.name, Backdrop.of_training(entry.arrays["image"], self.recipe, item.findings))
+        errors = CaseErrors(item.case.name, Backdrop.of_training(entry.arrays["image"], self.recipe, item.stats))
         for index, one in enumerate(labels.classes):
             found, true = (
                 masks.plane(index) & counted,

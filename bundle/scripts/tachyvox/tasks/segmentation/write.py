@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tachyvox.case import Case, Collection
-from tachyvox.data.preprocessed import Entry
+from tachyvox.case import Case, Cohort
+from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.engine.inference import Writer
-from tachyvox.engine.procedure import Model
+from tachyvox.engine.procedure import DeviceNetwork
 from tachyvox.formats.images import is_picture, output_extension, write_image
 from tachyvox.layouts.bids.derivatives import derivative_path, describe_derivatives
 from tachyvox.outputs import Outputs
@@ -52,12 +52,12 @@ class Segmented(NamedTuple):
 
 
 class SegmentationWriter(Writer):
-    def __init__(self, segmenter: Segmenter, collection: Collection, settings: Settings) -> None:
+    def __init__(self, segmenter: Segmenter, cohort: Cohort, settings: Settings) -> None:
         labels = self._labels = segmenter.labels
         self._segmenter, self._folder = segmenter, settings.output
-        self.facts = {"labels": labels.declared.labels}
+        self.facts = {"labels": labels.info.labels}
         self._pictured = settings.contact_sheet
-        self._bids = collection.layout == "bids"
+        self._bids = cohort.layout == "bids"
         self._soft = settings.probabilities or labels.soft
         classes = range(len(labels.classes))
         by_class = labels.file_per_class or (self._bids and labels.soft)
@@ -78,13 +78,13 @@ class SegmentationWriter(Writer):
         endings = [output_extension(case.images[0]), *([".json"] if case.sidecar else [])]
         return [stem + ending for ending in endings for stem in stems]
 
-    def load(self, case: Case) -> Entry:
+    def load(self, case: Case) -> Preprocessed:
         scan = self._segmenter.read(replace(case, labels=()))
         entry = self._segmenter.prepare(scan, case)
         backdrop = Backdrop.prepared(entry, scan) if self._pictured else None
-        return Entry(entry.arrays, {**entry.meta, "backdrop": backdrop})
+        return Preprocessed(entry.arrays, {**entry.meta, "backdrop": backdrop})
 
-    def predict(self, entry: Entry, model: Model) -> Segmented:
+    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Segmented:
         result = self._segmenter.predict(entry, model, self._folder if self._soft else None)
         return Segmented(result, result.masks, entry.meta["geometry"], entry.meta["backdrop"])
 
