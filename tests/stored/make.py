@@ -1,4 +1,7 @@
-"""Stores what today's release writes, for later ones to open: `PYTHONPATH=tests python tests/stored/make.py NAME`.
+"""Stores what today's release writes, for later ones to open.
+
+    PYTHONPATH=tests/support python tests/stored/make.py NAME
+
 
 Run it whenever a format's version is raised, and keep the earlier folders as they are.
 """
@@ -13,10 +16,10 @@ import pytest
 from commands import predict, run, train
 from kspace_files import write_kspace_file
 from phantoms import write_dataset
+from stored_runs import SETTINGS
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.phantom import write_classes
 from tachyvox.system.signals import stop_requested
-from test_stored import SETTINGS
 
 
 def step_then_stop(trainer, passes, step=SupervisedTrainer.step):
