@@ -30,6 +30,11 @@ def listing(heading: str, lines: Iterable[str]) -> str:
     return "\n  ".join([heading, *shown])
 
 
+def counted(count: float, noun: str, plural: str = "") -> str:
+    """Returns "1 case" or "15 cases". Give `plural` where an added s does not make it."""
+    return f"{count:g} {noun}" if count == 1 else f"{count:.12g} {plural or noun + 's'}"
+
+
 def require_all(*checks: Callable[[], object]) -> None:
     """Runs every check, and refuses once for all that fail: one problem must not hide the next."""
     problems = []

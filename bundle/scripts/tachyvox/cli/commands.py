@@ -11,7 +11,7 @@ from typing import Any, Literal, get_type_hints
 
 from fire.parser import DefaultParseValue
 
-from tachyvox.errors import UserError, suggestion
+from tachyvox.errors import UserError, counted, suggestion
 from tachyvox.launching import Invocation
 from tachyvox.records import Location, convert_given, field_types
 from tachyvox.settings import Settings
@@ -195,7 +195,7 @@ def simulate(dataset_dir: Path, *, output_dir: Path, **options: str) -> None:
     from tachyvox import simulate as simulation
 
     files = simulation.simulate(dataset_dir, output_dir, **options)
-    print(f"Wrote {len(files)} simulated file(s) to {output_dir}")
+    print(f"Wrote {counted(len(files), 'simulated file')} to {output_dir}")
 
 
 def given_values(positional: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:

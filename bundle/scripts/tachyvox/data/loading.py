@@ -23,7 +23,7 @@ from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import BatchLayout
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.system.machine import SHARED_MEMORY, free_disk_bytes
 from tachyvox.system.signals import STOP_SIGNALS
 
@@ -132,7 +132,11 @@ class TrainLoader:
 
     def __str__(self) -> str:
         if self.processes or self.threads:
-            return f"{self.processes} worker process(es)" if self.processes else f"{self.threads} thread(s)"
+            return (
+                f"{counted(self.processes, 'worker process', 'worker processes')}"
+                if self.processes
+                else f"{counted(self.threads, 'thread')}"
+            )
         return "no workers"
 
     def seek(self, epoch: int, steps_done: int) -> None:

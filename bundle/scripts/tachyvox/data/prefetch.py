@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from tachyvox.distributed import Group
-from tachyvox.errors import Interrupted, UserError, listing, user_error_in
+from tachyvox.errors import Interrupted, UserError, counted, listing, user_error_in
 from tachyvox.system.logs import progress_bar
 from tachyvox.system.machine import GB, available_memory_bytes
 from tachyvox.system.signals import stop_requested
@@ -66,7 +66,7 @@ def work_through(work: Callable[[T], R], own: Sequence[T], group: Group, title: 
         raise Interrupted
     problems = sorted({problem for refused, _ in reports for problem in refused})
     if problems:
-        raise UserError(listing(f"{title} stopped at {len(problems)} problem(s):", problems))
+        raise UserError(listing(f"{title} stopped at {counted(len(problems), 'problem')}:", problems))
     return [outcome for outcome in outcomes if not isinstance(outcome, UserError)]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tachyvox.case import Case
-from tachyvox.errors import UserError, listing, suggestion
+from tachyvox.errors import UserError, counted, listing, suggestion
 from tachyvox.formats.documents import read_json
 from tachyvox.layouts.columns import SETS, as_number, column_value, plain_value, require_column, value_order
 from tachyvox.left_out import leave_out
@@ -79,7 +79,7 @@ def make_split(
     groups = sorted(inseparable(cases, duplicate_images), key=lambda group: _lot(seed, min(c.subject for c in group)))
     if len(groups) < folds:
         folds = len(groups)
-        _check_fold(fold, folds, f"there are only {folds} subject(s) to make folds of")
+        _check_fold(fold, folds, f"there are only {counted(folds, 'subject')} to make folds of")
         if folds == 1:
             logger.warning("There is only one subject, so nothing is left to validate on.")
             return Split(tuple(sorted(names)), ())
@@ -94,7 +94,7 @@ def read_split(path: Path, cases: Sequence[Case], fold: Fold) -> Split:
     """Reads a run's split.json, which holds one fold, or nnU-Net's splits_final.json, which lists them all."""
     content = read_json(path)
     if isinstance(content, list) and content and fold != "all":
-        _check_fold(fold, len(content), f"{path} lists {len(content)} fold(s)")
+        _check_fold(fold, len(content), f"{path} lists {counted(len(content), 'fold')}")
         content = content[fold]
     elif fold not in (0, "all"):
         raise UserError(f"fold is {fold}, but {path} holds a single split. Leave fold out.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.torch_build import nvidia_cards, remedy
 
 logger = logging.getLogger(__name__)
@@ -67,12 +67,12 @@ def choose_device(gpu_ids: Sequence[int] | None, device: str | None, local_rank:
     require_gpus(allowed, visible)
     if local_size > len(allowed):
         raise UserError(
-            f"{local_size} processes on this machine would share {len(allowed)} GPU(s). "
+            f"{local_size} processes on this machine would share {counted(len(allowed), 'GPU')}. "
             "Start one process per GPU, or add --device cpu."
         )
     if gpu_ids and local_size < len(allowed) and local_rank == 0:
         logger.warning(
-            "gpu_ids names %d GPUs, but %d process(es) started, and each takes one. "
+            "gpu_ids names %d GPUs, but the number of processes is %d, and each takes one. "
             "The tachyvox command starts one per GPU.",
             len(allowed),
             local_size,
@@ -90,7 +90,7 @@ def count_gpus() -> int:
     cards, granted = nvidia_cards(), os.environ.get("SLURM_GPUS_ON_NODE", "0")
     if not cards and granted == "0":
         return 0
-    present = f"{len(cards)} GPU(s) ({cards[0].name})" if cards else f"{granted} GPU(s) from SLURM"
+    present = f"{counted(len(cards), 'GPU')} ({cards[0].name})" if cards else f"{counted(granted, 'GPU')} from SLURM"
     cause = "is a CPU build" if torch.version.cuda is None else f"finds none{_within_visible()}"
     raise UserError(
         f"This machine has {present}, but torch {torch.__version__} {cause}. Add --device cpu to leave them idle.\n"
@@ -129,7 +129,7 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         return f"{device} ({card.name}, {card.total_memory / 2**30:.0f} GB, UUID {card.uuid}) on {platform.node()}"
-    return f"cpu ({torch.get_num_threads()} thread(s)) on {platform.node()}"
+    return f"cpu ({counted(torch.get_num_threads(), 'thread')}) on {platform.node()}"
 
 
 def _within_visible() -> str:

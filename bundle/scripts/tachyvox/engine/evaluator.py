@@ -19,7 +19,7 @@ from tachyvox.engine.notes import Notes
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision
 from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
-from tachyvox.errors import Interrupted, UserError, listing
+from tachyvox.errors import Interrupted, UserError, counted, listing
 from tachyvox.system.signals import raise_if_stop_requested
 
 Identity = tuple[str, int | None]
@@ -131,7 +131,7 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
 
 def require_no_failure(procedure: Procedure, failed: Mapping[str, str]) -> None:
     if problems := sorted(set(failed.values())):
-        raise UserError(listing(f"{procedure.title} met {len(problems)} problem(s):", problems))
+        raise UserError(listing(f"{procedure.title} met {counted(len(problems), 'problem')}:", problems))
 
 
 def once_each(items: Sequence[Item], shares: Sequence[dict[Identity, Any]]) -> Results:

@@ -17,7 +17,7 @@ from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
 from tachyvox.engine.stopwatch import Stopwatch
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.outputs import Outputs
 from tachyvox.runs.scan_identity import is_same_scan, is_unchanged, require_same_scans, source_of
 
@@ -118,7 +118,7 @@ class Inference(Procedure):
             outputs = Outputs(self._outputs.folder, "predict")
             outputs.remove(name for name in outputs.names if self._is_stale(outputs.entry(name)))
         already = f"; {kept} were there already" if kept else ""
-        logger.info("Predicted %d case(s)%s. The files are in %s", predicted, already, self._outputs.folder)
+        logger.info("Predicted %s%s. The files are in %s", counted(predicted, "case"), already, self._outputs.folder)
         return {"predicted": predicted, "kept": kept}
 
     def _find_current(self) -> set[str]:

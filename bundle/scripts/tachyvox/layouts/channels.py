@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tachyvox.case import Case, Query, Source
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.images import is_picture
 
 NUMBERED = re.compile(r"(.*[^/])_([0-9]{4})")
@@ -39,7 +39,7 @@ def require_all_channels(root: Path, groups: Numbered, declared_count: int) -> N
         for number in sorted(expected ^ group.keys())
     ]
     if faults:
-        raise UserError(listing(f"Every case in {root} needs {len(expected)} channel file(s), but:", faults))
+        raise UserError(listing(f"Every case in {root} needs {counted(len(expected), 'channel file')}, but:", faults))
 
 
 def input_cases(images: Mapping[str, Source], query: Query, declared_count: int = 0) -> list[Case]:

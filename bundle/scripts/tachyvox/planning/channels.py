@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tachyvox.case import DatasetInfo
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.planning.fingerprint import CaseStats
 from tachyvox.scans.normalization import Channel
@@ -46,7 +46,9 @@ def require_channels(expected: int, stats: Mapping[str, ImageStats]) -> None:
         if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
     ]
     if odd:
-        raise UserError(listing(f"The plan takes {expected} channel(s), but these cases have other numbers:", odd))
+        raise UserError(
+            listing(f"The plan takes {counted(expected, 'channel')}, but these cases have other numbers:", odd)
+        )
 
 
 def refuse_other_units(info: DatasetInfo, stats: Mapping[str, ImageStats]) -> None:

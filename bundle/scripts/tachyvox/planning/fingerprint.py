@@ -18,7 +18,7 @@ from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.data.signatures import content_digest, file_signature
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.reading import Scan
 
@@ -97,7 +97,9 @@ def duplicate_images(stats: Mapping[str, CaseStats]) -> list[list[str]]:
 
 def require_none(refused: Mapping[Case, str]) -> None:
     if refused:
-        heading = f"The survey found {len(refused)} case(s) that cannot be used. Replace or remove their files."
+        heading = (
+            f"The survey found {counted(len(refused), 'case')} that cannot be used. Replace or remove their files."
+        )
         raise UserError("\n".join([heading, *_by_cause(refused)]))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.tables import write_rows
 from tachyvox.layouts.columns import column_value
@@ -178,6 +178,6 @@ def _announce(summary: Mapping[str, Any], headline: str) -> None:
 def _in_words(summary: Mapping[str, Any], metric: str) -> str:
     score = summary["metrics"][metric]
     if score["mean"] is None:
-        return f"{metric} is undefined for all {summary['cases']} case(s)."
+        return f"{metric} is undefined for all {counted(summary['cases'], 'case')}."
     interval = f"95% interval {score['low']:.4f} to {score['high']:.4f}"
-    return f"{metric} {score['mean']:.4f} ({interval}) over {summary['cases']} case(s)."
+    return f"{metric} {score['mean']:.4f} ({interval}) over {counted(summary['cases'], 'case')}."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.formats.text import read_text
 from tachyvox.records import home_expanded
 from tachyvox.sharing.record import public_plan, training_of
@@ -112,7 +112,7 @@ def _training(model: TrainedModel) -> Iterable[str]:
     for index, member in enumerate(model.members):
         training, pretrained = training_of(member), member.plan.training.pretrained
         origin = [
-            *([f"trained on {training.train_cases} case(s)"] if training else []),
+            *([f"trained on {counted(training.train_cases, 'case')}"] if training else []),
             *(["fine-tuned from another model, whose licence may apply"] if training and training.fine_tuned else []),
             *(["started from ImageNet weights, whose licence may apply"] if pretrained else []),
         ]

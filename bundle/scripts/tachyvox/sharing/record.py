@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any
 
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.formats.documents import read_json
 from tachyvox.plan import Plan
 from tachyvox.runs.folder import CROSSVAL_RECORD
@@ -52,8 +52,8 @@ def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | N
     if {path.with_name(name) for name in summary.get("folds", ())} != set(runs) or trained > path.stat().st_mtime:
         return None
     return _finite({name: score["mean"] for name, score in summary["metrics"].items()}), (
-        f"Out-of-fold scores on {summary['cases']} case(s), each predicted by the one member that was not trained on "
-        f"it. The ensemble itself was not scored."
+        f"Out-of-fold scores on {counted(summary['cases'], 'case')}, each predicted by the one member that was not "
+        "trained on it. The ensemble itself was not scored."
     )
 
 
@@ -65,7 +65,7 @@ def _validation_scores(model: TrainedModel) -> tuple[dict[str, float], str] | No
     whose = "The model's scores" if len(trainings) == 1 else f"The mean of the {len(trainings)} members' own scores"
     cases = ", ".join(str(training.validation_cases) for training in trainings)
     means = {name: fmean(one.scores[name] for one in trainings) for name in names}
-    return means, f"{whose}, from validation on {cases} case(s) during training. {OPTIMISTIC}"
+    return means, f"{whose}, from validation on {counted(cases, 'case')} during training. {OPTIMISTIC}"
 
 
 def _finite(scores: Mapping[str, Any]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.studies.differences import Difference, differences, subjects_of
 from tachyvox.studies.score_table import METRICS, REFERENCE, ScoreTable, read_score_table
 
@@ -67,7 +67,9 @@ def _require_alike(first: ScoreTable, other: ScoreTable) -> None:
 def _shared_cases(tables: Sequence[ScoreTable]) -> list[str]:
     shared = set.intersection(*(set(table.cases) for table in tables))
     if not shared:
-        lines = (f"{table.path}: {len(table.cases)} case(s), such as {table.first_row['case']}" for table in tables)
+        lines = (
+            f"{table.path}: {counted(len(table.cases), 'case')}, such as {table.first_row['case']}" for table in tables
+        )
         raise UserError(listing("The results share no case. Evaluate them on the same data:", lines))
     return sorted(shared)
 
@@ -86,11 +88,11 @@ def _notes_on_cases(tables: dict[str, ScoreTable], cases: Sequence[str]) -> Iter
     baseline, first = next(iter(tables.items()))
     for name, table in tables.items():
         if left_out := len(table.cases) - len(cases):
-            yield f"Left out {left_out} of the {len(table.cases)} case(s) of {name}, as not every result has them."
+            yield f"Left out {left_out} of the {len(table.cases)} cases of {name}, as not every result has them."
         if unlike := [case for case in cases if _references_differ(first, table, case)]:
             yield (
-                f"{REFERENCE[table.task]} differs between {baseline} and {name} in {len(unlike)} case(s), such as "
-                f"{table.row(unlike[0])['case']}: they were not scored on the same data, labels or undersampling."
+                f"{REFERENCE[table.task]} differs between {baseline} and {name} in {counted(len(unlike), 'case')}, "
+                f"such as {table.row(unlike[0])['case']}: the data, labels or undersampling were not the same."
             )
 
 
@@ -109,4 +111,4 @@ def _notes_on_scores(rows: Sequence[dict[str, Any]], subjects: int) -> Iterator[
         if counts := ", ".join(f"{row['one_sided']} of {row['metric']}" for row in own):
             yield f"Left out scores that are defined for only one of {name} and the baseline: {counts}."
     if subjects < FEW_SUBJECTS:
-        yield f"With only {subjects} subject(s) the intervals are too narrow to rely on."
+        yield f"With only {counted(subjects, 'subject')} the intervals are too narrow to rely on."

@@ -6,6 +6,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from tachyvox.errors import counted
 from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
 from tachyvox.report.blocks import OPEN_ROWS, table
@@ -38,8 +39,8 @@ def write_comparison_page(comparison: Comparison, path: Path) -> None:
 
 def in_words(comparison: Comparison) -> str:
     return (
-        f"Differences from {comparison.baseline} on {comparison.cases} shared case(s) of {comparison.subjects} "
-        "subject(s), with 95% bootstrap intervals over subjects."
+        f"Differences from {comparison.baseline} on {counted(comparison.cases, 'shared case')} of "
+        f"{counted(comparison.subjects, 'subject')}, with 95% bootstrap intervals over subjects."
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.data.split import Split
-from tachyvox.errors import listing
+from tachyvox.errors import counted, listing
 from tachyvox.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ def split_in_words(task: Task, split: Split) -> str:
     saving = (
         f" To save time, each epoch scores {scored} of the validation cases." if scored < len(split.validation) else ""
     )
-    return f"{len(split.train)} case(s) to train on, {len(split.validation)} to validate on{test}.{saving}"
+    return f"{counted(len(split.train), 'case')} to train on, {len(split.validation)} to validate on{test}.{saving}"
 
 
 def plan_in_words(task: Task) -> list[str]:
     plan, training = task.plan, task.plan.training
-    limits = [f"{training.epochs} epoch(s)"] if training.epochs else []
-    limits += [f"{training.max_minutes:g} minute(s)"] if training.max_minutes else []
+    limits = [f"{counted(training.epochs, 'epoch')}"] if training.epochs else []
+    limits += [f"{counted(training.max_minutes, 'minute')}"] if training.max_minutes else []
     optimizer = {"adamw": "AdamW", "muon": "Muon"}[training.optimizer]
     schedule = (
         f"{plan.network.name}; batches of {training.batch_size}; {training.steps_per_epoch} steps an epoch, "

@@ -196,7 +196,9 @@ class EvaluationJob(ApplyingJob):
         counted = unseen(rows)
         summary, flags = sheet.summarise(counted), sweep.notes.flags
         warnings = [leak_warning(leaked, len(self._scored.cases))] if leaked else []
-        warnings += [flag_warning(flags, f"{len(flags)} case(s) are unlike the training data:")] if flags else []
+        warnings += (
+            [flag_warning(flags, f"{counted(len(flags), 'case')} are unlike the training data:")] if flags else []
+        )
         for warning in warnings:
             logger.warning(warning)
         if warnings:

@@ -10,7 +10,7 @@ from tachyvox.data.prefetch import divide
 from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
-from tachyvox.errors import listed_at_most, listing
+from tachyvox.errors import counted, listed_at_most, listing
 from tachyvox.outputs import Outputs
 from tachyvox.planning.traits import outliers, trait_table
 from tachyvox.report.blocks import gallery, table
@@ -80,7 +80,7 @@ class CheckingJob:
                 left_out_section(work.left_out),
                 Section("Sizes, spacings and intensities", [table(traits)]),
             ]
-            subtitle = f"{len(work.stats)} case(s); at most {MOST_SHOWN} are shown, the unusual ones first"
+            subtitle = f"{counted(len(work.stats), 'case')}; at most {MOST_SHOWN} are shown, the unusual ones first"
             self._group.on_rank_zero(lambda: _write(folder, subtitle, sections))
             self._say(f"The labels are shown over their images in {folder / PAGE}")
         self._say("Nothing stands in the way of training.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tachyvox.case import Cohort, Query
 from tachyvox.distributed import Group
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.layouts import find_cases
 from tachyvox.settings import Settings
 
@@ -44,7 +44,12 @@ def collect(
         raise UserError(f"{' and '.join(idle)} can have no effect, as the data is not BIDS. Leave it out.")
     if group.is_rank_zero:
         subjects = len({case.subject for case in cohort.cases})
-        logger.info("Found %d case(s) of %d subject(s), in the %s layout.", len(cohort.cases), subjects, cohort.layout)
+        logger.info(
+            "Found %s of %s, in the %s layout.",
+            counted(len(cohort.cases), "case"),
+            counted(subjects, "subject"),
+            cohort.layout,
+        )
         if labelled:
             logger.info("%s", _grouping_in_words(cohort))
     return cohort

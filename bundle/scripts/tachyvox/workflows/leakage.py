@@ -7,7 +7,7 @@ from tachyvox.case import Case, Cohort
 from tachyvox.data.prefetch import attempt, divide
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.errors import listing
+from tachyvox.errors import counted, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.layouts.subjects import person_in
 from tachyvox.planning.fingerprint import CaseStats, Surveyor
@@ -99,7 +99,7 @@ def leak_warning(found: Mapping[str, str], cases: int) -> str:
         if len(found) < cases
         else "There are no others, so the scores flatter the model"
     )
-    heading = f"{len(found)} of the {cases} test case(s) were in the training data. {effect}:"
+    heading = f"The training data held {len(found)} of the {counted(cases, 'test case')}. {effect}:"
     return listing(heading, (f"{name} {how}" for name, how in found.items()))
 
 

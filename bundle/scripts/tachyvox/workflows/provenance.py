@@ -15,6 +15,7 @@ import torch
 
 from tachyvox import __version__
 from tachyvox.distributed import Group
+from tachyvox.errors import counted
 from tachyvox.system.machine import usable_cores
 from tachyvox.system.redaction import last_part, without_secrets
 from tachyvox.workflows.config import Request
@@ -43,7 +44,7 @@ def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
     return {
         "Command": shlex.join(map(_without_path, shlex.split(made["command"]))),
         "Versions": ", ".join(f"{name} {version}" for name, version in made["versions"].items()),
-        "Hardware": f"{hardware['devices']}; {hardware['cores']} core(s); {hardware['system']}",
+        "Hardware": f"{hardware['devices']}; {counted(hardware['cores'], 'core')}; {hardware['system']}",
     }
 
 

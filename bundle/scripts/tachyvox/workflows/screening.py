@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from tachyvox.engine.notes import Notes
-from tachyvox.errors import listing
+from tachyvox.errors import counted, listing
 from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
 from tachyvox.report.blocks import gallery
@@ -24,7 +24,9 @@ def flag_warning(flags: Flags, heading: str) -> str:
 def write_flags(outputs: Outputs, flags: Flags) -> None:
     """A row for each reason."""
     if flags:
-        logger.warning(flag_warning(flags, f"Check {len(flags)} case(s) by eye; see {outputs.folder / FLAGS_FILE}:"))
+        logger.warning(
+            flag_warning(flags, f"Check {counted(len(flags), 'case')} by eye; see {outputs.folder / FLAGS_FILE}:")
+        )
     write_list(outputs, FLAGS_FILE, [{"case": case, "flag": one} for case in sorted(flags) for one in flags[case]])
 
 
@@ -40,7 +42,7 @@ def write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) -
 
 def write_contact_sheet(outputs: Outputs, notes: Notes, cases: int, model: str) -> None:
     examples = notes.examples
-    count = f"{cases} case(s)" if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
+    count = f"{counted(cases, 'case')}" if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
     flagged = f"{len(notes.flags)} flagged, which come first" if notes.flags else "none is flagged"
     section = Section("Predictions", [gallery(examples, notes.flags, compact=True)])
     with outputs.writing() as folder:

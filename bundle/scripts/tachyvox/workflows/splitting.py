@@ -10,7 +10,7 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort
 from tachyvox.data.split import Split, hold_out, inseparable, make_split, own_sets, read_split
 from tachyvox.draws import digest
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.layouts.columns import SETS
 from tachyvox.left_out import leave_out
@@ -109,8 +109,10 @@ def _validating_on_unseen(
         unseen = sorted(filter(None, unseen), key=lambda own: digest(settings.seed, min(own)))
         folds = min(settings.folds, len(unseen))
         validation = set().union(*unseen[settings.fold % folds :: folds])
-    rest = f"{len(validation)} other(s) are validated on" if validation else "none is left to validate on"
-    logger.warning("The model to fine-tune knows %d case(s), so they are only trained on; %s.", len(used - names), rest)
+    rest = f"validation keeps {counted(len(validation), 'other')}" if validation else "none is left to validate on"
+    logger.warning(
+        "The model to fine-tune knows %s, used only for training; %s.", counted(len(used - names), "case"), rest
+    )
     return replace(split, train=tuple(sorted(used - validation)), validation=tuple(sorted(validation)))
 
 
@@ -135,7 +137,7 @@ def _own_or_new(
     if len(test) == len(cases):
         test = ()
     if test:
-        logger.info("The dataset's own test set, of %d case(s), is held out.", len(test))
+        logger.info("The dataset's own test set, of %s, is held out.", counted(len(test), "case"))
     if train and validation and settings.fold != "all":
         logger.info("The split is the dataset's own.")
         _refuse_idle(settings, ("fold", "folds", "stratify_by"), "the dataset has its own validation set")
@@ -161,6 +163,8 @@ def _note_rare_classes(cohort: Cohort, split: Split, folds: int) -> None:
         if name not in trained:
             logger.warning("The class '%s' has no training case, so the model cannot learn it.", name)
         elif split.validation and name not in validated:
-            logger.warning("The class '%s' has %d subject(s) and no validation case, so it is not scored.", name, count)
+            logger.warning(
+                "The class '%s' has %s and no validation case, so it is not scored.", name, counted(count, "subject")
+            )
         elif split.validation and count < folds:
             logger.warning("The class '%s' has only %d subjects, too few for %d folds.", name, count, folds)

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from tachyvox.case import Case, Cohort
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import read_rows
 from tachyvox.metrics.classification import PROBABILITY, SEPARATOR, Outcomes, membership
 from tachyvox.settings import Settings
@@ -76,7 +76,7 @@ class _Columns:
             return {**found, missing[0]: rest.clip(0)}
         if missing:
             raise UserError(
-                f"predictions: {self.path} has no column for the class(es) {', '.join(missing)}. "
+                f"predictions: {self.path} has no column for {', '.join(missing)}. "
                 f"Its columns: {', '.join(self._rows[0])}."
             )
         if others:
@@ -149,5 +149,5 @@ def _rows_of(cases: Sequence[Case], table: Sequence[Row], key: str, path: Path) 
     ]:
         raise UserError(listing(f"predictions: {path} has no row that is for one of these cases alone:", unclear))
     if len(table) > len(cases):
-        logger.info("%d row(s) of %s are for other cases, and are left out.", len(table) - len(cases), path)
+        logger.info("Left out %s of %s, for other cases.", counted(len(table) - len(cases), "row"), path)
     return [rows[0] for rows in found.values()]

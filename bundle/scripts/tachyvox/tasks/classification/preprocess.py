@@ -9,7 +9,7 @@ from monai.transforms import Transform
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.signatures import require_unchanged
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.metrics.classification import membership
 from tachyvox.planning.traits import HIGH, LOW
 from tachyvox.scans.normalization import Channel, least_white, normalized, with_channels
@@ -78,7 +78,7 @@ class Preprocess(Transform):
             raise UserError(f"{name} is {kinds[0]}, but the model is for {kinds[1]}.")
         expected = len(self.channels)
         if channels != expected and not (picture and {channels, expected} == {1, 3}):
-            raise UserError(f"{name} has {channels} channel(s), but the model takes {expected}.")
+            raise UserError(f"{name} has {counted(channels, 'channel')}, but the model takes {expected}.")
 
     def _has_white(self, scan: Scan) -> bool:
         return scan.picture and scan.image.dtype == np.uint16 and self.channels[0].normalization == "colour"

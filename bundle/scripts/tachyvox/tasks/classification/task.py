@@ -19,7 +19,7 @@ from tachyvox.data.loading import DrawSample
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
 from tachyvox.engine.procedure import Procedure
-from tachyvox.errors import UserError, require_all
+from tachyvox.errors import UserError, counted, require_all
 from tachyvox.metrics.classification import positive_class
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
@@ -200,8 +200,8 @@ class Classification(Task):
             found = str(error).partition("\n")[0]
         if found is not None:
             raise UserError(
-                f"The network '{self.plan.network.name}' must take {len(recipe.channels)} channel(s) of "
-                f"{recipe.frame} and give {len(recipe.classes)} logit(s), but: {found}"
+                f"The network '{self.plan.network.name}' must take {counted(len(recipe.channels), 'channel')} of "
+                f"{recipe.frame} and give {counted(len(recipe.classes), 'logit')}, but: {found}"
             )
 
 

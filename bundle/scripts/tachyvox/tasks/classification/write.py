@@ -10,6 +10,7 @@ from tachyvox.case import Case
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.draws import file_digest
 from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
+from tachyvox.errors import counted
 from tachyvox.formats.tables import write_rows
 from tachyvox.metrics.classification import PROBABILITY, joined
 from tachyvox.outputs import Journal, Outputs
@@ -63,7 +64,9 @@ class TableInference(Procedure):
                 write_rows(folder / TABLE, self._table(rows))
         kept = len(rows) - len(results)
         already = f"; {kept} were there already" if kept else ""
-        logger.info("Predicted %d case(s)%s. The classes are in %s", len(results), already, self._folder / TABLE)
+        logger.info(
+            "Predicted %s%s. The classes are in %s", counted(len(results), "case"), already, self._folder / TABLE
+        )
         return {"predicted": len(results), "kept": kept}
 
     def _table(self, rows: dict[str, list[float]]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tachyvox.case import DatasetInfo
-from tachyvox.errors import UserError, listing, require_all
+from tachyvox.errors import UserError, counted, listing, require_all
 from tachyvox.formats.pictures import COLOUR
 from tachyvox.layouts.legends import LEAST_SHADE
 from tachyvox.meanings import are_alike, says_nothing
@@ -79,7 +79,7 @@ def check_labels(labels: Labels, info: DatasetInfo, stats: Mapping[str, Segmenta
     check_names(labels, info)
     files = len(labels.classes) if labels.file_per_class else 1
     if any(len(found.values) != files for found in stats.values()):
-        raise UserError(f"The plan expects {files} label file(s) for each case; check label_suffix.")
+        raise UserError(f"The plan expects {counted(files, 'label file')} for each case; check label_suffix.")
     require_all(
         lambda: _check_fractions(labels, stats) if labels.soft else _refuse_fractions(info, stats),
         lambda: _refuse_unknown_values(labels, info, stats),

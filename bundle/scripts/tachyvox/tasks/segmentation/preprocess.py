@@ -11,7 +11,7 @@ from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
 from tachyvox.scans.normalization import Channel, normalized, with_channels
@@ -96,7 +96,9 @@ class Preprocess(Transform):
         voxels = with_channels(scan.usual_image, len(self.channels)) if scan.picture else scan.usual_image
         if len(voxels) != len(self.channels):
             names = ", ".join(channel.name for channel in self.channels)
-            raise UserError(f"{name} has {len(voxels)} channel(s), but the model takes {len(self.channels)}: {names}.")
+            raise UserError(
+                f"{name} has {counted(len(voxels), 'channel')}, but the model takes {len(self.channels)}: {names}."
+            )
         if scan.picture and self.slice_axis != 2:
             raise UserError(f"{name} is a 2D picture, but the model is for volumes.")
         if self.frame and scan.shape[2] > 1:

@@ -8,7 +8,7 @@ import numpy as np
 from tachyvox.case import Case
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, counted
 from tachyvox.metrics.lesions import lesion_scores
 from tachyvox.metrics.overlap import overlap_scores
 from tachyvox.metrics.surface import surface_scores
@@ -43,7 +43,7 @@ class Scoring(Procedure):
     def checked(self, files: Sequence[np.ndarray], what: str) -> list[np.ndarray]:
         expected = len(self.labels.classes) if self.labels.file_per_class else 1
         if len(files) != expected:
-            raise UserError(f"{what} comes in {len(files)} file(s), but the model's classes need {expected}.")
+            raise UserError(f"{what} comes in {counted(len(files), 'file')}, but the model's classes need {expected}.")
         files = list(map(as_fractions, files)) if self.labels.are_masks else files
         if files[0].dtype.kind == "f":
             if not self.labels.are_masks:

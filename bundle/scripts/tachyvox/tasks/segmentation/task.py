@@ -17,7 +17,7 @@ from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
 from tachyvox.engine.inference import Inference
 from tachyvox.engine.procedure import Procedure
-from tachyvox.errors import UserError, require_all
+from tachyvox.errors import UserError, counted, require_all
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
@@ -97,7 +97,7 @@ class Segmentation(Task):
             if reason := misfit(self.plan.network, patch, len(recipe.channels), recipe.labels.out_channels):
                 raise UserError(
                     f"The network '{self.plan.network.name}' does not fit patches of {times(patch)} with "
-                    f"{len(recipe.channels)} channel(s) in and {recipe.labels.out_channels} out: {reason}"
+                    f"{counted(len(recipe.channels), 'channel')} in and {recipe.labels.out_channels} out: {reason}"
                 )
 
     def describe(self) -> list[str]:
@@ -199,7 +199,8 @@ class Segmentation(Task):
         if not missed:
             return []
         return [
-            f"{len(missed)} of {len(names)} class(es) were not learned, with a validation Dice under {UNLEARNED_DICE}: "
+            f"The model has not learned {len(missed)} of {counted(len(names), 'class', 'classes')}, "
+            f"with a validation Dice under {UNLEARNED_DICE}: "
             f"{', '.join(missed)}. A longer run usually helps, or a finer --spacing for thin ones. If not, look at "
             "their labels with: tachyvox check DATA --output_dir LOOK"
         ]
