@@ -13,7 +13,6 @@ from urllib.request import Request, urlopen
 from tqdm.auto import tqdm
 
 from tachyvox.errors import UserError
-from tachyvox.models.sources import MAX_BYTES, PLANS, WEIGHTS, require_size
 from tachyvox.system.redaction import without_secrets
 from tachyvox.system.signals import raise_if_stop_requested
 
@@ -21,6 +20,10 @@ TIMEOUT_SECONDS = 60
 CHUNK_BYTES = 2**20
 REPOSITORY = r"[\w.-]+/[\w.-]+"
 HUB_FORMS = (rf"hf://({REPOSITORY})(?:@(.+?))?/?", rf"https://(?:huggingface|hf)\.co/({REPOSITORY})(?:/tree/(.+?))?/?")
+
+WEIGHTS = "models/model.pt"
+PLANS = ("models/plan.yaml", "plan.yaml")  # a bundle's, a run's
+MAX_BYTES = 8 * 2**30
 
 
 def download(url: str, path: Path) -> None:
@@ -112,3 +115,8 @@ class Repository:
         with suppress(Exception):  # the download then says why, or finds the file in the cache
             return get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision)).size or 0
         return 0
+
+
+def require_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"model: {name} is larger than the limit of {limit / 2**20:,.0f} MB.")

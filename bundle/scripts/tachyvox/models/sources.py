@@ -14,14 +14,11 @@ from tachyvox.draws import file_digest
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.refusal import check_present, reading
-from tachyvox.models.downloads import REPOSITORY, Repository, download
+from tachyvox.models.downloads import MAX_BYTES, PLANS, REPOSITORY, WEIGHTS, Repository, download, require_size
 from tachyvox.records import home_expanded
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.system.redaction import without_secrets
 
-WEIGHTS = "models/model.pt"
-PLANS = ("models/plan.yaml", "plan.yaml")  # a bundle's, a run's
-MAX_BYTES = 8 * 2**30
 MAX_PLAN_BYTES = 4 * 2**20
 MAX_EXPANSION = 20  # trained weights shrink by about a tenth
 SMALL_BYTES = 16 * 2**20  # which may have shrunk by any factor
@@ -133,11 +130,6 @@ def parse_checksum(text: str) -> str:
     if not found:
         raise UserError(f"checksum must be a SHA-256, which has 64 hexadecimal digits, not {text[:80]!r}.")
     return found[1]
-
-
-def require_size(name: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise UserError(f"model: {name} is larger than the limit of {limit / 2**20:,.0f} MB.")
 
 
 def unpack(path: Path, folder: Path) -> tuple[Path, Path]:

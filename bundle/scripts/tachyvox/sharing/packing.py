@@ -18,7 +18,7 @@ from tachyvox.errors import UserError
 from tachyvox.formats.documents import write_yaml
 from tachyvox.formats.refusal import reading
 from tachyvox.models.contents import joined_plans
-from tachyvox.models.sources import PLANS, WEIGHTS
+from tachyvox.models.downloads import PLANS, WEIGHTS
 from tachyvox.networks.vetting import require_vetted
 from tachyvox.outputs import Outputs
 from tachyvox.runs.folder import save_tensors
