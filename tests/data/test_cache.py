@@ -10,8 +10,7 @@ import faults
 from caches import ROOM_FOR_THREE_CASES_GB, entries
 from commands import largest_difference, last_weights, refusal, run, train
 from phantoms import save, voxels, write_dataset
-from tachyvox.data import caching, datasets
-from tachyvox.data import disk_cache as disk
+from tachyvox.data import caching, datasets, disk_cache
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.preprocessed import Preprocessed, read_entry, write_entry
 from tachyvox.engine.trainer import SupervisedTrainer
@@ -129,7 +128,7 @@ def test_a_write_to_an_entry_is_noticed_without_a_request_to_verify(tmp_path):
     ("disk", "cache_gb", "mode"), [(10**9, 1e-6, "persistent"), (0, 1, "memory"), (0, ROOM_FOR_THREE_CASES_GB, "smart")]
 )
 def test_auto_follows_the_room_on_disk_and_in_ram(disk, cache_gb, mode, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "free_disk_bytes", lambda folder: disk)
+    monkeypatch.setattr(disk_cache, "free_disk_bytes", lambda folder: disk)
     monkeypatch.setattr(caching, "is_in_memory", lambda folder: False)
     trained = train(data, tmp_path / "run", cache_dir=tmp_path / "cache", cache_gb=cache_gb, epochs=1)
     assert f"Cache: {mode}" in (trained / "train.log").read_text()
@@ -223,7 +222,7 @@ def test_a_case_that_cannot_be_prepared_in_a_cold_cache_is_named(data, tmp_path,
 
 
 def test_beyond_a_buffers_worth_only_cases_that_are_slow_to_read_are_left_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "BUFFERED_BYTES", -math.inf)
+    monkeypatch.setattr(disk_cache, "BUFFERED_BYTES", -math.inf)
     cache, entry = (
         DiskCache(tmp_path, "", machine.free_disk_bytes(tmp_path)),
         Preprocessed({"image": np.zeros(10**5)}),

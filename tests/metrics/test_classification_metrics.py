@@ -166,7 +166,7 @@ def test_threshold_is_for_the_positive_class(tmp_path):
         ("image,MEL,NV\none,0.9,0.1\ntwo,0.6,0.4\n", "lacks these cases:\n  b/three"),
         ("image,MEL,NV\none,1,0\none,0,1\ntwo,1,0\nthree,1,0\n", "alone:\n  a/one"),
         ("image,MEL,NV\none,2.5,-1\ntwo,1,0\nthree,1,0\n", "from 0 to 1:\n  one: '2.5'"),
-        ("image,MEL,nevus\none,0.9,0.1\ntwo,1,0\nthree,1,0\n", r"no column for the class\(es\) NV"),
+        ("image,MEL,nevus\none,0.9,0.1\ntwo,1,0\nthree,1,0\n", r"no column for NV"),
         ("image,predicted\none,MEL\ntwo,nevus\nthree,NV\n", "also predicts:\n  nevus"),
         ("image,MEL,NV\n", "has no rows"),
     ],

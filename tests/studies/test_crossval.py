@@ -128,7 +128,7 @@ def test_one_that_an_earlier_release_began_with_idle_settings_continues(data, tm
     idle = {"split": tmp_path / "s.json", "stratify_by": "subject", "contrasts": "T2w"}
     assert "can have no effect" in refusal(crossval, data, tmp_path / "cv", **idle)
     with monkeypatch.context() as lenient:
-        lenient.setattr("tachyvox.workflows.cases.BIDS_SETTINGS", ())
+        lenient.setattr("tachyvox.workflows.cohort.BIDS_SETTINGS", ())
         lenient.setattr("tachyvox.workflows.splitting._refuse_idle", lambda *_: None)
         crossval(data, tmp_path / "cv", fold=0, **idle)
     assert read(crossval(data, tmp_path / "cv", **idle) / "summary.json")["cases"] == 6

@@ -63,9 +63,9 @@ def _validation_scores(model: TrainedModel) -> tuple[dict[str, float], str] | No
         return None
     names = [name for name in trainings[0].scores if all(name in one.scores for one in trainings)]
     whose = "The model's scores" if len(trainings) == 1 else f"The mean of the {len(trainings)} members' own scores"
-    cases = ", ".join(str(training.validation_cases) for training in trainings)
+    cases = ", ".join(counted(training.validation_cases, "case") for training in trainings)
     means = {name: fmean(one.scores[name] for one in trainings) for name in names}
-    return means, f"{whose}, from validation on {counted(cases, 'case')} during training. {OPTIMISTIC}"
+    return means, f"{whose}, from validation on {cases} during training. {OPTIMISTIC}"
 
 
 def _finite(scores: Mapping[str, Any]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep, require_no_fai
 from tachyvox.engine.inference import Origins
 from tachyvox.engine.notes import sparing_results
 from tachyvox.engine.procedure import Procedure
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.layouts.columns import require_column
 from tachyvox.left_out import LEFT_OUT_FILE, in_rows
@@ -193,8 +193,8 @@ class EvaluationJob(ApplyingJob):
         assert sweep is not None
         sheet: ScoreSheet = self.procedure.score_sheet(sweep.results, self.settings.group_by)
         rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in sheet.rows] if leaked else sheet.rows
-        counted = unseen(rows)
-        summary, flags = sheet.summarise(counted), sweep.notes.flags
+        unseen_rows = unseen(rows)
+        summary, flags = sheet.summarise(unseen_rows), sweep.notes.flags
         warnings = [leak_warning(leaked, len(self._scored.cases))] if leaked else []
         warnings += (
             [flag_warning(flags, f"{counted(len(flags), 'case')} are unlike the training data:")] if flags else []
@@ -203,7 +203,7 @@ class EvaluationJob(ApplyingJob):
             logger.warning(warning)
         if warnings:
             summary |= {"warnings": warnings, IN_TRAINING: list(leaked)}
-        if len(counted) < len(rows):
+        if len(unseen_rows) < len(rows):
             summary["with_cases_in_training"] = {
                 "cases": len(self._scored.cases),
                 "metrics": sheet.summarise(rows)["metrics"],
@@ -212,7 +212,7 @@ class EvaluationJob(ApplyingJob):
         summary = write_results(outputs, summary, rows, self.cohort.left_out)
         with sparing_results(str(outputs.folder / self._page)), outputs.writing() as folder:
             ending = [Section("Provenance", [facts(provenance_in_words(made))])]
-            parts = sheet.listed(counted), sweep.notes.examples, sheet.sections(summary), ending
+            parts = sheet.listed(unseen_rows), sweep.notes.examples, sheet.sections(summary), ending
             write_score_page(folder / self._page, outputs.folder.name, self._subtitle(), summary, *parts)
             logger.info("The report is %s", outputs.folder / self._page)
         return summary
