@@ -30,9 +30,10 @@ def listing(heading: str, lines: Iterable[str]) -> str:
     return "\n  ".join([heading, *shown])
 
 
-def counted(count: float, noun: str, plural: str = "") -> str:
+def counted(count: float | str, noun: str, plural: str = "") -> str:
     """Returns "1 case" or "15 cases". Give `plural` where an added s does not make it."""
-    return f"{count:g} {noun}" if count == 1 else f"{count:.12g} {plural or noun + 's'}"
+    number = f"{count:g}" if isinstance(count, float) else str(count)
+    return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
 def require_all(*checks: Callable[[], object]) -> None:

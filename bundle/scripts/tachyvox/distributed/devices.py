@@ -90,7 +90,7 @@ def count_gpus() -> int:
     cards, granted = nvidia_cards(), os.environ.get("SLURM_GPUS_ON_NODE", "0")
     if not cards and granted == "0":
         return 0
-    present = f"{counted(len(cards), 'GPU')} ({cards[0].name})" if cards else f"GPUs from SLURM ({granted})"
+    present = f"{counted(len(cards), 'GPU')} ({cards[0].name})" if cards else f"{counted(granted, 'GPU')} from SLURM"
     cause = "is a CPU build" if torch.version.cuda is None else f"finds none{_within_visible()}"
     raise UserError(
         f"This machine has {present}, but torch {torch.__version__} {cause}. Add --device cpu to leave them idle.\n"
