@@ -18,7 +18,7 @@ CONTRASTS = ("T1w", "T2w")
 # name -> (imports, code that indexes `root` and sets `images` and `labels` to what it found)
 CONTENDERS = {
     "tachyvox": (
-        "from tachyvox.case import Query; from tachyvox.data.layouts import find_cases",
+        "from tachyvox.case import Query; from tachyvox.layouts import find_cases",
         "cases = find_cases([root], Query(labelled=True)).cases\n"
         "images, labels = len(cases), sum(len(case.labels) for case in cases)",
     ),

@@ -26,7 +26,7 @@ from tachyvox.data.preprocessed import Item
 from tachyvox.data.signatures import file_signature
 from tachyvox.layouts import find_cases
 from tachyvox.runs.folder import read_plan
-from tachyvox.scans.reading import read_scan
+from tachyvox.tasks.base import Preprocess
 from tachyvox.tasks.segmentation.task import Segmentation
 
 WIDTH, HEIGHT = 6668, 4439
@@ -53,18 +53,15 @@ def write_pictures(data: Path, work: Path) -> None:
 
 def compare_loading(run: Path, cases: tuple[Case, ...], store: DiskCache) -> None:
     task, load = Segmentation(read_plan(run / "plan.yaml")), LoadImage(ensure_channel_first=True)
-    surveyor, preprocess, size = task.surveyor(DatasetInfo(), store), task.preprocess(store), task.recipe.patch[::-1]
+    preprocess, size = Preprocess(task, store), task.recipe.patch[::-1]
 
     def cold_pair(case: Case) -> None:
-        store.save(
-            "prepared",
-            case.name,
-            preprocess(Item(case, None, replace(surveyor(case), file_signature=file_signature(case)))),
-        )
+        stats = replace(task.fingerprint_case(case, DatasetInfo(), store), file_signature=file_signature(case))
+        store.save("prepared", case.name, preprocess(Item(case, None, stats)))
 
     contenders: dict[str, Callable[[Case], object]] = {
         "MONAI, picture": lambda case: Resize(size)(load(case.images[0].path)),
-        "cold, picture": lambda case: preprocess.image(read_scan(replace(case, labels=()), task.recipe.long_side), ""),
+        "cold, picture": lambda case: task.preprocess_input(task.read(replace(case, labels=()), task.long_side)),
         "MONAI, mask": lambda case: Resize(size, mode="nearest")(load(case.labels[0][0].path)),
         "cold, both": cold_pair,
         "warm, both": lambda case: [array.copy() for array in store.load("prepared", case.name).arrays.values()],

@@ -24,15 +24,15 @@ from fastmri.losses import SSIMLoss
 from fastmri.models import VarNet as PeerVarNet
 
 from tachyvox.augment.undersampling import draw_mask
-from tachyvox.case import Case, Source
+from tachyvox.case import Case, DatasetInfo, Source
 from tachyvox.data.preprocessed import read_entry, write_entry
-from tachyvox.distributed import Group
 from tachyvox.networks.reconstruction import SsimLoss
 from tachyvox.networks.varnet import VarNet
-from tachyvox.planning.fingerprint import survey
 from tachyvox.simulate import simulate
-from tachyvox.tasks.reconstruction.preprocess import KspaceSurveyor, SliceReader, slice_items
+from tachyvox.tasks.base import Preprocess
+from tachyvox.tasks.reconstruction.preprocess import slice_items
 from tachyvox.tasks.reconstruction.sample import Masking
+from tachyvox.tasks.reconstruction.task import Reconstruction
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMALL = (3, 8, 2, 4, 2)  # cascades, filters, poolings, sensitivity filters and poolings
@@ -101,13 +101,14 @@ def time_loading(folder: Path, coils: int, size: int, rounds: int) -> None:
     dataset = SliceDataset(path.parent, "multicoil", transform)
 
     case = Case(path.stem, path.stem, (Source(path),))
-    items = slice_items([case], survey([case], KspaceSurveyor(), None, Group(DEVICE)))
+    items = slice_items([case], {case.name: Reconstruction.fingerprint_case(case, DatasetInfo(), None)})
+    read = Preprocess(Reconstruction(Reconstruction.untrained_models["zero_filled"]))
     masking, draws = Masking("random", (4,), (0.08,)), np.random.default_rng(0)
     for item in items:
-        write_entry(folder / f"{item.slice}", SliceReader()(item), "")
+        write_entry(folder / f"{item.slice}", read(item), "")
 
     def ours() -> object:
-        return masking(SliceReader()(items[rng.randint(SLICES)]), draws)
+        return masking(read(items[rng.randint(SLICES)]), draws)
 
     def cached() -> object:
         return masking(read_entry(folder / f"{rng.randint(SLICES)}"), draws)

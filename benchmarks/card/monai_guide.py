@@ -15,8 +15,9 @@ from monai.losses import DiceCELoss
 
 from card.job import Job
 from card.meter import Meter
+from tachyvox.models.trained_model import TrainedModel
 from tachyvox.system.machine import usable_cores
-from tachyvox.workflows.trained import TrainedModel, open_models
+from tachyvox.workflows.trained import open_models
 
 KEYS = ("image", "label")
 CACHED_SCANS, WARM_UP_STEPS, SECONDS = 6, 5, 6

@@ -56,7 +56,7 @@ def train(job: Job, name: str, data: str = "train", **settings: object) -> dict:
     """`seconds` and `busy` cover the whole second epoch, with its validation and checkpoint."""
     run, started = job.folder / name, time.perf_counter()
     probe = {
-        "probe": {"_target_": "card.training.Probe", "planned_bytes": "$@job.memory.peak_bytes"},
+        "probe": {"_target_": "card.training.Probe", "planned_bytes": "$@setup::memory.peak_bytes"},
         "train#trainer#train_handlers": "$@train::handlers + [@probe]",
     }
     flags = {"output_dir": run, "device": job.device, **probe, **settings}

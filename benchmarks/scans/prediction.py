@@ -24,7 +24,6 @@ from tachyvox.engine.cpu_kernels import speed_up_convolutions
 from tachyvox.engine.precision import channels_last, to_channels_last
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.segmentation.architectures import local_multiples
-from tachyvox.tasks.segmentation.preprocess import Preprocess
 from tachyvox.workflows.trained import open_models
 
 REPEATS = 3
@@ -67,7 +66,7 @@ def _passes(run: str, source: Path, names: list[str]) -> float:
     network, recipe = to_channels_last(model.load_into(model.task.network()).eval()), model.task.recipe
     speed_up_convolutions(network)
     cases = [Case(name, name, tuple(map(Source, sets.image_files(source, name)))) for name in names]
-    shapes = [Preprocess.of(recipe).image(read_scan(case), case.name)[0].shape[1:] for case in cases]
+    shapes = [model.task.preprocess_input(read_scan(case)).arrays["image"].shape[1:] for case in cases]
     multiples = np.array(local_multiples(model.task.plan.network))
     volumes = [
         torch.randn(1, len(recipe.channels), *(-(-shape // multiples) * multiples)) for shape in np.array(shapes)

@@ -37,8 +37,7 @@ positive_class: null
 
 # The wiring. Every node is real: overriding one changes the run.
 inference:
-  _target_: tachyvox.workflows.runner.run  # builds request, group and job, then runs the engine
-  engine: evaluator
+  _target_: tachyvox.workflows.applying.predict  # runs the stages and the evaluator
 run: "@inference"
 
 bundle_root:
@@ -46,20 +45,35 @@ bundle_root:
 request:  # the settings above, converted and checked
   _target_: tachyvox.workflows.config.read_request
   workflow: inference
+settings: $@request.settings
 group:  # this process among those that torchrun started, or alone
   _target_: tachyvox.distributed.join
-  gpu_ids: $@request.settings.gpu_ids
+  gpu_ids: $@settings.gpu_ids
   device: $@request.device
 device: $@group.device
 trained:  # the model's plan and weights
   _target_: tachyvox.workflows.trained.open_model
-  settings: $@request.settings
   bundle_root: "@bundle_root"
-job:
-  _target_: tachyvox.workflows.applying.InferenceJob
-  request: "@request"
-  group: "@group"
-  trained: "@trained"
+  settings: "@settings"
+
+setup:  # each stage takes only those above it, and gives a frozen record
+  cohort:  # the cases, from the dataset's layout
+    _target_: tachyvox.workflows.cohort.cases_to_apply
+    settings: "@settings"
+    trained: "@trained"
+    labelled: false
+    group: "@group"
+  predictor:  # Scan -> Preprocessed -> Prediction
+    _target_: tachyvox.workflows.trained.make_predictor
+    trained: "@trained"
+    settings: "@settings"
+  loop:  # Case -> Prediction -> files
+    _target_: tachyvox.workflows.loops.prediction_loop
+    predictor: "@setup::predictor"
+    trained: "@trained"
+    cohort: "@setup::cohort"
+    request: "@request"
+    group: "@group"
 
 network_def:
   _target_: tachyvox.workflows.trained.planned_network
@@ -70,13 +84,13 @@ network:
   trained: "@trained"
   device: $@group.device
 inferer:  # for segmentation, a sliding window with Gaussian weights
-  _target_: tachyvox.workflows.applying.planned_inferer
-  job: "@job"
+  _target_: tachyvox.workflows.trained.planned_inferer
+  predictor: "@setup::predictor"
 
 dataset:
   _target_: monai.data.Dataset
-  data: $@job.procedure.items
-  transform: $@job.procedure.load
+  data: $@setup::loop.items
+  transform: $@setup::loop.load
 sampler:  # pads, so that all processes take equal steps
   _target_: monai.data.DistributedSampler
   dataset: "@dataset"
@@ -88,7 +102,7 @@ dataloader:
   dataset: "@dataset"
   sampler: "@sampler"
   group: "@group"
-  num_workers: $@job.settings.num_workers
+  num_workers: $@settings.num_workers
 handlers:
   - _target_: tachyvox.engine.handlers.ProgressBar
 evaluator:
@@ -96,8 +110,8 @@ evaluator:
   device: $@group.device
   val_data_loader: "@dataloader"
   network: "@network"
-  procedure: $@job.procedure
+  loop: "@setup::loop"
   group: "@group"
   inferer: "@inferer"
   val_handlers: "@handlers"
-  amp: $@job.settings.amp
+  amp: $@settings.amp

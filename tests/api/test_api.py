@@ -2,6 +2,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from functools import partial
 
 import h5py
@@ -73,14 +74,16 @@ def test_errors_are_raised_and_not_printed(data, tmp_path, capsys):
     def broken(prediction, target):
         raise ZeroDivisionError("my own")
 
+    lock = threading.Lock()
+
     with pytest.raises(tachyvox.UserError, match="Did you mean 'epochs'"):
         tachyvox.train(data, tmp_path, epoch=1)
     with pytest.raises(tachyvox.UserError, match="does not exist"):
         tachyvox.predict(data, tmp_path, model=tmp_path / "none")
     with pytest.raises(tachyvox.UserError, match="does not exist"):
         tachyvox.load(tmp_path / "none")
-    with pytest.raises(tachyvox.UserError, match="cannot import broken"):
-        tachyvox.train(data, tmp_path / "run", loss=broken, processes=2)
+    with pytest.raises(tachyvox.UserError, match="cannot be sent to other processes"):
+        tachyvox.train(data, tmp_path / "run", loss=lambda *_: lock, processes=2)
     with pytest.raises(ZeroDivisionError, match="my own"):
         tachyvox.train(data, tmp_path / "run", loss=broken, **BRIEF)
     assert "Error" not in capsys.readouterr().err

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import faults
 import tachyvox
 from commands import column, evaluate, predict, refusal, run, train
 from tachyvox.cli import main
@@ -55,7 +56,7 @@ def test_augmentation_applies_to_a_given_plan_once(data, short_run, tmp_path):
 
 @pytest.mark.parametrize("id", ["train#preprocessing", "validate#preprocessing", "train#dataset#transform"])
 def test_preprocessing_that_inference_would_not_get_is_refused(id, data, tmp_path):
-    own = {"_target_": "Compose", "transforms": ["$@job.preprocess", {"_target_": "Identity"}]}
+    own = {"_target_": "Compose", "transforms": [faults.PREPROCESS, {"_target_": "Identity"}]}
     assert "would not reach inference" in refusal(train, data, tmp_path / "run", **{id: own})
 
 
@@ -81,6 +82,6 @@ def test_a_stored_run_with_a_changed_optimizer_continues(tmp_path):
     record["overrides"]["optimizer"] = {"_target_": "tachyvox.engine.optimizer.AdamW", **wiring, "lr": 0.002}
     (folder / "run.json").write_text(json.dumps(record))
     settings = {"cache": "none", "network_def#features": [4, 8]}
-    assert "optimizer.lr: was 0.002" in refusal(train, stored / "data", folder, **settings, **{"optimizer#lr": 0.1})
+    assert "optimizer::lr: was 0.002" in refusal(train, stored / "data", folder, **settings, **{"optimizer#lr": 0.1})
     train(stored / "data", folder, **settings, **{"optimizer#lr": 0.002})
     assert column(folder / "history.csv", "step") == [3, 6]

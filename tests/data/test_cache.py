@@ -17,7 +17,7 @@ from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError
 from tachyvox.scans import reading as scans
 from tachyvox.system import machine
-from tachyvox.tasks.segmentation.preprocess import Preprocess
+from tachyvox.tasks.base import Preprocess
 from tachyvox.tasks.segmentation.sample import PatchSampler
 
 

@@ -55,7 +55,7 @@ def drawn_labels(data, folder, **settings):
     workflow.initialize()
     trainer = workflow.trainer
     labels = [trainer.prepare_batch(one.batch)[1] for step in trainer.loader for one in step]
-    workflow.parser.get_parsed_content("job").close()
+    workflow.parser.get_parsed_content("setup::run").lock.release()
     return torch.cat(labels).flatten(1)
 
 

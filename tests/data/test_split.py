@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tachyvox.case import Case, Cohort, DatasetInfo
 from tachyvox.data.split import Split, hold_out, make_split, read_split
+from tachyvox.data.split_choice import choose_split
 from tachyvox.errors import UserError
 from tachyvox.layouts.columns import column_value, require_column
 from tachyvox.settings import Settings
-from tachyvox.workflows.splitting import choose_split
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 session_counts = st.lists(st.integers(1, 4), min_size=2, max_size=25)

@@ -20,8 +20,7 @@ from photograph_files import lesion, write_photographs
 from planner_inputs import planned
 from tachyvox.distributed import Group
 from tachyvox.distributed.devices import Hardware
-from tachyvox.engine.precision import Precision
-from tachyvox.engine.procedure import DeviceNetwork
+from tachyvox.engine.precision import DeviceNetwork, Precision
 from tachyvox.phantom import write_classes
 from tachyvox.tasks.segmentation.predict import probabilities, views
 

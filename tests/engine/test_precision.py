@@ -1,5 +1,6 @@
 import copy
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,4 +53,4 @@ def gradients(network, volume):
 @pytest.mark.parametrize("instructions", ["AVX2", "ALL"])
 def test_every_kind_of_convolution_has_the_gradients_of_float64(instructions):
     code = "import test_precision; test_precision.compare_every_kind_with_float64()"
-    Process("-c", code, ONEDNN_MAX_CPU_ISA=instructions).succeed()
+    Process("-c", code, cwd=Path(__file__).parent, ONEDNN_MAX_CPU_ISA=instructions).succeed()

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from pydicom import uid
 
+import faults
 from commands import SHORT, evaluate, largest_difference, last_weights, refusal, rows, run, train
 from dicom_files import save_dicom
 from kspace_files import write_kspace_file
@@ -249,13 +250,7 @@ def test_the_headline_leaves_out_the_patients_that_were_trained_on(tmp_path):
 
 def test_crossval_scores_the_last_weights_and_pools_only_the_same_data(tmp_path):
     data, folder = write_dataset(tmp_path / "data", 2), tmp_path / "cv"
-    worse = {
-        "validate#procedure": {
-            "_target_": "faults.worsening",
-            "procedure": "$@job.task.validation(@job.validation_items)",
-        }
-    }
-    settings = {**SHORT, **worse, "output_dir": folder, "folds": 2}
+    settings = {**SHORT, **faults.WORSENING, "output_dir": folder, "folds": 2}
     run("crossval", data, fold=0, **settings)
     fold = folder / "fold_0"
     best, scored = (torch.load(fold / "models" / name) for name in ("model.pt", "last.pt"))

@@ -13,7 +13,8 @@ from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.metrics.classification import Outcomes, positive_class, scores_with_intervals
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification.prediction_files import read_predictions
-from tachyvox.tasks.classification.scoring import confusion_matrix, summarise
+from tachyvox.tasks.classification.score import confusion_matrix
+from tachyvox.tasks.classification.task import Classification
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def test_the_positive_class_follows_from_the_names(pair):
 def test_scores_without_a_second_class_are_null():
     outcomes = drawn(("benign", "malignant"))
     rows = [{**row, "subject": str(i)} for i, row in enumerate(outcomes.rows()) if row["true"] == "benign"]
-    metrics = summarise(rows)["metrics"]
+    metrics = Classification.scoreboard().summarise(rows)["metrics"]
     assert metrics["auc"] == metrics["sensitivity"] == {"mean": None, "low": None, "high": None}
     assert metrics["specificity"]["mean"] == pytest.approx(np.mean([row["correct"] for row in rows]))
 

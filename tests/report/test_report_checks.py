@@ -25,8 +25,7 @@ def pictures(run):
 
 
 def rewrite_record(run, **changes):
-    record = {**json.loads((run / "run.json").read_text()), **changes}
-    (run / "run.json").write_text(json.dumps({key: value for key, value in record.items() if value is not None}))
+    (run / "run.json").write_text(json.dumps({**json.loads((run / "run.json").read_text()), **changes}))
 
 
 def test_the_worst_few_do_not_depend_on_the_order_or_on_the_processes():
@@ -124,16 +123,15 @@ def test_a_leak_is_found_by_subject_and_in_any_member_of_an_ensemble(tmp_path):
     assert len(evaluate(tmp_path / "test", tmp_path / "both", model=list(map(str, runs)))["in_training"]) == 2
 
 
-def test_a_run_without_traits_or_provenance_is_applied_and_extended(data, short_run, tmp_path):
+def test_a_run_whose_plan_lost_its_traits_is_applied_and_extended(data, short_run, tmp_path):
     run = shutil.copytree(short_run, tmp_path / "run")
     plan = yaml.safe_load((run / "plan.yaml").read_text())
     del plan["traits"]
     (run / "plan.yaml").write_text(yaml.safe_dump(plan))
-    rewrite_record(run, sittings=None, images=None, data_fingerprint=None)
     assert evaluate(data, tmp_path / "scores", model=run)["in_training"] == split_of(run)["train"]
     train(data, run, epochs=3)
-    (sitting,) = json.loads((run / "run.json").read_text())["sittings"]
-    assert sitting["command"].startswith(f"tachyvox train {data} --output_dir {run} --epochs 3")
+    _, session = json.loads((run / "run.json").read_text())["sittings"]
+    assert session["command"].startswith(f"tachyvox train {data} --output_dir {run} --epochs 3")
     assert " of 3</b>" in (run / "report.html").read_text()
 
 

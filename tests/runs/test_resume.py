@@ -111,7 +111,7 @@ def test_a_finished_run_is_left_as_it_is_until_epochs_is_raised(data, short_run,
         ({"batch_size": 4}, "batch_size: was 2, is now 4"),
         ({"epochs": 1}, "epochs: was 2, is now 1"),
         ({"cache": "smart"}, "cache: was persistent, is now smart"),
-        ({"optimizer#lr": 0.1}, "optimizer: was unset"),
+        ({"optimizer#lr": 0.1}, "optimizer::lr: was unset"),
     ],
 )
 def test_changed_settings_are_refused_by_name(change, message, data, short_run):
@@ -149,13 +149,7 @@ def test_a_running_run_keeps_others_out_and_answers_ctrl_c_with_its_workers(data
 
 @pytest.mark.parametrize(("fault", "status"), [("none:0:0", None), ("SIGTERM:0:4", 75), ("raise:0:5", 1)])
 def test_a_best_epoch_too_short_for_a_checkpoint_still_gives_the_model(fault, status, data, tmp_path, monkeypatch):
-    settings = {
-        "validate#procedure": {
-            "_target_": "faults.worsening",
-            "procedure": "$@job.task.validation(@job.validation_items)",
-        }
-    }
-    settings.update(faults.in_training())
+    settings = {**faults.WORSENING, **faults.in_training()}
     saved_often = train(data, tmp_path / "often", **settings)
     written, write = [], RunFolder.write_checkpoint
     monkeypatch.setattr(RunFolder, "write_checkpoint", lambda *both: written.append(write(*both)))

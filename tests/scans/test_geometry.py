@@ -19,9 +19,8 @@ from tachyvox.formats.images import write_image
 from tachyvox.scans.reading import read_scan
 from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation import native, windows
-from tachyvox.tasks.segmentation.labels import LabelClass, Labels
-from tachyvox.tasks.segmentation.native import Prediction
-from tachyvox.tasks.segmentation.plan import working_axes
+from tachyvox.tasks.segmentation.native import Volumes
+from tachyvox.tasks.segmentation.plan import LabelClass, LabelScheme, working_axes
 from tachyvox.tasks.segmentation.preprocess import Geometry
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True)
@@ -29,7 +28,7 @@ shapes = st.tuples(*[st.integers(1, 14)] * 3)
 
 
 def classes(count, activation="softmax"):
-    return Labels(tuple(LabelClass(str(value), (value,), value) for value in range(1, count + 1)), activation)
+    return LabelScheme(tuple(LabelClass(str(value), (value,), value) for value in range(1, count + 1)), activation)
 
 
 def noise(*shape):
@@ -82,7 +81,7 @@ def test_slabs_restore_as_the_whole_volume_would(shape, target, rows, activation
     box = [slice(2, 2 + size) for size in target]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "CHUNK_VOXELS", 60)
-        empty = Prediction.empty(classes(10 + (activation == "sigmoid"), activation), np.add(target, 3))
+        empty = Volumes.empty(classes(10 + (activation == "sigmoid"), activation), np.add(target, 3))
         masks = empty.fill(whole.split(rows, dim=1), shape[0], box).masks
     truth = expected.argmax(0) == 10 if activation == "softmax" else expected[9] >= 0.5
     assert np.array_equal(masks.plane(9), np.pad(truth.numpy(), [(2, 1)] * 3))

@@ -11,7 +11,7 @@ from phantoms import write_dataset
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.phantom import write_classes
 from tachyvox.settings import parse_settings
-from tachyvox.studies.crossval import CrossValidation
+from tachyvox.studies.crossval import Study
 from tachyvox.studies.folds import find_folds
 
 CASES = [f"case_{number}" for number in range(6)]
@@ -128,12 +128,12 @@ def test_one_that_an_earlier_release_began_with_idle_settings_continues(data, tm
     idle = {"split": tmp_path / "s.json", "stratify_by": "subject", "contrasts": "T2w"}
     assert "can have no effect" in refusal(crossval, data, tmp_path / "cv", **idle)
     with monkeypatch.context() as lenient:
-        lenient.setattr("tachyvox.workflows.cohort.BIDS_SETTINGS", ())
-        lenient.setattr("tachyvox.workflows.splitting._refuse_idle", lambda *_: None)
+        for module in ("workflows.cohort", "data.split_choice"):
+            lenient.setattr(f"tachyvox.{module}.refuse_idle", lambda *_: None)
         crossval(data, tmp_path / "cv", fold=0, **idle)
     assert read(crossval(data, tmp_path / "cv", **idle) / "summary.json")["cases"] == 6
 
 
 def test_passwords_are_not_recorded(data, tmp_path):
     given = {"dataset_dir": data, "output_dir": tmp_path / "cv", "model": "http://me:hush@127.0.0.1/a.zip?token=hush"}
-    assert CrossValidation(given)._shaping_settings()["model"] == ["http://127.0.0.1/a.zip"]
+    assert Study(given)._shaping_settings()["model"] == ["http://127.0.0.1/a.zip"]

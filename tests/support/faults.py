@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,8 +11,11 @@ from ignite.engine import Events
 
 from tachyvox.data import datasets
 from tachyvox.distributed import lifeline
+from tachyvox.workflows.loops import validation_loop
 
 NODE = {"fault": {"_target_": "faults.Fault"}}
+WORSENING = {"validate#loop#_target_": "faults.worsening"}
+PREPROCESS = {"_target_": "tachyvox.tasks.base.Preprocess", "task": "@setup::task", "disk": "$@setup::fingerprint.disk"}
 
 
 def in_training():
@@ -27,7 +31,7 @@ def in_inference():
 
 
 class Fault:
-    """FAULT=ACTION:RANK:COUNT acts in that process, after that many of the engine's iterations in this sitting."""
+    """FAULT=ACTION:RANK:COUNT acts in that process, after that many of the engine's iterations in this session."""
 
     def __init__(self):
         self.action, self.rank, self.count = os.environ.get("FAULT", "none:0:0").split(":")
@@ -52,10 +56,9 @@ class Fault:
         time.sleep(0.05)  # lets the handler run before the next iteration
 
 
-def worsening(procedure):
+def worsening(task, items):
     scores = iter([0.9, 0.5])
-    procedure.conclude = lambda results: {"dice": next(scores)}
-    return procedure
+    return replace(validation_loop(task, items), conclude=lambda results, notes: {"dice": next(scores)})
 
 
 class NanLoss(torch.nn.Module):
@@ -98,7 +101,7 @@ class NoteCases:
 
 
 def noting_cases(path):
-    return {"train#preprocessing": {"_target_": "faults.NoteCases", "transform": "$@job.preprocess", "path": str(path)}}
+    return {"train#preprocessing": {"_target_": "faults.NoteCases", "transform": PREPROCESS, "path": str(path)}}
 
 
 def noted_cases(path):

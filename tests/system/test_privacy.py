@@ -12,8 +12,8 @@ import yaml
 from commands import evaluate, predict, refusal, run, train
 from tachyvox.bundle_files import PACKAGE
 from tachyvox.runs.folder import read_plan
+from tachyvox.runs.resuming import plan_hash
 from tachyvox.system.atomic import PARTIAL_PREFIX
-from tachyvox.workflows.continuation import plan_hash
 
 OWN_NETWORK = {"network_def": {"_target_": "faults.TinyNetwork", "width": 2}}
 

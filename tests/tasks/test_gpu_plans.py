@@ -19,10 +19,8 @@ from tachyvox.networks.unet import ResidualUNet
 from tachyvox.phantom import write_classes
 from tachyvox.planning.planner_input import PlannerInput, device_kind
 from tachyvox.settings import Settings
-from tachyvox.tasks.classification.fingerprint import ClassSurveyor
 from tachyvox.tasks.classification.task import Classification
 from tachyvox.tasks.fitting import fitted_plan, plan_memory
-from tachyvox.tasks.reconstruction.preprocess import KspaceSurveyor
 from tachyvox.tasks.reconstruction.task import Reconstruction
 from tachyvox.tasks.segmentation.task import Segmentation
 
@@ -63,12 +61,14 @@ def large_job(job, folder):
         return Segmentation, whole_body(spatial_dims=3 if job == "volumes" else 2)
     if job == "k-space":
         write_kspace_file(folder / "scan.h5")
-        found = KspaceSurveyor()(Case("scan", "scan", (Source(folder / "scan.h5"),)))
+        found = Reconstruction.fingerprint_case(
+            Case("scan", "scan", (Source(folder / "scan.h5"),)), DatasetInfo(), None
+        )
         knee = replace(found, header=replace(found.header, coils=15, shape=(640, 368), crop=(320, 320)))
         return Reconstruction, PlannerInput(Settings(), DatasetInfo(), {"knee": knee}, {}, "cpu", 1)
     write_classes(folder, range(3), (16,) * (3 if job == "class volumes" else 2))
     cases = [Case(path.name, path.name, (Source(path),), classes=(path.parent.name,)) for path in folder.glob("*/*")]
-    found = {case.name: ClassSurveyor(None)(case) for case in cases}
+    found = {case.name: Classification.fingerprint_case(case, DatasetInfo(), None) for case in cases}
     large = {name: replace(one, shape=tuple(size**3 // 8 or 1 for size in one.shape)) for name, one in found.items()}
     return Classification, PlannerInput(
         Settings(), DatasetInfo(classes=tuple(case.classes[0] for case in cases)), large, {}, "cpu", 1

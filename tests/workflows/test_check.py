@@ -11,7 +11,10 @@ from kspace_files import write_kspace_file
 from phantoms import save, voxels, write_dataset
 from tachyvox import phantom
 
-SLOW_READER = {"num_workers": 0, "train#dataloader#draw_sample": {"_target_": "faults.slowed", "cut": "$@job.cut"}}
+SLOW_READER = {
+    "num_workers": 0,
+    "train#dataloader#draw_sample": {"_target_": "faults.slowed", "cut": "@train::draw_sample"},
+}
 
 
 def check(data, **settings):

@@ -6,6 +6,7 @@ import torch
 import yaml
 from monai.bundle import ConfigWorkflow
 
+import faults
 from commands import (
     SHORT,
     Process,
@@ -100,7 +101,7 @@ def test_monais_command_line_runs_from_any_folder_with_spawned_workers(data, sho
 @pytest.mark.parametrize(
     "override",
     [
-        {"train#dataset#data": "$@job.train_items[:1]"},
+        {"train#dataset#data": "$@setup::items.train[:1]"},
         {"train#sampler#shuffle": "false"},
         {
             "train#sampler": {
@@ -195,8 +196,7 @@ def test_early_stopping_keeps_the_best_epoch(data, tmp_path):
 
 
 def test_model_pt_holds_the_best_weights_and_not_the_last(data, tmp_path):
-    worsening = {"_target_": "faults.worsening", "procedure": "$@job.task.validation(@job.validation_items)"}
-    run = train(data, tmp_path, **{"validate#procedure": worsening})
+    run = train(data, tmp_path, **faults.WORSENING)
     assert json.loads((run / "run.json").read_text())["result"]["best_epoch"] == 1
     assert weights(run)["encoder.0.enter.1.num_batches_tracked"] == 3
     assert last_weights(run)["encoder.0.enter.1.num_batches_tracked"] == 6

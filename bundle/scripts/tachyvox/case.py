@@ -1,6 +1,6 @@
-"""What a layout finds: files, grouped into cases, grouped into a collection."""
+"""The records of a dataset: files, grouped into cases, grouped into a cohort; and what reading a case tells."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Case:
+    """One scan to learn from or to predict: its images, and its labels or classes."""
+
     name: str  # the image's path below the images' root, with "/", without extension or channel suffix
     subject: str  # cases of one subject stay on one side of a split
     images: tuple[Source, ...]  # their channels, in this order, are the network's input
@@ -45,6 +47,7 @@ class DatasetInfo:
     classes: tuple[str, ...] = ()  # classification: every class that a case may have
     multi_label: bool = False  # classification: a case has any number of them
     colours: Mapping[int, int] = field(default_factory=dict)  # the colour of each value in its palette masks
+    is_bids: bool = False  # so results form a derivatives dataset
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Query:
 
 @dataclass(frozen=True)
 class Cohort:
+    """All the cases that a command was given."""
+
     layout: str  # its name in the table of layouts
     task: str  # the task that such data is for
     roots: tuple[Path, ...]
@@ -76,3 +81,31 @@ class Cohort:
     info: DatasetInfo = field(default_factory=DatasetInfo)
     subjects_from: str = ""  # in words; empty if each case is a subject of its own
     left_out: Mapping[str, str] = field(default_factory=dict)  # why each file that is no case was passed over
+
+    def named(self, names: Iterable[str]) -> list[Case]:
+        """Returns the cases with these names, in their order."""
+        by_name = {case.name: case for case in self.cases}
+        return [by_name[name] for name in names]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseStats:
+    """What the fingerprint holds of one case. A task adds the figures that its planner needs."""
+
+    content_hash: str  # of the image and its labels: the same wherever the dataset is copied
+    image_hash: str  # without the labels, to find an image that is there twice
+    value_hash: str = ""  # likewise, but the same in any type of number
+    notes: tuple[str, ...] = ()
+    traits: dict[str, float] = field(default_factory=dict)  # by which a later scan can be unlike this one
+    file_signature: str = ""  # changes when the files do
+    decoded_bytes: int = 0
+
+    @property
+    def image_hashes(self) -> set[str]:
+        """The hashes by which a run may have recorded this image."""
+        return {self.image_hash, self.value_hash} - {""}
+
+    @property
+    def cache_key(self) -> str:
+        """A name that changes whenever anything that preprocessing reads does."""
+        return self.content_hash

@@ -1,6 +1,6 @@
 """Every setting: its type, its meaning, and the workflows that take it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -56,7 +56,7 @@ class Settings:
     checksum: str | None = setting(None, ALL, "The SHA-256 that the model's zip must have.", free=True)
     trust: bool = setting(
         False, ALL, "Let a shared model's plan name any installed network, whose code then runs.", free=True)
-    task: Literal["auto", "segmentation", "reconstruction", "classification"] = setting(
+    task: str = setting(
         "auto", ALL, "What to do with the data; auto tells from the layout.", free=True)
 
     plan: Path | None = setting(
@@ -240,6 +240,11 @@ def settings_of(workflow: str) -> list[Field]:
 def parse_settings(values: Mapping[str, Any], workflow: str) -> Settings:
     return Settings(**_converted(values, [entry.name for entry in settings_of(workflow)]))
 
+
+def refuse_idle(told: Container[str], names: Iterable[str], reason: str) -> None:
+    """Refuses those of the named settings that the user gave, since for this reason they would do nothing."""
+    if idle := [name for name in names if name in told]:
+        raise UserError(f"{' and '.join(idle)} can have no effect, as {reason}. Leave it out.")
 
 def unknown_setting(name: str, valid: list[str]) -> UserError:
     elsewhere = next((entry.metadata["workflows"] for entry in fields(Settings) if entry.name == name), None)

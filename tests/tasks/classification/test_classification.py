@@ -28,7 +28,6 @@ from tachyvox.data.preprocessed import Item
 from tachyvox.networks.resnet import ResNetEncoder
 from tachyvox.phantom import FIGURES, make_figures, write_classes, write_multi_label, write_pictures
 from tachyvox.planning.planner_input import PlannerInput
-from tachyvox.scans.reading import read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.classification.sample import weigh_by_class
 from tachyvox.tasks.classification.task import Classification
@@ -201,7 +200,7 @@ def planned(folder, images, spacing=(1, 1, 1), device="cpu", **settings):
                 Image.fromarray(image).save(path)
             cases.append(Case(path.stem, path.stem, (Source(path),), classes=(name,)))
     info = DatasetInfo(classes=tuple(images))
-    found = {case.name: Classification.surveyor(info, None)(case) for case in cases}
+    found = {case.name: Classification.fingerprint_case(case, info, None) for case in cases}
     given = PlannerInput(Settings(**settings), info, found, {}, device, 1)
     task = Classification(Classification.make_plan(given))
     task.check(given)
@@ -209,7 +208,7 @@ def planned(folder, images, spacing=(1, 1, 1), device="cpu", **settings):
 
 
 def prepared(task, case):
-    return task.preprocess(None).image(read_scan(case, task.recipe.long_side), case.name).astype(float)
+    return task.preprocess(task.read(case, task.long_side)).arrays["image"].astype(float)
 
 
 def pictures(name, shape=SHAPE):

@@ -71,10 +71,10 @@ def test_an_ensemble_keeps_what_all_members_chose_and_settings_overrule_it():
         Tuned({"liver": Cleanup(keep_largest=True), "cyst": Cleanup(True, False, 30)}),
         Tuned({"liver": Cleanup(keep_largest=True), "cyst": Cleanup(remove_small_mm3=10)}),
     ]
-    classes = ["liver", "cyst", "vessel"]
-    assert cleanups(Settings(), classes, members) == [Cleanup(True), Cleanup(False, False, 10), Cleanup()]
+    classes, shared = ["liver", "cyst", "vessel"], members[0].shared_with(members[1])
+    assert cleanups(Settings(), classes, shared) == [Cleanup(True), Cleanup(False, False, 10), Cleanup()]
     asked = Settings(keep_largest=False, remove_small_mm3=0, fill_holes=True)
-    assert cleanups(asked, classes, members) == [Cleanup(fill_holes=True)] * 3
+    assert cleanups(asked, classes, shared) == [Cleanup(fill_holes=True)] * 3
 
 
 def validated(labelled, found, stray):

@@ -13,7 +13,7 @@ from tachyvox.phantom import make_phantom
 from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.scans.normalization import normalized
 from tachyvox.settings import Settings
-from tachyvox.tasks.segmentation.fingerprint import ScanSurveyor, Structure
+from tachyvox.tasks.segmentation.fingerprint import Structure
 from tachyvox.tasks.segmentation.task import Segmentation
 
 
@@ -114,7 +114,7 @@ def test_air_around_a_body_does_not_make_the_plan_coarser(tmp_path):
             save(tmp_path / f"{margin}{name}.nii", np.pad(array, margin, constant_values=fill))
             for name, array, fill in (("image", image.astype(np.float32) + 1, -1024), ("label", labels, 0))
         )
-        found = ScanSurveyor(None, None)(Case("a", "a", (Source(scan),), ((Source(label),),)))
+        found = Segmentation.fingerprint_case(Case("a", "a", (Source(scan),), ((Source(label),),)), DatasetInfo(), None)
         plan = Segmentation.make_plan(PlannerInput(Settings(), DatasetInfo(), {"a": found}, {}, "cpu", 1))
         spacings.append(plan.recipe["spacing_mm"])
     assert spacings == [[1, 1, 1]] * 2

@@ -18,7 +18,7 @@ from tachyvox.phantom import make_phantom
 from tachyvox.runs.folder import read_plan
 from tachyvox.scans.normalization import Channel, normalized
 from tachyvox.sharing.exporting import RUNTIMES
-from tachyvox.sharing.record import scores_of
+from tachyvox.sharing.metadata import scores_of
 from tachyvox.tasks.segmentation.sample import PatchSampler
 from tachyvox.tasks.segmentation.task import Segmentation
 from tachyvox.workflows.trained import open_models

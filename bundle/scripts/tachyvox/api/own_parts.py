@@ -6,8 +6,8 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from pydoc import locate
@@ -20,10 +20,10 @@ from tachyvox.launching import Invocation
 from tachyvox.launching.here import nodes_of
 from tachyvox.launching.restoring import process_restored
 from tachyvox.networks import from_python
-from tachyvox.networks.from_python import NetworkFromPython, for_other_processes, loss_from_python, name_of
+from tachyvox.networks.build import TARGET
+from tachyvox.networks.from_python import NetworkFromPython, loss_from_python, name_of
 from tachyvox.plan import Network
 from tachyvox.system.logs import log_levels
-from tachyvox.workflows.overrides import TARGET
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +40,12 @@ def training_with(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     if network is not None and "network_def" in values:
         raise UserError("Both network and network_def name the network; give one.")
     invocation = _checked(values)
-    if invocation.processes > 1:
-        _require_sendable(network, loss)
     with process_restored():
         nodes = {} if network is None else {"network_def": _network_node(network, values)}
         if loss is not None:
             loss = loss() if isinstance(loss, type) else loss
             nodes["loss"] = {TARGET: _path(loss_from_python), "name": _kept(name_of(loss), loss)}
-    with _handed_over(invocation.processes):
+    with _handed_over(invocation.processes, [node["name"] for node in nodes.values() if "name" in node]):
         yield {**values, **nodes}
 
 
@@ -58,7 +56,7 @@ def applying_with(network: Any, invocation: Invocation) -> Iterator[None]:
     earlier = dict(from_python.objects)
     from_python.objects.update(stand_ins)
     try:
-        with _handed_over(invocation.processes):
+        with _handed_over(invocation.processes, stand_ins):
             yield
     finally:
         from_python.objects = earlier
@@ -70,7 +68,8 @@ def trial_nodes(values: Mapping[str, Any]) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder, log_levels({"tachyvox": logging.WARNING}):
         invocation = _checked({**values, "output_dir": Path(folder, "run")})
         first_gpu = {"gpu_ids": list(invocation.settings.gpu_ids[:1])} if invocation.settings.gpu_ids else {}
-        with nodes_of("training", {**invocation.arguments, **first_gpu}) as node, closing(node("job")):
+        with nodes_of("training", {**invocation.arguments, **first_gpu}) as node, ExitStack() as stack:
+            stack.callback(node("setup::run").lock.release)
             yield node
 
 
@@ -92,9 +91,8 @@ def _planned_arguments(maker: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     taken = inspect.signature(maker).parameters.keys() - (maker.keywords if isinstance(maker, partial) else ())
     if taken.isdisjoint(PLANNED_ARGUMENTS):
         return {}
-    with log_levels({"tachyvox.workflows.training": logging.ERROR}), trial_nodes(values) as node:
-        job = node("job")
-    planned = {"spatial_dims": 2, **job.plan.network.arguments}  # the networks that have none are 2D
+    with trial_nodes(values) as node:
+        planned = {"spatial_dims": 2, **node("setup::plan").network.arguments}  # the networks that have none are 2D
     return {name: planned[name] for name in PLANNED_ARGUMENTS if name in taken and name in planned}
 
 
@@ -114,10 +112,8 @@ def _built(network: Any, arguments: Mapping[str, Any]) -> nn.Module:
 def _stand_ins(network: Any, invocation: Invocation) -> dict[str, Any]:
     if not callable(network):
         raise UserError(f"network must be a torch.nn.Module or its class, not a {type(network).__name__}.")
-    if invocation.processes > 1:
-        _require_sendable(network)
     stand_ins = {}
-    with nodes_of(invocation.workflow, invocation.arguments) as node:
+    with nodes_of(invocation.request.workflow, invocation.arguments) as node:
         trained = node("trained")
         for member in trained.members if trained else ():
             planned: Network = member.plan.network
@@ -138,23 +134,14 @@ def _kept(name: str, given: Any) -> str:
     return name
 
 
-def _require_sendable(*parts: Any) -> None:
-    for part in parts:
-        if for_other_processes(part) is None:
-            raise UserError(
-                f"Other processes cannot import {getattr(part, '__name__', type(part).__name__)}, or a part of it, as "
-                "it is defined in a notebook, a script or a function. Move it to a module and import it from there, "
-                "or use one process."
-            )
-
-
 @contextmanager
-def _handed_over(processes: int) -> Iterator[None]:
+def _handed_over(processes: int, names: Iterable[str]) -> Iterator[None]:
+    """While it lasts, the processes that this one starts can find the objects of these names."""
     if processes == 1:
         yield
         return
     with process_restored(), tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
-        from_python.write_handover(Path(folder, "objects"))
+        from_python.write_handover(Path(folder, "objects"), names)
         os.environ[from_python.HANDOVER_VARIABLE] = str(Path(folder, "objects"))
         os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # they import what this one can
         yield

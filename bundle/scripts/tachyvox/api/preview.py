@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from tachyvox.api.html import view
+from tachyvox.api.results import view
 from tachyvox.api.session import Paths, called_from_python, given_settings
 from tachyvox.plan import Plan
 from tachyvox.records import Index, convert
 from tachyvox.report.drawing import drawn
 from tachyvox.report.pictures import Panel
+from tachyvox.tasks import from_plan
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,19 +24,19 @@ UNCACHED = {"train::dataset::_target_": "monai.data.Dataset", "num_workers": 0}
 
 
 def preview(dataset_dir: Paths | None = None, *, step: int = 0, **settings: Any) -> "Batch":
-    """The augmented batch that `train` would take at this step, counted from 0, with these settings. Makes no run."""
+    """Returns the augmented batch that `train` would take at this step, counted from 0. Makes no run."""
     step = convert(step, Index, "step")
     with called_from_python():
         from tachyvox.api.own_parts import training_with, trial_nodes
 
         given = {**given_settings(settings, dataset_dir=dataset_dir), "processes": 1}
         with training_with(given) as values, trial_nodes({**values, **UNCACHED}) as node:
-            job = node("job")
+            task = node("setup::task")
             with closing(node("train::dataloader")) as loader:
                 loader.seek(*divmod(step, len(loader)))
-                passes = [job.task.prepare_batch(one.batch) for one in next(iter(loader))]
+                passes = [task.prepare_batch(one.batch) for one in next(iter(loader))]
     inputs, targets = ([sample for one in passes for sample in one[part]] for part in (0, 1))
-    return Batch(inputs, targets, job.plan)
+    return Batch(inputs, targets, task.plan)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,11 +49,9 @@ class Batch:
         return f"Batch({len(self.inputs)} samples: {tuple(self.inputs[0].shape)} -> {tuple(self.targets[0].shape)})"
 
     def _repr_html_(self) -> str:
-        from tachyvox.tasks import task_named
-
-        task = task_named(self.plan.task)(self.plan)
+        task = from_plan(self.plan)
         samples = list(zip(self.inputs, self.targets, strict=True))[:MOST_SHOWN]
-        figures = [_figure(*task.sample_view(image.numpy(), target.numpy())) for image, target in samples]
+        figures = [_figure(*task.show_sample(image.numpy(), target.numpy())) for image, target in samples]
         return view(repr(self), *figures)
 
 

@@ -1,19 +1,24 @@
 """What the calls return: plain values from their folders. Each can be given wherever its folder can."""
 
 import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tachyvox.api.html import framed, rows_table, view
+from markupsafe import Markup
+
 from tachyvox.formats.documents import read_json, read_yaml
 from tachyvox.left_out import LEFT_OUT_FILE
+from tachyvox.report.blocks import OPEN_ROWS, table
+from tachyvox.report.scores import read_as_written
 from tachyvox.studies import compare
 from tachyvox.studies.comparison_output import PAGE, as_text, in_words, write_comparison_page
 from tachyvox.studies.crossval_folder import CrossvalFolder
-from tachyvox.studies.own_tables import read_as_written
 
 Rows = list[dict[str, Any]]
+
+FRAME_PIXELS = 640
 
 
 @dataclass(frozen=True)
@@ -114,3 +119,24 @@ class Comparison(compare.Comparison):
         with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
             write_comparison_page(self, Path(folder, PAGE))
             return view(in_words(self), rows_table(rows), framed(Path(folder, PAGE)))
+
+
+def view(heading: str, *parts: Markup) -> str:
+    text = Markup("<div><p><b>{}</b></p>{}</div>").format(heading, Markup().join(parts))
+    return str(text).encode("utf-8", "replace").decode()  # a file's name need not be valid Unicode
+
+
+def rows_table(rows: Sequence[Mapping[str, Any]]) -> Markup:
+    return table(rows, OPEN_ROWS)
+
+
+def paragraphs(texts: Iterable[str]) -> Markup:
+    return Markup().join(Markup("<p>{}</p>").format(text) for text in texts)
+
+
+def framed(page: Path) -> Markup:
+    """A report with its pictures, which stays in the notebook when the file is gone. Empty if there is none."""
+    if not page.is_file():
+        return Markup()
+    frame = Markup('<iframe sandbox title="{}" style="width:100%;height:{}px;border:0" srcdoc="{}"></iframe>')
+    return frame.format(page.name, FRAME_PIXELS, page.read_text(encoding="utf-8"))

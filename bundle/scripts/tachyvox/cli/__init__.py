@@ -15,7 +15,7 @@ from tachyvox.cli.commands import given_values
 from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError, suggestion
 from tachyvox.launching import Invocation
 from tachyvox.system.logs import logging_of_process
-from tachyvox.workflows.help import workflow_help
+from tachyvox.workflows.request import workflow_help
 
 PROCESSES = "\n--processes N starts N processes through torchrun, as --gpu_ids does for several GPUs."
 

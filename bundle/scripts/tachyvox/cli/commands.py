@@ -29,13 +29,14 @@ CROSSVAL_HELP = (
 
 
 def check(given: dict[str, Any]) -> None:
-    Invocation.of("training", {**given, "job::_target_": "tachyvox.workflows.checking.CheckingJob"}).run()
+    """Runs `tachyvox check`."""
+    Invocation.rehearsal(given, "check").run()
 
 
 def profile(given: dict[str, Any]) -> None:
-    job = "tachyvox.workflows.profiling.ProfilingJob"
+    """Runs `tachyvox profile`."""
     with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
-        Invocation.of("training", {**given, "output_dir": str(Path(folder, "run")), "job::_target_": job}).run()
+        Invocation.rehearsal({**given, "output_dir": str(Path(folder, "run"))}, "profile").run()
 
 
 def crossval(given: dict[str, Any]) -> None:
@@ -93,7 +94,7 @@ def pack(
       --trust        Let a plan that is not your own run's name any installed network, whose code then runs.
     """
     from tachyvox.sharing import packing
-    from tachyvox.sharing.card import Credit
+    from tachyvox.sharing.metadata import Credit
 
     credit = Credit(authors, description, data_source, licence, version)
     checksum = packing.pack([*model, *others], output, credit, trust)

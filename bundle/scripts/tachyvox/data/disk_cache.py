@@ -40,8 +40,9 @@ class DiskCache:
         return read_entry(self._path(kind, key), verify)
 
     def save(self, kind: Kind, key: str, entry: Preprocessed) -> None:
-        with suppress(OSError):  # writing will say what is wrong
-            self.make_private()  # the folder may have been deleted meanwhile
+        if not (self.folder / kind).is_dir():  # it was deleted meanwhile
+            with suppress(OSError):  # writing will say what is wrong
+                self.make_private()
         write_entry(self._path(kind, key), entry, self.dataset)
 
     def leave_decoded(self, key: str, entry: Preprocessed, reading_seconds: float) -> None:

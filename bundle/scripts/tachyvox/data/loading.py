@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from tachyvox.data.datasets import PersistentDataset
 from tachyvox.data.prefetch import attempt, prefetched, reader_threads
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import BatchLayout
+from tachyvox.data.transforms import SampleTransforms
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError, counted
@@ -60,27 +61,32 @@ class MicroBatch(NamedTuple):
     samples: int  # 0 when the batch is only there because every process must take part
 
 
+@dataclass
 class Steps(Dataset):
-    def __init__(
-        self, dataset: monai.data.Dataset, draw_sample: DrawSample, seed: int, pin_for: torch.device | None
-    ) -> None:
-        self.dataset, self.draw_sample, self.seed, self.pin_for = dataset, draw_sample, seed, pin_for
+    """Turns the order for a step into its micro-batches."""
+
+    dataset: monai.data.Dataset
+    draw_sample: DrawSample
+    transforms: SampleTransforms | None
+    seed: int
+    pin_for: torch.device | None
 
     def __getitem__(self, order: Order) -> list[MicroBatch] | UserError:
-        draw_sample = (
-            self.draw_sample.early if order.is_early and isinstance(self.draw_sample, Curriculum) else self.draw_sample
-        )
-        return attempt(lambda: [self._load(draw_sample, order.step, picks) for picks in order.passes])
+        return attempt(lambda: [self._load(order, picks) for picks in order.passes])
 
-    def _load(self, draw_sample: DrawSample, step: int, picks: list[tuple[int, int]]) -> MicroBatch:
-        samples = [
-            draw_sample(self.dataset[index], generator(self.seed, Purpose.SAMPLE, step, slot))
-            for slot, index in picks or [(0, 0)]
-        ]
+    def _load(self, order: Order, picks: list[tuple[int, int]]) -> MicroBatch:
+        samples = [self._sample(order, slot, index) for slot, index in picks or [(0, 0)]]
         if self.pin_for is None:
             return MicroBatch(collate(samples), len(picks))
         with torch.cuda.device(self.pin_for):  # a new thread starts on GPU 0, and would get a context there
             return MicroBatch({name: _pinned([sample[name] for sample in samples]) for name in samples[0]}, len(picks))
+
+    def _sample(self, order: Order, slot: int, index: int) -> dict[str, Any]:
+        draw_sample, rng = self.draw_sample, generator(self.seed, Purpose.SAMPLE, order.step, slot)
+        if order.is_early and isinstance(draw_sample, Curriculum):
+            draw_sample = draw_sample.early
+        sample = draw_sample(self.dataset[index], rng)
+        return self.transforms(sample, rng) if self.transforms else sample
 
 
 def collate(samples: list[Any]) -> Any:
@@ -112,12 +118,16 @@ class TrainLoader:
         layout: BatchLayout,
         seed: int,
         num_workers: int | str,
+        transforms: Sequence[Callable] | Callable = (),
     ) -> None:
         self.dataset, self.sampler, self.layout = dataset, sampler, layout
-        self.processes, self.threads = _divide_labour(dataset, layout, num_workers)
+        own = SampleTransforms(transforms) if transforms else None
+        self.processes, self.threads = _divide_labour(dataset, layout, num_workers, only_copies=own is None)
+        if own and not own.is_thread_safe:
+            self.threads = 0
         self._pin = layout.group.device.type == "cuda"
         self._steps = Steps(
-            dataset, draw_sample, seed, layout.group.device if self._pin and not self.processes else None
+            dataset, draw_sample, own, seed, layout.group.device if self._pin and not self.processes else None
         )
         self._orders: list[Order] = []
         self._workers: DataLoader | None = None
@@ -230,7 +240,9 @@ def is_cached(dataset: monai.data.Dataset) -> bool:
     return isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
 
 
-def _divide_labour(dataset: monai.data.Dataset, layout: BatchLayout, num_workers: int | str) -> tuple[int, int]:
+def _divide_labour(
+    dataset: monai.data.Dataset, layout: BatchLayout, num_workers: int | str, only_copies: bool
+) -> tuple[int, int]:
     """How many worker processes, or else threads. Each process would need its own copy of what is held in RAM."""
     in_ram, group = isinstance(dataset, monai.data.CacheDataset), layout.group
     if num_workers != "auto":
@@ -240,7 +252,8 @@ def _divide_labour(dataset: monai.data.Dataset, layout: BatchLayout, num_workers
     workers = min(spare, MOST_WORKERS)
     if workers == 0:
         return 0, 1
-    if group.device.type == "cuda" and is_cached(dataset) and sum(map(len, layout.own_slots)) <= FEW_SAMPLES:
+    is_light = only_copies and is_cached(dataset) and sum(map(len, layout.own_slots)) <= FEW_SAMPLES
+    if group.device.type == "cuda" and is_light:
         return 0, min(workers, COPYING_THREADS)
     needed = workers * group.local_size * SHARED_BYTES_PER_WORKER
     cramped = SHARED_MEMORY.is_dir() and free_disk_bytes(SHARED_MEMORY) < needed
@@ -261,14 +274,11 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-class Work(NamedTuple):
-    item: Item
-    entry: Preprocessed | UserError
-    is_padding: bool  # a repeat, so that all processes take equal steps
-
-
 class EvalLoader:
-    """Reads ahead in threads: worker processes would have to copy each whole volume back."""
+    """Yields this process's items, each with its content, its UserError, or None where it only pads the sampler.
+
+    It reads ahead in threads: worker processes would have to copy each whole volume back.
+    """
 
     def __init__(
         self, dataset: monai.data.Dataset, sampler: monai.data.DistributedSampler, group: Group, num_workers: int | str
@@ -281,10 +291,10 @@ class EvalLoader:
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[Work]:
+    def __iter__(self) -> Iterator[tuple[Item, Any]]:
         return prefetched(self._load, enumerate(self.sampler), self.threads)
 
-    def _load(self, turn_and_index: tuple[int, int]) -> Work:
+    def _load(self, turn_and_index: tuple[int, int]) -> tuple[Item, Any]:
         turn, index = turn_and_index
-        position = turn * self.sampler.num_replicas + self.sampler.rank
-        return Work(self.dataset.data[index], attempt(self.dataset.__getitem__, index), position >= len(self.dataset))
+        is_padding = turn * self.sampler.num_replicas + self.sampler.rank >= len(self.dataset)
+        return self.dataset.data[index], None if is_padding else attempt(self.dataset.__getitem__, index)

@@ -9,26 +9,29 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from isal import isal_zlib
 
-from tachyvox.case import Case
+from tachyvox.case import Case, CaseStats
 from tachyvox.system.atomic import atomic_path
 
 HEADER_LENGTH = struct.Struct("<Q")
 ALIGNMENT = 64
 
 
+Stats = TypeVar("Stats", bound=CaseStats)
+
+
 @dataclass(frozen=True)
-class Item:
+class Item(Generic[Stats]):
     """A unit of work: a case, or one of its slices."""
 
     case: Case
     slice: int | None = None
-    stats: Any = None  # what the survey learnt of the case
-    nbytes: int = 0  # the size of its entry
+    stats: Stats = None  # type: ignore[assignment]  # None where no fingerprint is taken, as in prediction
+    nbytes: int = 0  # once preprocessed
 
     @property
     def identity(self) -> tuple[str, int | None]:
@@ -37,6 +40,8 @@ class Item:
 
 @dataclass(frozen=True)
 class Preprocessed:
+    """An item as the network sees it. This is what the cache holds."""
+
     arrays: dict[str, np.ndarray]
     meta: dict[str, Any] = field(default_factory=dict)  # plain values only, so that a hit equals a miss
 

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,9 +21,12 @@ Fold = int | Literal["all"]
 
 @dataclass(frozen=True)
 class Split:
+    """The names of the cases to train on, to validate on, and to keep aside."""
+
     train: tuple[str, ...]
     validation: tuple[str, ...]
     test: tuple[str, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict, compare=False)  # why each other case is on no side
 
     def to_json(self) -> dict[str, list[str]]:
         content = {"train": list(self.train), "validation": list(self.validation)}

@@ -1,60 +1,102 @@
-"""MONAI's supervised evaluator, running a procedure over items that are spread across the processes."""
+"""MONAI's supervised evaluator, running a loop over items that are spread across the processes."""
 
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Any, ParamSpec, TypeVar
 
 import monai.engines
 import torch
 from torch import nn
 
-from tachyvox.data.loading import EvalLoader, Work
+from tachyvox.data.loading import EvalLoader
 from tachyvox.data.prefetch import attempt
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.engine.notes import Notes
 from tachyvox.engine.parallel import ParallelNetwork
-from tachyvox.engine.precision import Precision
-from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results
+from tachyvox.engine.precision import DeviceNetwork, Precision
 from tachyvox.errors import Interrupted, UserError, counted, listing
 from tachyvox.system.signals import raise_if_stop_requested
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 Identity = tuple[str, int | None]
+Results = list[tuple[Item, Any]]
+
+
+class Stopwatch:
+    """Adds up the seconds of a loop's stages, which run in several threads at once."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._lock = Lock()
+
+    def timing(self, stage: str, work: Callable[P, R]) -> Callable[P, R]:
+        def timed(*arguments: P.args, **keywords: P.kwargs) -> R:
+            start = time.perf_counter()
+            try:
+                return work(*arguments, **keywords)
+            finally:
+                with self._lock:
+                    self.seconds[stage] += time.perf_counter() - start
+
+        return timed
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """All that one run over the items gave, for a report."""
+class Loop:
+    """What an evaluator does with each item. The three stages run in different threads, on different items at once."""
+
+    title: str
+    items: Sequence[Item]
+    load: Callable[[Item], Any]
+    predict: Callable[[Item, Any, DeviceNetwork, Notes], Any]  # the stage that needs the device
+    finish: Callable[[Item, Any, Notes], Any]  # scores or writes; its result goes to rank zero, so it is small
+    conclude: Callable[[Results, Notes], dict[str, Any]] = lambda results, notes: {}  # on rank zero, in items' order
+    notes: Notes = field(default_factory=Notes)  # each run starts from an empty copy
+    goes_on: bool = False  # whether the other items are concluded even if some fail
+
+    def require_no_failure(self, failed: Mapping[str, str]) -> None:
+        """Refuses once for all the cases that failed."""
+        if problems := sorted(set(failed.values())):
+            raise UserError(listing(f"{self.title} met {counted(len(problems), 'problem')}:", problems))
+
+
+@dataclass(frozen=True)
+class LoopOutput:
+    """All that one run of a loop gave."""
 
     results: Results
-    conclusion: dict[str, Any]
     notes: Notes
-    failed: dict[str, str]  # the problem of each case that a procedure went on without
+    failed: dict[str, str]  # the problem of each case that the loop went on without
 
 
 class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
-    """Reading, the network and finishing overlap. Processes meet once, at the end, even if they had no work."""
+    """Runs a loop so that reading, the network and finishing overlap. Processes meet once, at the end."""
 
     def __init__(
         self,
         device: torch.device,
         val_data_loader: EvalLoader,
         network: nn.Module,
-        procedure: Procedure,
+        loop: Loop,
         group: Group,
         inferer: Callable | None = None,
         val_handlers: Sequence[Any] = (),
         amp: bool = True,
     ) -> None:
-        self.procedure, self.group, self.loader = procedure, group, val_data_loader
-        self.precision = Precision.of(group, amp)
+        self.loop, self.group, self.loader = loop, group, val_data_loader
+        self.precision, self.stopwatch = Precision.of(group, amp), Stopwatch()
+        self.latest: LoopOutput | None = None  # on rank zero
         self._finishing: deque[tuple[Identity, Future]] = deque()
         self._results: dict[Identity, Any] = {}
-        self.latest: Sweep | None = None  # in the lead process
-        self.stopwatch = procedure.stopwatch
+        self._finishers = val_data_loader.threads or 1  # a GPU predicts faster than one core can compress or score
         super().__init__(
             device,
             val_data_loader,
@@ -66,14 +108,13 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
         )
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        self._results, self.state.metrics = {}, {}
+        """Leaves the loop's conclusion in `state.metrics` of every process, also of one that had no work."""
+        self._results, self.state.metrics, self._notes, stopped = {}, {}, self.loop.notes.emptied(), False
         self._finishing.clear()
-        self.procedure.notes = notes = self.procedure.notes.emptied()
-        stopped = False
         parallel = isinstance(self.network, ParallelNetwork)
         unwrapped = self.network.unwrapped() if parallel else nullcontext(self.network)  # type: ignore[operator]
         with unwrapped as network, self.mode(network), ThreadPoolExecutor(self._finishers) as self._pool:
-            self._model = DeviceNetwork(network, self.inferer, self.precision)
+            self._on_device = DeviceNetwork(network, self.inferer, self.precision)
             try:
                 if len(self.loader):
                     super().run(global_epoch)
@@ -81,39 +122,30 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
                 stopped = True
             self._collect(leaving=0)
         self.state.epoch = global_epoch
-        shares, all_notes, stops = zip(
-            *self.group.gather((self._results, replace(notes, judge=None), stopped)), strict=True
-        )
+        shares, all_notes, stops = zip(*self.group.gather((self._results, self._notes, stopped)), strict=True)
         if any(stops):
             raise Interrupted
         for other in all_notes[1:] if self.group.is_rank_zero else ():
-            notes.merge(other)
+            self._notes.merge(other)
         self.state.metrics = self.group.on_rank_zero(self.stopwatch.timing("finishing", lambda: self._conclude(shares)))
 
-    @property
-    def _finishers(self) -> int:
-        """A GPU predicts faster than one core can compress or score."""
-        return self.loader.threads or 1
-
     def _iteration(self, engine: Any, batchdata: Any) -> dict[str, Any]:
-        item, entry, is_padding = Work(*batchdata)
+        item, loaded = batchdata
         raise_if_stop_requested()
-        prediction = entry if isinstance(entry, UserError) else self._predict(item, entry)
-        if isinstance(prediction, UserError):
-            self._results[item.identity] = (
-                prediction if prediction is entry else UserError(f"{item.case.name}: {prediction}")
-            )
-        else:
-            self._collect(leaving=self._finishers - 1)
-            finish = self.stopwatch.timing("finishing", self.procedure.finish)
-            future = self._pool.submit(attempt, finish, item, prediction, is_padding)
-            self._finishing.append((item.identity, future))
+        if isinstance(loaded, UserError):
+            self._results[item.identity] = loaded
+        elif loaded is not None:
+            predict = self.stopwatch.timing("network", self.loop.predict)
+            self._finish(item, attempt(predict, item, loaded, self._on_device, self._notes))
         return {}
 
-    def _predict(self, item: Item, entry: Preprocessed) -> Any:
-        if "traits" in entry.meta:
-            self.procedure.notes.note_traits(item.case.name, entry.meta["traits"])
-        return attempt(self.stopwatch.timing("network", self.procedure.predict), entry, self._model)
+    def _finish(self, item: Item, predicted: Any) -> None:
+        if isinstance(predicted, UserError):
+            self._results[item.identity] = UserError(f"{item.case.name}: {predicted}")
+            return
+        self._collect(leaving=self._finishers - 1)
+        finish = self.stopwatch.timing("finishing", self.loop.finish)
+        self._finishing.append((item.identity, self._pool.submit(attempt, finish, item, predicted, self._notes)))
 
     def _collect(self, leaving: int) -> None:
         while len(self._finishing) > leaving:
@@ -122,20 +154,15 @@ class SupervisedEvaluator(monai.engines.SupervisedEvaluator):
 
     def _conclude(self, shares: Sequence[dict[Identity, Any]]) -> dict[str, Any]:
         failed = {name: str(one) for share in shares for (name, _), one in share.items() if isinstance(one, UserError)}
-        if not self.procedure.goes_on:
-            require_no_failure(self.procedure, failed)
+        if not self.loop.goes_on:
+            self.loop.require_no_failure(failed)
         results = [pair for pair in once_each(self.loader.dataset.data, shares) if pair[0].case.name not in failed]
-        self.latest = Sweep(results, self.procedure.conclude(results), self.procedure.notes, failed)
-        return self.latest.conclusion
-
-
-def require_no_failure(procedure: Procedure, failed: Mapping[str, str]) -> None:
-    if problems := sorted(set(failed.values())):
-        raise UserError(listing(f"{procedure.title} met {counted(len(problems), 'problem')}:", problems))
+        self.latest = LoopOutput(results, self._notes, failed)
+        return self.loop.conclude(results, self._notes)
 
 
 def once_each(items: Sequence[Item], shares: Sequence[dict[Identity, Any]]) -> Results:
-    """One result for each (case, slice), however often padding repeated it."""
+    """Returns one result for each (case, slice), however often a sampler repeated it."""
     merged = {identity: result for share in reversed(shares) for identity, result in share.items()}
     missed = [item.case.name for item in items if item.identity not in merged]
     if missed:

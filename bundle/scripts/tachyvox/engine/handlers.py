@@ -59,7 +59,8 @@ class History:
         progress.history.append(row)
         progress.open_epoch = OpenEpoch()
         score = row.get(f"val_{key}")
-        if self._keeps_last or progress.best_score is None or (score is not None and score > progress.best_score):
+        best = progress.best_score
+        if self._keeps_last or best is None or (score is not None and trainer.limits.is_better(score, best)):
             progress.best_epoch, progress.best_score = progress.epochs, score
         validation = "" if score is None else f", validation {key} {score:.4f}"
         logger.info(
@@ -118,7 +119,7 @@ class ProgressBar:
             engine.add_event_handler(Events.STARTED, self._open_training)
             engine.add_event_handler(Events.ITERATION_COMPLETED, self._advance_training)
         else:
-            engine.add_event_handler(Events.STARTED, self._open_sweep)
+            engine.add_event_handler(Events.STARTED, self._open_loop)
             engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: self._bar.update())
         engine.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
 
@@ -132,8 +133,8 @@ class ProgressBar:
         self._bar.set_description_str(f"step {trainer.progress.steps}, {left} left", refresh=False)
         self._bar.update(trainer.limits.share_done(trainer.progress) - self._bar.n)
 
-    def _open_sweep(self, evaluator: SupervisedEvaluator) -> None:
-        self._bar = progress_bar(total=len(evaluator.loader), desc=evaluator.procedure.title, leave=False, disable=None)
+    def _open_loop(self, evaluator: SupervisedEvaluator) -> None:
+        self._bar = progress_bar(total=len(evaluator.loader), desc=evaluator.loop.title, leave=False, disable=None)
 
 
 def seconds_left(trainer: SupervisedTrainer) -> float:

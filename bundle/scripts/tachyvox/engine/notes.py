@@ -1,8 +1,8 @@
-"""What a sweep notes beside its results: flags, and a few cases to show. Its size in pictures is fixed."""
+"""What a loop notes beside its results: flags, and a fixed number of cases to show."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
@@ -18,14 +18,10 @@ _lock = Lock()  # not a field, since notes travel between processes
 
 @dataclass
 class Notes:
-    """A procedure calls `offer` and `flag` from `finish`. The evaluator empties the notes, and merges the processes'.
-
-    An entry's `meta["traits"]` are noted unasked, and flagged if they are unlike the training data's.
-    """
+    """The flags of each case, and pictures of the worst few. The evaluator merges those of all processes."""
 
     room: int = WORST_SHOWN
     flagged_first: bool = False
-    judge: Callable[[Mapping[str, float]], Sequence[str]] | None = None  # says what is odd about a scan's traits
     traits: dict[str, Mapping[str, float]] = field(default_factory=dict)
     flags: dict[str, list[str]] = field(default_factory=dict)
     _shown: dict[str, tuple[tuple, Any]] = field(default_factory=dict)
@@ -52,12 +48,8 @@ class Notes:
             if merged := list(dict.fromkeys([*self.flags.get(case, ()), *reasons])):
                 self.flags[case] = merged
 
-    def note_traits(self, case: str, traits: Mapping[str, float]) -> None:
-        self.traits[case] = traits
-        self.flag(case, self.judge(traits) if self.judge else ())
-
     def emptied(self) -> "Notes":
-        return Notes(self.room, self.flagged_first, self.judge)
+        return Notes(self.room, self.flagged_first)
 
     def merge(self, other: "Notes") -> None:
         self.traits.update(other.traits)

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from tachyvox.distributed import Group
+from tachyvox.errors import UserError
+from tachyvox.system.signals import raise_if_stop_requested
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -82,3 +84,38 @@ def _in_fp32_if_thin(module: Any, forward: Callable, volume: torch.Tensor, *more
 
 def _is_thin(size: int, kernel: int, dilation: int) -> bool:
     return size <= (kernel - 1) * dilation
+
+
+class Ensemble(nn.ModuleList):
+    """Several networks, whose predictions a task averages."""
+
+
+@dataclass(frozen=True)
+class DeviceNetwork:
+    """A network on its device, and the inferer that feeds it."""
+
+    network: nn.Module
+    inferer: Any  # for an ensemble, perhaps a list with each member's
+    precision: Precision
+
+    @property
+    def device(self) -> torch.device:
+        return self.precision.device
+
+    @property
+    def members(self) -> list["DeviceNetwork"]:
+        if not isinstance(self.network, Ensemble):
+            return [self]
+        inferers = self.inferer if isinstance(self.inferer, list) else [self.inferer] * len(self.network)
+        return [DeviceNetwork(*member, self.precision) for member in zip(self.network, inferers, strict=True)]
+
+    def __call__(self, inputs: torch.Tensor, *extras: Any) -> torch.Tensor:
+        raise_if_stop_requested()  # a large scan takes longer than a scheduler waits
+        with self.precision.autocast():
+            return self.network(channels_last(inputs.to(self.device, non_blocking=True)), *extras)
+
+
+def require_finite(output: torch.Tensor) -> torch.Tensor:
+    if not output.sum().isfinite():
+        raise UserError("the network's output is not finite. Try --amp false; if that fails too, its weights are bad.")
+    return output

@@ -1,5 +1,6 @@
 """Reads fastMRI's HDF5 files a slice at a time, and reads and writes its submission format."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,8 +11,7 @@ import numpy as np
 from tachyvox.crop import centre_crop, square_crop
 from tachyvox.formats.hdf5 import MAX_SLICE_VALUES, Stack, open_hdf5, writing
 from tachyvox.formats.ismrmrd import Encoding, parse_encoding
-from tachyvox.formats.kspace import combined_magnitude, sampling_pattern, stored_pattern
-from tachyvox.formats.kspace_checks import check_layout, check_target
+from tachyvox.formats.kspace import check_layout, check_target, combined_magnitude, sampling_pattern, stored_pattern
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.volume import check_size
 
@@ -84,10 +84,7 @@ class _Contents:
         return np.ascontiguousarray(centre_crop(image, self.crop))
 
     def read_mask(self, kspace: np.ndarray) -> np.ndarray:
-        if self.stored_mask is not None:
-            return self.stored_mask.copy()
-        pattern = sampling_pattern(kspace)
-        return np.ones(kspace.shape[-1], bool) if pattern is None else pattern
+        return _measured(kspace) if self.stored_mask is None else self.stored_mask.copy()
 
 
 def read_labels(path: Path) -> KspaceLabels:
@@ -132,6 +129,21 @@ def read_slice(path: Path, index: int) -> KspaceSlice:
             target=contents.read_target(index, kspace) if contents.has_target else None,
             mask=contents.read_mask(kspace) if contents.undersampled else None,
         )
+
+
+def open_array(kspace: np.ndarray) -> tuple[KspaceHeader, Callable[[int], KspaceSlice]]:
+    """Returns a header and a reader of slices for complex (slices[, coils], rows, columns) k-space in memory."""
+    rows, columns = kspace.shape[-2:]
+    stack = np.ascontiguousarray(kspace, np.complex64).reshape(len(kspace), -1, rows, columns)
+    with reading(Path("the array")):
+        if not np.isfinite(stack.view(np.float32)).all():
+            raise ValueError("it holds NaN or infinite values")
+        check_layout(stack[len(stack) // 2])
+    has_mask, shape = _has_gaps(stack), (rows, columns)
+    header = KspaceHeader(
+        len(stack), stack.shape[1], shape, shape, None, None, (0, columns), has_mask, 0, "", "", None, None
+    )
+    return header, lambda index: KspaceSlice(stack[index], None, _measured(stack[index]) if has_mask else None)
 
 
 def check_stored_target(path: Path) -> None:
@@ -197,7 +209,7 @@ def _inspect(path: Path, version: tuple[int, ...]) -> _Contents:
     crop_height, crop_width = target.shape[-2:] if target else encoding.image_shape or (height, width)
     if crop_width > width:  # some of fastMRI's FLAIR scans are narrower than their stated image
         crop_height, crop_width = min(crop_height, width), width
-    undersampled = mask is not None or _has_gaps(kspace)
+    undersampled = mask is not None or _has_gaps(_coils(kspace, index) for index in range(kspace.shape[0]))
     return _Contents(kspace, target, mask, undersampled, (min(crop_height, height), crop_width), encoding, centre_lines)
 
 
@@ -231,10 +243,14 @@ def _coils(kspace: Stack, index: int) -> np.ndarray:
     return kspace.read(index, np.complex64).reshape(-1, *kspace.shape[-2:])
 
 
-def _has_gaps(kspace: Stack) -> bool:
-    """Judged by the first slice that holds anything."""
-    slices = (_coils(kspace, index) for index in range(kspace.shape[0]))
+def _has_gaps(slices: Iterable[np.ndarray]) -> bool:
+    """Returns whether the first slice that holds anything is undersampled."""
     return next((sampling_pattern(coils) is not None for coils in slices if coils.any()), False)
+
+
+def _measured(kspace: np.ndarray) -> np.ndarray:
+    pattern = sampling_pattern(kspace)
+    return np.ones(kspace.shape[-1], bool) if pattern is None else pattern
 
 
 def _small_array(file: h5py.File, name: str) -> np.ndarray:

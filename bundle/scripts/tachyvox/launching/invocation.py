@@ -12,60 +12,73 @@ from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_yaml
 from tachyvox.records import Count, convert_given, to_plain
-from tachyvox.settings import INCLUDED_MODEL, Settings, parse_settings, settings_of
+from tachyvox.runs.overrides import shipped_config
+from tachyvox.settings import INCLUDED_MODEL, Settings, settings_of
 from tachyvox.system.signals import deferring_signals
-from tachyvox.workflows.overrides import apply_override, overridden_nodes, refuse_unknown_ids, shipped_config
+from tachyvox.workflows.request import Request, apply_override, parse_request
 
 
 @dataclass(frozen=True)
 class Invocation:
-    workflow: str
-    settings: Settings
-    overrides: dict[str, Any]  # the nodes that are not the shipped ones, by id
-    arguments: dict[str, Any]  # for MONAI's `run`
+    """A request, and the arguments with which MONAI runs it."""
+
+    request: Request
+    arguments: dict[str, Any]
     processes: int
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
 
     @staticmethod
     def of(workflow: str, given: Mapping[str, Any]) -> "Invocation":
-        """`given` holds settings, overrides of nodes, and perhaps `args_file`, `config_file` and `processes`."""
+        """Checks `given`: settings, overrides of nodes, and perhaps `args_file`, `config_file` and `processes`."""
         values = with_args_file(given)
         processes = convert_given(values.pop("processes", None), Count | None, "processes")
         overlays = convert_given(values.pop("config_file", None), tuple[Path, ...] | None, "config_file") or ()
-        config, shipped = shipped_config(workflow), shipped_config(workflow)
+        config = shipped_config(workflow)
         for overlay in overlays:
             for id, node in _read_mapping(overlay).items():
                 apply_override(config, id.lstrip("+"), node)
         for id, node in values.items():
             apply_override(config, id, node)
-        refuse_unknown_ids(config, shipped)
-        names = [entry.name for entry in settings_of(workflow) if entry.name in config]
-        known = [name for name in names if name in values or not _is_expression(config[name])]
-        settings = parse_settings({name: config[name] for name in known}, workflow)
-        overrides = overridden_nodes(config, workflow)
-        has_model = settings.model or settings.predictions or "model" not in known or "trained" in overrides
-        if workflow != "training" and not has_model:
+
+        def value_of(id: str) -> Any:
+            return ... if _is_expression(config[id]) and (id == "device" or id not in values) else config[id]
+
+        request = parse_request(config, workflow, value_of)
+        settings, is_wired = request.settings, any(id.startswith("trained") for id in request.overrides)
+        if workflow != "training" and not (
+            settings.model or settings.predictions or value_of("model") is ... or is_wired
+        ):
             raise UserError(
                 "model is not set: give a run or a bundle as --model RUN. For the hippocampus model that comes with "
                 f"tachyvox, give --model {INCLUDED_MODEL}."
             )
-        # Absolute paths begin with no $ or @.
-        values.update({name: to_plain(getattr(settings, name)) for name in names if name in values})
+        names = [entry.name for entry in settings_of(workflow) if entry.name in values]
+        values.update({name: to_plain(getattr(settings, name)) for name in names})  # an absolute path begins with no $
         values["config_file"] = [str(path) for path in (CONFIG_FILES[workflow], *overlays)]
-        processes = processes or len(settings.gpu_ids or [0])
-        return Invocation(workflow, settings, overrides, values, processes)
+        return Invocation(request, values, processes or len(settings.gpu_ids or [0]))
+
+    @staticmethod
+    def rehearsal(given: Mapping[str, Any], command: str) -> "Invocation":
+        """Returns train.yaml with `check` or `profile` in the place of training, and without a run's folder."""
+        targets = {"training": f"rehearsals.{command}", "setup::run": "stages.rehearsed_run"}
+        own = {f"{id}::_target_": f"tachyvox.workflows.{name}" for id, name in targets.items()}
+        return Invocation.of("training", {**given, **own})
 
     def run(self) -> None:
-        """A failure is reported on screen and ends in SystemExit, with its status and with its cause chained."""
+        """Runs the workflow. A failure is reported on screen, and ends in SystemExit with its status and its cause."""
         with deferring_signals():
             import_quickly("torch" if self.processes > 1 else "monai.bundle")
             if self.processes > 1:
                 from tachyvox.launching.torchrun import run_in_processes
 
-                run_in_processes(self.workflow, self.arguments, self.processes, self.settings.gpu_ids)
+                run_in_processes(self.request.workflow, self.arguments, self.processes, self.settings.gpu_ids)
             else:
                 from tachyvox.launching.here import run_here
 
-                run_here(self.workflow, self.arguments)
+                run_here(self.request.workflow, self.arguments)
 
 
 def with_args_file(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Finds, fetches and checks the two files that make a model: its plan and its weights."""
+"""Trained models: finding and checking their files, opening them, and predicting with them in memory."""

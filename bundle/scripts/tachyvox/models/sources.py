@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from tempfile import TemporaryDirectory
 
+import torch
+
 from tachyvox.draws import file_digest
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
@@ -22,6 +24,8 @@ from tachyvox.system.redaction import without_secrets
 MAX_PLAN_BYTES = 4 * 2**20
 MAX_EXPANSION = 20  # trained weights shrink by about a tenth
 SMALL_BYTES = 16 * 2**20  # which may have shrunk by any factor
+
+Weights = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)

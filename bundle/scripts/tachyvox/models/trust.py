@@ -14,14 +14,13 @@ from torch import nn
 
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
-from tachyvox.models.contents import Weights
-from tachyvox.models.sources import SMALL_BYTES, ModelFiles
+from tachyvox.models.sources import SMALL_BYTES, ModelFiles, Weights
 from tachyvox.networks.vetting import outline, require_vetted
 from tachyvox.plan import Plan
-from tachyvox.records import Count, convert, to_plain
+from tachyvox.records import to_plain
 from tachyvox.runs.folder import RunFolder
 from tachyvox.system.machine import user_cache_dir
-from tachyvox.tasks import task_named
+from tachyvox.tasks import from_plan, task_class
 
 KEY_BYTES = 32
 MAX_REPEATS = 8  # a network may list one tensor under several names
@@ -63,22 +62,20 @@ def _key_file() -> Path:
 
 
 def _signed(plan: Plan, key: Path) -> str:
-    return hmac.new(key.read_bytes(), digest(to_plain(plan.network), _sizes(plan)).encode(), "sha256").hexdigest()
-
-
-def _sizes(plan: Plan) -> tuple[int, ...]:
-    return convert(plan.recipe.get("patch") or plan.recipe.get("frame") or (), tuple[Count, ...], "The plan's patch")
+    return hmac.new(
+        key.read_bytes(), digest(to_plain(plan.network), from_plan(plan).input_size).encode(), "sha256"
+    ).hexdigest()
 
 
 def require_modest(plan: Plan, name: str) -> None:
     """Refuses a plan that names a network which could run strange code, or inputs that could fill the memory."""
-    if math.prod(_sizes(plan)) > MAX_PATCH_VOXELS:  # every image would be padded to it
+    if math.prod(from_plan(plan).input_size) > MAX_PATCH_VOXELS:  # every image would be padded to it
         raise UserError(
             f"model: the plan of {name} asks for inputs of more than {MAX_PATCH_VOXELS:,} voxels. "
             "If you trust whoever wrote it, and have the memory, add --trust true."
         )
     try:
-        require_vetted(plan.network, task_named(plan.task).architectures)
+        require_vetted(plan.network, task_class(plan.task).networks)
     except UserError as error:
         advice = "If you trust whoever wrote it to run code here, add --trust true."
         raise UserError(f"model: the plan of {name} is refused: {error}. {advice}") from error
@@ -87,7 +84,7 @@ def require_modest(plan: Plan, name: str) -> None:
 def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
     """So that the network that is built later runs no strange code, and is no larger than the weights file."""
     require_modest(plan, source.name)
-    network = outline(plan.network, task_named(plan.task).architectures, len(weights))
+    network = outline(plan.network, task_class(plan.task).networks, len(weights))
     require_fit(network, weights, source.name)
     needed = max(_bytes(weights.values()), _bytes([*network.parameters(), *network.buffers()]))
     if needed > SMALL_BYTES + MAX_REPEATS * source.weights.stat().st_size:

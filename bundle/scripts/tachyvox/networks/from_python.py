@@ -1,11 +1,9 @@
 """Networks and losses that were handed over as Python objects. A plan or a config holds only their names."""
 
 import copy
-import io
 import os
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -30,11 +28,12 @@ class NetworkFromPython(nn.Module):
 
 
 def loss_from_python(name: str) -> Any:
+    """Returns a copy of the loss that was handed over under this name."""
     return copy.deepcopy(_find(name))
 
 
 def name_of(given: Any) -> str:
-    """Changes with the object's layers, options and code, and not with its weights.
+    """Returns a name that changes with the object's layers, options and code, and not with its weights.
 
     So running a cell again continues its run, and an edited class is never taken for the one that was trained.
     """
@@ -43,37 +42,24 @@ def name_of(given: Any) -> str:
     return f"{title}-{digest([list(_traits(part)) for part in parts])[:12]}"
 
 
-def for_other_processes(given: Any) -> bytes | None:
-    """None if they could not rebuild it, since they cannot import all that it is made of."""
-    file = io.BytesIO()
-    with suppress(pickle.PicklingError, AttributeError, TypeError):
-        _Handover(file).dump(given)
-        return file.getvalue()
-    return None
+def write_handover(path: Path, names: Iterable[str]) -> None:
+    """Saves these objects for the processes that this one starts, with their code if it is a notebook's."""
+    import cloudpickle
 
-
-def write_handover(path: Path) -> None:
-    sendable = {name: packed for name, given in objects.items() if (packed := for_other_processes(given))}
-    path.write_bytes(pickle.dumps(sendable))
-
-
-class _Handover(pickle.Pickler):
-    def reducer_override(self, part: Any) -> Any:
-        if isinstance(part, type | FunctionType) and part.__module__ == "__main__":
-            raise pickle.PicklingError(part)
-        return NotImplemented
+    try:
+        path.write_bytes(cloudpickle.dumps({name: objects[name] for name in names}))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UserError(f"The network or loss cannot be sent to other processes: {error}. Use one process.") from error
 
 
 def _find(name: str) -> Any:
     if name not in objects and HANDOVER_VARIABLE in os.environ:
-        handed: Mapping[str, bytes] = pickle.loads(Path(os.environ[HANDOVER_VARIABLE]).read_bytes())
-        if name in handed:
-            objects[name] = pickle.loads(handed[name])
+        objects.update(pickle.loads(Path(os.environ[HANDOVER_VARIABLE]).read_bytes()))
     if name not in objects:
         title = str(name).rpartition("-")[0]
         raise UserError(
-            f"The network {title} was handed over in Python, and this process does not have it. In Python, and with "
-            f"one process, give it again: tachyvox.load(RUN, network=...), likewise predict and evaluate. To use a run "
+            f"The network {title} was handed over in Python, and this process does not have it. In Python, "
+            "give it again: tachyvox.load(RUN, network=...), likewise predict and evaluate. To use a run "
             "from the command line or share it, define the class in a module, and train with network=THE_CLASS."
         )
     return objects[name]

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tachyvox.case import DatasetInfo
+from tachyvox.case import CaseStats, DatasetInfo
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.meanings import are_alike, says_nothing
-from tachyvox.planning.fingerprint import CaseStats
 from tachyvox.scans.normalization import Channel
 
 AIR_HU = (-3100, -900)  # scanners pad with down to -3024

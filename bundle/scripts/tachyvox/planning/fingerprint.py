@@ -1,20 +1,19 @@
-"""Looks at every case once, on all processes together, and remembers what it found until the files change."""
+"""The dataset's fingerprint: the figures of every case, from one reading, remembered until the files change."""
 
 import re
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
 import numpy as np
 from isal import isal_zlib
 
 from tachyvox import __version__
-from tachyvox.case import Case
+from tachyvox.case import Case, CaseStats, Cohort
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.prefetch import attempt, divide
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.data.preprocessed import Preprocessed, Stats
 from tachyvox.data.signatures import content_digest, file_signature
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
@@ -25,82 +24,67 @@ from tachyvox.scans.reading import Scan
 PLACE = "\0"
 
 
-@dataclass(frozen=True, kw_only=True)
-class CaseStats:
-    content_hash: str  # of the case's content: the same wherever the dataset is copied
-    image_hash: str  # without the labels, to find an image that is there twice
-    value_hash: str = ""  # likewise, but the same in any type of number
-    notes: tuple[str, ...] = ()
-    traits: dict[str, float] = field(default_factory=dict)  # by which a later scan can be unlike this one
-    file_signature: str = ""
+@dataclass(frozen=True)
+class Fingerprint(Generic[Stats]):
+    """A cohort, and what reading each of its cases has shown."""
 
-    @property
-    def hashes(self) -> set[str]:
-        """All by which a run may have recorded this image."""
-        return {self.content_hash, self.image_hash, self.value_hash} - {""}
+    cohort: Cohort
+    stats: dict[str, Stats]  # by name, for the cases that can be used
+    refused: dict[Case, str]  # what is wrong with the others
+    disk: DiskCache | None  # which may hold the cases decoded, so that preprocessing need not read them again
 
-    @property
-    def cache_key(self) -> str:
-        """Changes whenever anything that a preparation reads does."""
-        return self.content_hash
+    def require_all_usable(self) -> None:
+        """Refuses the cases that could not be read, with a paragraph for each cause."""
+        if self.refused:
+            heading = f"Found {counted(len(self.refused), 'case')} that cannot be used. Replace or remove the files."
+            raise UserError("\n".join([heading, *_by_cause(self.refused)]))
 
-
-class Surveyor(ABC):
-    """Its repr is part of the key of its findings, so it lists all that they depend on."""
-
-    stats: ClassVar[type[CaseStats]]
-
-    @abstractmethod
-    def __call__(self, case: Case) -> CaseStats:
-        """Raises UserError for a case that cannot be trained on."""
+    def duplicate_images(self) -> list[list[str]]:
+        """Returns the groups of cases that hold the same image."""
+        names = defaultdict(list)
+        for name, stats in self.stats.items():
+            names[stats.value_hash or stats.image_hash].append(name)
+        return [group for group in names.values() if len(group) > 1]
 
 
-def survey(cases: Sequence[Case], surveyor: Surveyor, disk: DiskCache | None, group: Group) -> dict[str, Any]:
-    """Each case's findings, by its name. If any case cannot be used, all such are refused."""
-    stats, refused = survey_what_is_usable(cases, surveyor, disk, group)
-    require_none(refused)
-    return stats
+def take_fingerprint(
+    cohort: Cohort, measure: Callable[[Case], Stats], kind: type[Stats], key: str, disk: DiskCache | None, group: Group
+) -> Fingerprint[Stats]:
+    """Measures every case, on all processes together. `key` names all that the figures depend on besides the files."""
 
-
-def survey_what_is_usable(
-    cases: Sequence[Case], surveyor: Surveyor, disk: DiskCache | None, group: Group
-) -> tuple[dict[str, Any], dict[Case, str]]:
-    """The findings of those cases, and what is wrong with the others."""
-
-    def look_at(case: Case) -> CaseStats:
+    def remembered_or_measured(case: Case) -> Stats:
         files = file_signature(case)
-        key = digest(files, repr(surveyor), __version__)
-        remembered = disk and disk.load("survey", key)
-        if remembered:
-            return convert(remembered.meta, surveyor.stats, "findings")
-        stats = replace(surveyor(case), file_signature=files)
+        own_key = digest(files, key, __version__)
+        if remembered := disk and disk.load("survey", own_key):
+            return convert(remembered.meta, kind, "The remembered fingerprint")
+        stats = replace(measure(case), file_signature=files)
         if disk and disk.free_bytes() > 2**20:
-            disk.save("survey", key, Preprocessed({}, to_plain(stats)))
+            disk.save("survey", own_key, Preprocessed({}, to_plain(stats)))
         return stats
 
-    def outcome(case: Case) -> CaseStats | str:
-        found = attempt(look_at, case)
+    def outcome(case: Case) -> Stats | str:
+        found = attempt(remembered_or_measured, case)
         return str(found) if isinstance(found, UserError) else found
 
-    outcomes = list(zip(cases, divide(outcome, cases, group, "The survey"), strict=True))
+    outcomes = list(zip(cohort.cases, divide(outcome, cohort.cases, group, "The fingerprint"), strict=True))
     stats = {case.name: found for case, found in outcomes if not isinstance(found, str)}
-    return stats, {case: problem for case, problem in outcomes if isinstance(problem, str)}
+    return Fingerprint(cohort, stats, {case: found for case, found in outcomes if isinstance(found, str)}, disk)
 
 
-def duplicate_images(stats: Mapping[str, CaseStats]) -> list[list[str]]:
-    """Groups of cases that hold the same image."""
-    names: dict[str, list[str]] = {}
-    for name, found in stats.items():
-        names.setdefault(found.value_hash or found.image_hash, []).append(name)
-    return [group for group in names.values() if len(group) > 1]
-
-
-def require_none(refused: Mapping[Case, str]) -> None:
-    if refused:
-        heading = (
-            f"The survey found {counted(len(refused), 'case')} that cannot be used. Replace or remove their files."
-        )
-        raise UserError("\n".join([heading, *_by_cause(refused)]))
+def basic_stats(scan: Scan, *content: Any) -> CaseStats:
+    """Returns the figures that every task needs of a scan. Without `content`, its labels and classes are hashed."""
+    labels = [array for raters in scan.labels for array in raters]
+    # A picture that was shrunk has lost voxels, so its files' bytes stand for it.
+    image = content_digest(scan.case) if scan.is_shrunk else digest(scan.image)
+    planes = (plane.astype(np.float32) for channel in scan.image for plane in channel)
+    return CaseStats(
+        content_hash=digest(image, scan.spacing_mm, *(content or (sorted(scan.case.classes), *labels))),
+        image_hash=image,
+        value_hash="" if scan.is_shrunk else digest(scan.image.shape, [isal_zlib.crc32(one.data) for one in planes]),
+        notes=tuple(scan.notes),
+        traits=scan.traits(),
+        decoded_bytes=sum(array.nbytes for array in (scan.image, *labels)),
+    )
 
 
 def _by_cause(refused: Mapping[Case, str]) -> Iterator[str]:
@@ -126,14 +110,3 @@ def _culprit(case: Case, message: str) -> str:
     sources = (*case.images, *(source for raters in case.labels for source in raters))
     named = (str(path) for source in sources for path in (source.path, *source.series) if str(path) in message)
     return max(named, key=len, default=case.name)
-
-
-def image_hash(case: Case, scan: Scan) -> str:
-    """Of the voxels. A picture that was shrunk has lost some of those, so its files' bytes stand for it."""
-    return content_digest(case) if scan.is_shrunk else digest(scan.image)
-
-
-def value_hash(scan: Scan) -> str:
-    """Of the voxels as single precision, so that a copy in another type of number shares it."""
-    planes = (plane.astype(np.float32) for channel in scan.image for plane in channel)
-    return "" if scan.is_shrunk else digest(scan.image.shape, [isal_zlib.crc32(plane.data) for plane in planes])

@@ -4,9 +4,10 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Generic, Literal
 
 from tachyvox.case import DatasetInfo
+from tachyvox.data.preprocessed import Stats
 from tachyvox.distributed.devices import Hardware
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.settings import Settings
@@ -29,17 +30,23 @@ def device_kind(hardware: Hardware) -> DeviceKind:
 
 
 @dataclass(frozen=True)
-class PlannerInput:
+class PlannerInput(Generic[Stats]):
+    """What a task makes its plan from."""
+
     settings: Settings
     info: DatasetInfo
-    train: dict[str, Any]  # findings, by case name
-    validation: dict[str, Any]
+    train: dict[str, Stats]  # by case name
+    validation: dict[str, Stats]
     device: DeviceKind
     processes: int  # an unset batch grows to give each a sample; nothing else depends on them
     base: Plan | None = None  # the plan of the model to fine-tune
     network: Network | None = None  # from an override of `network_def`
     is_continued: bool = False  # whether the run has begun, with a plan that was accepted then
     patch_share: float = 1.0  # of the usual voxels; below 1 where a step would not fit the GPU
+
+    @property
+    def all_stats(self) -> dict[str, Stats]:
+        return {**self.train, **self.validation}
 
     def overridden(self, network: Network) -> Network:
         """The planned network, or the user's. An override without a name changes only arguments."""

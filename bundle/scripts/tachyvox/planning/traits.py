@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tachyvox.case import CaseStats
 from tachyvox.errors import UserError, listing
-from tachyvox.planning.fingerprint import CaseStats
 
 Ranges = Mapping[str, Sequence[float]]  # a trait's lowest and highest
 
@@ -44,6 +44,12 @@ def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:
 
 def range_in_words(ends: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
+
+
+def middle_spacing(ranges: Ranges) -> list[float]:
+    """Returns the middle of the training volumes' spacings, in RAS order; 1 where it is not known."""
+    ends = (ranges.get(f"spacing ({name})", (1.0,)) for name in ("left–right", "back–front", "foot–head"))
+    return [sum(own) / len(own) for own in ends]
 
 
 def _is_usual(name: str, traits: Mapping[str, float], ranges: Ranges) -> bool:

@@ -1,9 +1,9 @@
 """An evaluation's files: metrics.csv with every figure, and summary.json with means and intervals."""
 
+import csv
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from tachyvox.case import Case
 from tachyvox.errors import UserError, counted
 from tachyvox.formats.documents import read_json
-from tachyvox.formats.tables import write_rows
+from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.layouts.columns import column_value
 from tachyvox.metrics.bootstrap import defined_mean, mean_with_interval
 from tachyvox.outputs import Outputs
@@ -25,30 +25,12 @@ FORMAT_VERSION = 1
 RESULT_FILES = ("metrics.csv", "summary.json", "confusion_matrix.csv")
 IN_TRAINING = "in_training"
 LENGTHS = ("hd95", "surface_dice")  # the scores that depend on the unit
+HIGHER, LOWER, NEITHER = 1, -1, 0  # which way a metric is better
+Row = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 Scored = Sequence[tuple[Case, Rows]]
 
-
-@dataclass(frozen=True)
-class ScoreSheet:
-    """An evaluation's rows, and how its task sums up any part of them."""
-
-    rows: Rows  # as in metrics.csv
-    summarise: Callable[[Rows], dict[str, Any]]  # gives what summary.json holds
-    listed: Callable[[Rows], Rows]  # gives the report's table of cases, worst first
-    sections: Callable[[Mapping[str, Any]], Sequence[Any]] = lambda summary: ()  # further ones, for the report
-
-
-def sheet_of_means(
-    scored: Scored, metrics: Sequence[str], group_by: Sequence[str] | None, listed: Sequence[str] = ()
-) -> ScoreSheet:
-    """Each case has the same number of rows: one, or one for each `label`. The first metric is the headline."""
-    columns = group_columns([case for case, _ in scored], group_by)
-    return ScoreSheet(
-        score_rows(scored, columns),
-        lambda rows: summarise(rows, metrics, columns),
-        lambda rows: worst_first(rows, listed or metrics),
-    )
+TEXT_COLUMNS = ("case", "subject", "label", "true", "predicted", "empty", "positive_class")
 
 
 def unseen(rows: Rows) -> Rows:
@@ -125,20 +107,13 @@ def summarise(rows: Rows, metrics: Sequence[str], columns: Sequence[str] = ()) -
     return summary
 
 
-def reviewed(scored: Scored, metrics: Sequence[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The summary, and the cases worst first, of scores that go into no file."""
-    columns = group_columns([case for case, _ in scored])
-    rows = score_rows(scored, columns)
-    return summarise(rows, metrics, columns), worst_first(rows, metrics)
-
-
-def worst_first(rows: Rows, metrics: Sequence[str]) -> list[dict[str, Any]]:
-    """A row for each case, with its means over the labels, by rising headline."""
-    cases: list[dict[str, Any]] = [
+def worst_first(rows: Rows, metrics: Sequence[str], direction: int = HIGHER) -> list[Row]:
+    """Returns a row for each case with its means over the labels, worst by the first metric first."""
+    cases: list[Row] = [
         {"case": name, **{metric: defined_mean([row[metric] for row in own]) for metric in metrics}}
         for name, own in _grouped(rows, "case").items()
     ]
-    return sorted(cases, key=lambda case: (np.nan_to_num(case[metrics[0]], nan=np.inf), case["case"]))
+    return sorted(cases, key=lambda case: (np.nan_to_num(direction * case[metrics[0]], nan=np.inf), case["case"]))
 
 
 def _grouped(rows: Rows, column: str) -> dict[str, list[Mapping[str, Any]]]:
@@ -181,3 +156,19 @@ def _in_words(summary: Mapping[str, Any], metric: str) -> str:
         return f"{metric} is undefined for all {counted(summary['cases'], 'case')}."
     interval = f"95% interval {score['low']:.4f} to {score['high']:.4f}"
     return f"{metric} {score['mean']:.4f} ({interval}) over {counted(summary['cases'], 'case')}."
+
+
+def read_as_written(path: Path, further_texts: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """With numbers as numbers, NaN for those that are undefined, and the columns' names in their own letter case."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        names = {name.lower(): name for name in next(csv.reader(file), [])}
+    texts = {*TEXT_COLUMNS, *further_texts}
+    rows = ({names.get(name, name): cell for name, cell in row.items()} for row in (read_rows(path) if names else ()))
+    return [{name: cell if name in texts else _number(cell) for name, cell in row.items()} for row in rows]
+
+
+def _number(cell: str) -> int | float | str:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(cell or "nan")
+    return cell

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json, read_yaml, write_yaml
 from tachyvox.plan import Plan, require_format
 from tachyvox.records import convert, to_plain
+from tachyvox.runs.overrides import from_version_1
 from tachyvox.runs.progress import Progress
 from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path, write_json
 
 CROSSVAL_RECORD = "crossval.json"  # marks a folder whose runs are the folds of one cross-validation
-RUN_FORMAT_VERSION = 2  # version 1 lacks left_out and signature
+RUN_FORMAT_VERSION = 2  # version 1 lacks left_out and signature, and has overrides as whole nodes
 CHECKPOINT_FORMAT_VERSION = 1
 
 
@@ -26,25 +27,25 @@ class TrainingImage:
     """By which an evaluation knows a case that was trained on."""
 
     fingerprint: str  # without the labels
-    hints: tuple[str, ...] = ()  # digests of its traits, of which a copy shares at least one
-    subject: str = ""  # if the dataset gives one
+    hints: tuple[str, ...]  # digests of its traits, of which a copy shares at least one
+    subject: str  # if the dataset gives one
 
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What made a run: a command that continues it must agree."""
+    """run.json: what made a run, which a command that continues it must agree with. The fields are its keys."""
 
     settings: dict[str, Any]
     overrides: dict[str, Any]
     plan: str  # a digest
-    cases: dict[str, str]  # name -> fingerprint of the content
+    cases: dict[str, str]  # name -> hash of the content
     cache: CacheChoice
-    fine_tuned_from: str | None = None  # a digest of the weights
-    result: dict[str, Any] = field(default_factory=dict)  # once it has finished
-    data_fingerprint: str = ""  # of all the cases, whatever their names
-    sittings: list[dict[str, Any]] = field(default_factory=list)  # the command, versions and hardware of each
-    images: dict[str, TrainingImage] = field(default_factory=dict)  # of the cases that were trained on
-    inherited: dict[str, TrainingImage] = field(default_factory=dict)  # likewise, by the run it was fine-tuned from
+    fine_tuned_from: str | None  # a digest of the weights
+    result: dict[str, Any]  # once it has finished
+    data_fingerprint: str  # a hash of all the cases, whatever their names
+    sittings: list[dict[str, Any]]  # the command, versions and hardware of each session
+    images: dict[str, TrainingImage]  # of the cases that were trained on
+    inherited: dict[str, TrainingImage]  # likewise, by the run it was fine-tuned from
     left_out: dict[str, str] = field(default_factory=dict)  # why each of these files or cases was not used
     signature: str = ""  # shows that this user chose the network, if it is one that needs trust
 
@@ -79,8 +80,9 @@ class RunFolder:
     def read_record(self) -> RunRecord:
         content = read_json(self.record)
         require_format(content, RUN_FORMAT_VERSION, str(self.record))
-        del content["format_version"]
-        return convert(content, RunRecord, f"{self.record}: run")
+        version = content.pop("format_version")
+        record: RunRecord = convert(content, RunRecord, f"{self.record}: run")
+        return replace(record, overrides=from_version_1(record.overrides)) if version == 1 else record
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.record, {"format_version": RUN_FORMAT_VERSION, **to_plain(record)})

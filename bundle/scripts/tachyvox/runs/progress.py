@@ -36,10 +36,20 @@ class Limits:
     max_minutes: float | None = None
     patience: int | None = None
     min_improvement: float = 0.0
+    direction: int = 1  # -1 where a lower key metric is better
 
     def to_plain(self) -> dict[str, Any]:
         """Returns the limits under the keys that run.json has for them."""
-        return {"key_score" if name == "key_metric" else name: value for name, value in vars(self).items()}
+        stored = {name: value for name, value in vars(self).items() if name != "direction"}
+        return {"key_score" if name == "key_metric" else name: value for name, value in stored.items()}
+
+    @property
+    def ignores_the_clock(self) -> bool:
+        return self.max_minutes is None
+
+    def is_better(self, score: float, best: float, margin: float = 0.0) -> bool:
+        """Returns whether a validation score beats the best so far by more than the margin."""
+        return self.direction * score > self.direction * best + margin
 
     def share_done(self, progress: Progress, steps_ahead: float = 0) -> float:
         epochs = progress.epochs + (progress.open_epoch.steps + steps_ahead) / self.steps_per_epoch
@@ -55,6 +65,6 @@ class Limits:
         for row in progress.history:
             score = row.get(f"val_{self.key_metric}")
             if score is not None:
-                improved = record is None or score > record + self.min_improvement
+                improved = record is None or self.is_better(score, record, self.min_improvement)
                 record, stale = (score, 0) if improved else (record, stale + 1)
         return self.patience is not None and stale >= self.patience

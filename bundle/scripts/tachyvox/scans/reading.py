@@ -31,6 +31,8 @@ TRAIT_SAMPLES = 20_000
 
 @dataclass(frozen=True)
 class Scan:
+    """A case's images and labels in memory, on one grid in RAS order."""
+
     image: np.ndarray  # (channels, x, y, z), finite; a picture may have been shrunk
     labels: list[list[np.ndarray]]  # [class][rater]: integers, or float32 where a file holds fractions
     spacing_mm: list[float]
@@ -42,6 +44,8 @@ class Scan:
     in_mm: bool = True  # False where the file gives no voxel size, so that lengths count voxels
     directions: list[list[float]] = field(default_factory=list)  # the axes as unit columns, if they are sheared
     clips: list[list[float]] = field(default_factory=list)  # for each channel; empty unless it has extreme voxels
+    affine: list[list[float]] = field(default_factory=list)  # of the first image, in its file's own axis order
+    case: Case = field(kw_only=True)
 
     @property
     def usual_image(self) -> np.ndarray:
@@ -73,13 +77,13 @@ class Scan:
 
     def to_entry(self) -> Preprocessed:
         labels = {f"{k} {rater}": array for k, raters in enumerate(self.labels) for rater, array in enumerate(raters)}
-        meta = {**vars(self), "image": None, "labels": [len(raters) for raters in self.labels]}
+        meta = {**vars(self), "image": None, "case": None, "labels": [len(raters) for raters in self.labels]}
         return Preprocessed({"image": self.image, **labels}, meta)
 
     @staticmethod
-    def from_entry(entry: Preprocessed) -> "Scan":
+    def from_entry(entry: Preprocessed, case: Case) -> "Scan":
         labels = [[entry.arrays[f"{k} {rater}"] for rater in range(n)] for k, n in enumerate(entry.meta["labels"])]
-        return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels})
+        return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels, "case": case})
 
 
 @dataclass(frozen=True)
@@ -101,11 +105,16 @@ class VoxelGrid:
 
 
 def read_scan(case: Case, long_side: int | None = None) -> Scan:
-    """A picture that is longer than `long_side` is shrunk to it. Its labels keep their size."""
+    """Reads a case's files. A picture that is longer than `long_side` is shrunk to it; its labels keep their size."""
     if not case.images:
         raise UserError(f"{case.name} lacks its first channel.")
+    return scan_of(read_image(case.images[0], long_side), case, long_side)
+
+
+def scan_of(first: Volume, case: Case, long_side: int | None = None) -> Scan:
+    """Returns what `read_scan` does, for a case whose first image is in memory already."""
     notes: list[str] = []
-    first = _finite(read_image(case.images[0], long_side), case.images[0], notes)
+    first = _finite(first, case.images[0], notes)
     grid = replace(first, voxels=np.broadcast_to(0, (1, *(first.full_shape or first.shape))))
     orientation = io_orientation(first.affine)
 
@@ -136,21 +145,13 @@ def read_scan(case: Case, long_side: int | None = None) -> Scan:
     for low, high in filter(None, clips):
         notes.append(f"{case.name} has extreme voxels; its intensities are clipped to {low:.4g} to {high:.4g}.")
     described = first.picture, sized, notes, shape, first.sized, _directions(first, orientation), clips
-    return Scan(image, labels, spacing, orientation.tolist(), *described)
+    return Scan(image, labels, spacing, orientation.tolist(), *described, first.affine.tolist(), case=case)
 
 
 def _directions(volume: Volume, orientation: np.ndarray) -> list[list[float]]:
     """Returns the axes in RAS order as unit columns; nothing if they are at right angles, as without gantry tilt."""
     units = (volume.affine[:3, :3] / volume.spacing_mm * orientation[:, 1])[:, np.argsort(orientation[:, 0])]
     return [] if np.allclose(units.T @ units, np.eye(3), atol=1e-3) else units.tolist()
-
-
-def read_aloud(case: Case, long_side: int | None = None) -> Scan:
-    """Reads a scan, and logs its notes."""
-    scan = read_scan(case, long_side)
-    for note in scan.notes:
-        logger.warning(note)
-    return scan
 
 
 def distinct_values(labels: np.ndarray) -> list[int]:
@@ -215,13 +216,13 @@ def _with_narrow_values(volume: Volume, source: Source, notes: list[str]) -> Vol
     return replace(volume, voxels=voxels.astype(narrowest, copy=False))
 
 
-def surveyed_scan(item: Item, disk: DiskCache | None, long_side: int | None) -> Scan:
-    """As `read_scan` gives it, with the labels at the image's size. One left at another scale is read again."""
-    decoded = disk and disk.load("decoded", item.stats.content_hash)
-    if decoded and "shape" in decoded.meta:
-        scan = Scan.from_entry(decoded)
+def read_fingerprinted(item: Item, disk: DiskCache | None, long_side: int | None) -> Scan:
+    """Returns a training case with its labels at the image's size: as the fingerprint left it decoded, if it can."""
+    if decoded := disk and disk.load("decoded", item.stats.content_hash):
+        scan = Scan.from_entry(decoded, item.case)
         if scan.image.shape[1:] == shrunk_shape(scan.shape, long_side if scan.picture else None):
             return scan
-    scan = read_scan(item.case, long_side)
-    require_unchanged(item.case, item.stats.file_signature)
-    return scan.with_labels_shrunk()
+    try:
+        return read_scan(item.case, long_side).with_labels_shrunk()
+    finally:
+        require_unchanged(item.case, item.stats.file_signature)

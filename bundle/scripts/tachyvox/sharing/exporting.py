@@ -16,12 +16,11 @@ from torch import Tensor, nn
 
 from tachyvox import __version__
 from tachyvox.errors import UserError, listing
+from tachyvox.models.trained_model import TrainedModel, take_one_input
 from tachyvox.outputs import Outputs
 from tachyvox.sharing.metadata import usage
 from tachyvox.system.atomic import write_json
 from tachyvox.tasks.interface import Interface, times
-from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input
-from tachyvox.workflows.trained import TrainedModel
 
 ONNX_OPSET = 17
 OUTPUT = "pred"
@@ -99,9 +98,9 @@ def export(model: TrainedModel, output: Path) -> str:
         raise UserError(f"output must end in one of {', '.join(RUNTIMES)}, which {output.name} does not.")
     outputs = Outputs(output.parent, "export")
     outputs.require_free([output.name, beside.name])
-    if not take_one_input(interfaces(model.task)):
+    if not take_one_input(model.interfaces):
         raise UserError("This ensemble's members each need another preprocessing. Export them one by one.")
-    interface = interface_of(model.task)
+    interface = model.interface()
     runtime.check(interface)
     network, trials = model.load_into(model.network()).eval().requires_grad_(False), interface.trials()
     description = _description(model, interface)

@@ -1,6 +1,11 @@
-"""A packed bundle's metadata.json."""
+"""A packed bundle's metadata.json: its network, and what a run's files say of its training without naming any case."""
 
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path, PureWindowsPath
+from statistics import fmean
 from typing import Any
 
 import monai
@@ -9,12 +14,14 @@ import torch
 
 from tachyvox import __version__
 from tachyvox.bundle_files import BUNDLE_ROOT
+from tachyvox.errors import UserError, counted
 from tachyvox.formats.documents import read_json
-from tachyvox.sharing.card import CODE_TERMS, Credit
-from tachyvox.sharing.record import scores_of
+from tachyvox.formats.text import read_text
+from tachyvox.models.trained_model import TrainedModel, take_one_input
+from tachyvox.plan import Plan
+from tachyvox.records import home_expanded
+from tachyvox.runs.folder import CROSSVAL_RECORD
 from tachyvox.tasks.interface import Interface, Port
-from tachyvox.tasks.standalone import interface_of, interfaces, take_one_input
-from tachyvox.workflows.trained import TrainedModel
 
 FORMAT_VERSION = 1
 NOT_STATED = "Not stated"
@@ -24,10 +31,56 @@ ACTIVATIONS = {
     "relu": "Set the output's negative values to 0, and divide each sample by its maximum where that is above 1.",
 }
 
+OPTIMISTIC = "These cases also helped to choose the model, so expect somewhat less on new data."
+
+NO_LICENCE = "Its authors have named no licence for it, so ask them before you use it or pass it on."
+CODE_TERMS = "The code and the configs are tachyvox's, under the Apache License 2.0: see docs/code_license.txt."
+
+
+@dataclass(frozen=True)
+class TrainingFacts:
+    scores: dict[str, float]  # on the validation cases, at the epoch whose weights were kept
+    train_cases: int
+    validation_cases: int
+    fine_tuned: bool
+
+
+@dataclass(frozen=True)
+class Credit:
+    authors: str | None = None
+    description: str | None = None
+    data_source: str | None = None
+    licence: str | None = None  # a name, such as CC-BY-4.0, or a file with the text
+    version: str = "1.0.0"
+
+    def __post_init__(self) -> None:
+        if self.licence and not self._licence_file and _looks_like_a_file(self.licence):
+            raise UserError(f"licence: the file {self.licence} does not exist. Give a file, or a name such as MIT.")
+
+    @property
+    def licence_name(self) -> str | None:
+        return None if self._licence_file else self.licence
+
+    @property
+    def terms(self) -> str:
+        """In a sentence or two."""
+        if not self.licence:
+            return f"The model is in models/. {NO_LICENCE}"
+        return f"The model, in models/, is shared under {self.licence_name or 'the licence in the file LICENSE'}."
+
+    def licence_text(self) -> str:
+        own = [read_text(self._licence_file, limit_mb=1)] if self._licence_file else []
+        return "\n\n".join([self.terms, CODE_TERMS, *own]).rstrip() + "\n"
+
+    @property
+    def _licence_file(self) -> Path | None:
+        path = home_expanded(self.licence or "")
+        return path if len(str(path)) < 255 and path.is_file() else None
+
 
 def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
-    shipped, interface = read_json(BUNDLE_ROOT / "configs" / "metadata.json"), interface_of(model.task)
-    (scores, scores_note), members = scores_of(model), interfaces(model.task)
+    shipped, interface = read_json(BUNDLE_ROOT / "configs" / "metadata.json"), model.interface()
+    (scores, scores_note), members = scores_of(model), model.interfaces
     return {
         "schema": shipped["schema"],
         "format_version": FORMAT_VERSION,
@@ -96,3 +149,76 @@ def _installed(package: str) -> str | None:
         return version(package)
     except PackageNotFoundError:
         return None
+
+
+def training_of(model: TrainedModel) -> TrainingFacts | None:
+    """None unless these are the weights that a finished run chose."""
+    folder = model.folder
+    if not (folder.record.is_file() and folder.split.is_file() and model.files.weights == folder.weights):
+        return None
+    record, split = folder.read_record(), read_json(folder.split)
+    if not record.result:
+        return None
+    scores = _finite(record.result.get("scores", {}))
+    validated = min(len(split["validation"]), model.plan.training.validation_cases or len(split["validation"]))
+    validated = record.result.get("scored_cases", validated)
+    return TrainingFacts(scores, len(split["train"]), validated, record.fine_tuned_from is not None)
+
+
+def scores_of(model: TrainedModel) -> tuple[dict[str, float], str]:
+    """With a note that says what they were measured on."""
+    return _out_of_fold_scores(model) or _validation_scores(model) or ({}, "No scores are known for this model.")
+
+
+def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:
+    """If the members are all the folds of a cross-validation, and none has been trained since it was scored."""
+    path, runs = model.folder.path.with_name("summary.json"), [member.folder.path for member in model.members]
+    if not (path.with_name(CROSSVAL_RECORD).is_file() and path.is_file()):
+        return None
+    summary, trained = read_json(path), max(member.files.weights.stat().st_mtime for member in model.members)
+    if {path.with_name(name) for name in summary.get("folds", ())} != set(runs) or trained > path.stat().st_mtime:
+        return None
+    return _finite({name: score["mean"] for name, score in summary["metrics"].items()}), (
+        f"Out-of-fold scores on {counted(summary['cases'], 'case')}, each predicted by the one member that was not "
+        "trained on it. The ensemble itself was not scored."
+    )
+
+
+def _validation_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:
+    trainings = [training for training in map(training_of, model.members) if training and training.scores]
+    if len(trainings) < len(model.members):
+        return None
+    names = [name for name in trainings[0].scores if all(name in one.scores for one in trainings)]
+    whose = "The model's scores" if len(trainings) == 1 else f"The mean of the {len(trainings)} members' own scores"
+    cases = ", ".join(counted(training.validation_cases, "case") for training in trainings)
+    means = {name: fmean(one.scores[name] for one in trainings) for name in names}
+    return means, f"{whose}, from validation on {cases} during training. {OPTIMISTIC}"
+
+
+def _finite(scores: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if isinstance(value, int | float) and math.isfinite(value)}
+
+
+def public_plan(model: TrainedModel) -> Plan:
+    """Without the file that the encoder started from. Any other path could not be left out, so it is refused."""
+    defaults = {name: value for name, value in model.plan.defaults.items() if name != "subject_pattern"}
+    plan = replace(model.plan, defaults=defaults)  # the pattern tells of the cases' names
+    if (plan.training.pretrained or "").endswith(".safetensors"):
+        plan = replace(plan, training=replace(plan.training, pretrained=None))
+    for key, text in _texts(plan.network.arguments, "network.arguments"):
+        if len(PureWindowsPath(text).parts) > 1:
+            raise UserError(f"The plan of {model.name} holds a path, which a bundle must not: {key} is {text}.")
+    return plan
+
+
+def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping | list):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _texts(item, f"{key}.{name}")
+
+
+def _looks_like_a_file(text: str) -> bool:
+    is_path = "/" in text and "://" not in text and " " not in text
+    return is_path or text.lower().endswith((".txt", ".md")) or text.upper() in ("LICENSE", "LICENCE", "COPYING")

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import stat
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -17,32 +16,29 @@ from tachyvox.draws import file_digest
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import write_yaml
 from tachyvox.formats.refusal import reading
-from tachyvox.models.contents import joined_plans
 from tachyvox.models.downloads import PLANS, WEIGHTS
+from tachyvox.models.trained_model import TrainedModel, joined_plans
 from tachyvox.networks.vetting import require_vetted
 from tachyvox.outputs import Outputs
 from tachyvox.runs.folder import save_tensors
-from tachyvox.sharing.card import Credit, model_card
-from tachyvox.sharing.metadata import as_text, metadata
-from tachyvox.sharing.record import public_plan
-from tachyvox.workflows.trained import TrainedModel, open_models
+from tachyvox.sharing.card import model_card
+from tachyvox.sharing.metadata import Credit, as_text, metadata, public_plan
+from tachyvox.workflows.trained import open_models
 
 logger = logging.getLogger(__name__)
 
 OTHER_CONFIGS = ("logging.conf", "metadata_schema.json")
 
-IMPORTS = ["$import inspect", "$import pathlib", "$import pydoc", "$import sys"]
-# This must find the package, so it cannot be in the package. MONAI tells a config nothing of its own file, which is
-# therefore taken from the workflow, or from a tool such as verify_net_in_out, on the stack. Our API has neither.
-_CONFIG_FILE = (
-    "next(filter(None, (scope['self'].config_root_path / 'config' "
-    "if isinstance(scope.get('self'), monai.bundle.ConfigWorkflow) else scope.get('config_file_') "
-    "for scope in (entry.frame.f_locals for entry in inspect.stack(0)))), None) "
-    "or pydoc.locate('tachyvox.bundle_files').CONFIG_FILES['inference']"
+# MONAI's `run` puts the bundle on sys.path, but its `load` and `verify_net_in_out` do not, and they tell a config
+# nothing of its file. These lines find the bundle's code where tachyvox is not installed, so they cannot be in it.
+IMPORTS = ["$import inspect", "$import pathlib", "$import sys"]
+FROM_COMMAND_LINE = (
+    "$sys.path.extend(str(pathlib.Path(word.split('=')[-1]).resolve().parent.parent) "
+    "for word in sys.argv if word.endswith(('inference.yaml', 'inference.json')))"
 )
-FINDING_THE_ROOT = (
-    "$(lambda root: sys.path.append(root) or root)"
-    f"(str(pathlib.Path(monai.utils.ensure_tuple({_CONFIG_FILE})[0]).resolve().parents[1]))"
+FROM_LOAD = (  # which has no command line: only its workflow, on the stack, knows the folder
+    "$sys.path.extend(str(own.config_root_path.resolve().parent) for entry in inspect.stack(0) "
+    "if isinstance(own := entry.frame.f_locals.get('self'), monai.bundle.ConfigWorkflow))"
 )
 
 
@@ -60,11 +56,11 @@ def pack(locations: Sequence[str], output: Path, credit: Credit, trust: bool = F
 
 
 def _check(model: TrainedModel) -> None:
-    if not (model.source.is_run and model.weights):
+    if not (model.files.is_run and model.weights):
         raise UserError(f"{model.name} is not a training run. A bundle is passed on as it is, with its own credit.")
     model.load_into(model.network())  # MONAI's `load` would skip the weights that do not fit
     try:
-        require_vetted(model.plan.network, model.task.architectures)
+        require_vetted(model.plan.network, model.task.networks)
     except UserError as error:
         logger.warning("Its users will need --trust true, and the network's own code if it is yours: %s.", error)
 
@@ -80,9 +76,9 @@ def _code() -> dict[str, bytes]:
     }
     return {
         **{name: _read(path) for name, path in paths.items()},
-        "configs/inference.yaml": inference_yaml().encode(),
-        "configs/inference.json": _json(inference_config()),
-        "configs/train.json": _json(network_config()),
+        "configs/inference.yaml": _inference_yaml().encode(),
+        "configs/inference.json": _json(_inference_json()),
+        "configs/train.json": _json(_train_json()),
     }
 
 
@@ -129,30 +125,24 @@ def _write_zip(output: Path, files: Mapping[str, bytes]) -> None:
             archive.writestr(member, content, zipfile.ZIP_STORED if name == WEIGHTS else zipfile.ZIP_DEFLATED)
 
 
-def inference_yaml() -> str:
-    """Changed as text, which keeps its comments."""
-    text = CONFIG_FILES["inference"].read_text(encoding="utf-8")
-    root = (
-        f"imports: {json.dumps(IMPORTS)}\n"
-        "# The folder above this file's, which also joins sys.path so that the bundle's code is found.\n"
-        f"bundle_root: {json.dumps(FINDING_THE_ROOT)}\n"
-    )
-    text = re.sub(r"^bundle_root:\n(  .*\n)+", root, text, flags=re.MULTILINE)
-    # MONAI builds a node's references in order, and the others need the package.
-    return re.sub(r"^(trained:.*\n)((?:  .*\n)*)(  bundle_root: .*\n)", r"\1\3\2", text, flags=re.MULTILINE)
+def _inference_yaml() -> str:
+    """Returns inference.yaml with a line that finds the bundle's code. It is changed as text, to keep its comments."""
+    finding = f"imports: {json.dumps(IMPORTS[1:])}\nbundle_root:\n  _requires_: {json.dumps(FROM_COMMAND_LINE)}\n"
+    return CONFIG_FILES["inference"].read_text(encoding="utf-8").replace("\nbundle_root:\n", f"\n{finding}")
 
 
-def inference_config() -> dict[str, Any]:
-    return dict(yaml.safe_load(inference_yaml()))
+def _inference_json() -> dict[str, Any]:
+    """Returns the same for MONAI's `load`, which reads only JSON."""
+    config = yaml.safe_load(_inference_yaml())
+    root = {**config["bundle_root"], "_requires_": [FROM_COMMAND_LINE, FROM_LOAD]}
+    return {**config, "imports": IMPORTS, "bundle_root": root}
 
 
-def network_config() -> dict[str, Any]:
-    """For train.json, which `load` reads by default. The network of train.yaml depends on a dataset."""
+def _train_json() -> dict[str, Any]:
+    """Returns what `load` reads by default. It builds the model's network, since train.yaml's depends on a dataset."""
     return {
-        "imports": IMPORTS,
-        "bundle_root": FINDING_THE_ROOT,
+        **{id: _inference_json()[id] for id in ("imports", "bundle_root", "network_def")},
         "trained": {"_target_": "tachyvox.workflows.trained.open_models", "locations": ["@bundle_root"], "trust": True},
-        "network_def": inference_config()["network_def"],
         "training": "$sys.exit('train.json is only for monai.bundle.load. To train, give train.yaml as config_file.')",
         "run": "@training",
     }

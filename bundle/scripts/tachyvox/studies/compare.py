@@ -1,14 +1,15 @@
 """Compares results with the first of them, on the cases that all have."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tachyvox.errors import UserError, counted, listing
-from tachyvox.studies.differences import Difference, differences, subjects_of
-from tachyvox.studies.score_table import METRICS, REFERENCE, ScoreTable, read_score_table
+from tachyvox.report.scoreboard import Difference, Scoreboard, ScoreTable
+from tachyvox.studies.score_table import read_score_table
+from tachyvox.tasks import task_class
 
 FEW_SUBJECTS = 10
 ROUNDING = 0.01  # a spreadsheet saves as few digits as it shows
@@ -16,6 +17,8 @@ ROUNDING = 0.01  # a spreadsheet saves as few digits as it shows
 
 @dataclass(frozen=True)
 class Comparison:
+    """How some results differ from the first of them."""
+
     task: str
     baseline: str  # the first result's name
     cases: int
@@ -25,6 +28,7 @@ class Comparison:
 
 
 def compare_results(results: Sequence[Path]) -> Comparison:
+    """Returns each result's paired differences from the first."""
     if len(results) < 2:
         raise UserError("compare needs two results or more: output_dirs of evaluate or crossval, or their metrics.csv.")
     tables = dict(zip(_names(results), map(read_score_table, results), strict=True))
@@ -32,15 +36,15 @@ def compare_results(results: Sequence[Path]) -> Comparison:
     for _, other in others:
         _require_alike(first, other)
     cases = _shared_cases(list(tables.values()))
-    subjects = len(set(subjects_of(first, cases)))
+    subjects, board = len(set(first.subjects(cases))), task_class(first.task).scoreboard()
     rows = [
-        {"result": name, "baseline": baseline, **asdict(one), "verdict": _verdict(one, first.task, subjects)}
+        {"result": name, "baseline": baseline, **asdict(one), "verdict": _verdict(one, board, subjects)}
         for name, other in others
-        for one in differences(first, other, cases)
+        for one in board.differences(first, other, cases)
     ]
     if not rows:
         raise UserError(listing("These have no score in common:", map(str, results)))
-    notes = [*_notes_on_cases(tables, cases), *_notes_on_scores(rows, subjects)]
+    notes = [*_notes_on_cases(tables, cases, board), *_notes_on_scores(rows, subjects)]
     return Comparison(first.task, baseline, len(cases), subjects, rows, notes)
 
 
@@ -74,34 +78,33 @@ def _shared_cases(tables: Sequence[ScoreTable]) -> list[str]:
     return sorted(shared)
 
 
-def _verdict(one: Difference, task: str, subjects: int) -> str:
+def _verdict(one: Difference, board: Scoreboard, subjects: int) -> str:
     """Empty unless the whole interval lies on one side of zero."""
     if one.low is None or one.high is None or one.low <= 0 <= one.high or min(subjects, one.cases) < 2:
         return ""
-    direction = METRICS[task][one.metric]
+    direction = board.metrics[one.metric]
     if not direction:
         return "higher" if one.low > 0 else "lower"
     return "better" if one.low * direction > 0 else "worse"
 
 
-def _notes_on_cases(tables: dict[str, ScoreTable], cases: Sequence[str]) -> Iterator[str]:
-    baseline, first = next(iter(tables.items()))
+def _notes_on_cases(tables: dict[str, ScoreTable], cases: Sequence[str], board: Scoreboard) -> Iterator[str]:
+    (baseline, first), columns = next(iter(tables.items())), board.reference_columns
     for name, table in tables.items():
         if left_out := len(table.cases) - len(cases):
             yield f"Left out {left_out} of the {len(table.cases)} cases of {name}, as not every result has them."
-        if unlike := [case for case in cases if _references_differ(first, table, case)]:
+        if unlike := [case for case in cases if _references_differ(first, table, case, columns)]:
             yield (
-                f"{REFERENCE[table.task]} differs between {baseline} and {name} in {counted(len(unlike), 'case')}, "
+                f"{columns[0]} differs between {baseline} and {name} in {counted(len(unlike), 'case')}, "
                 f"such as {table.row(unlike[0])['case']}: the data, labels or undersampling were not the same."
             )
 
 
-def _references_differ(first: ScoreTable, other: ScoreTable, case: str) -> bool:
-    column = REFERENCE.get(first.task, "")
-    pairs = (
-        (row.get(column, math.nan), other.cases[case].get(label, {}).get(column, math.nan))
-        for label, row in first.cases[case].items()
-    )
+def _references_differ(first: ScoreTable, other: ScoreTable, case: str, columns: Sequence[str]) -> bool:
+    def size(row: Mapping[str, Any]) -> float:
+        return next((row[column] for column in columns if column in row), math.nan)
+
+    pairs = ((size(row), size(other.cases[case].get(label, {}))) for label, row in first.cases[case].items())
     return any(abs(one - another) > ROUNDING * max(one, another) for one, another in pairs)
 
 

@@ -1,6 +1,6 @@
 """A comparison as text, as a table in a file, and as a page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from tachyvox.outputs import Outputs
 from tachyvox.report.blocks import OPEN_ROWS, table
 from tachyvox.report.charts import interval_chart
 from tachyvox.report.page import Section, shown, write_page
+from tachyvox.report.scores import Row
 from tachyvox.studies.compare import Comparison
 
 TABLE, PAGE = "comparison.csv", "comparison.html"
 HALF_PLOT = 10  # characters on each side of zero
-Row = Mapping[str, Any]
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:

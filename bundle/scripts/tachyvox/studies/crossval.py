@@ -11,11 +11,12 @@ from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
+from tachyvox.runs.overrides import comparable
 from tachyvox.settings import settings_of
-from tachyvox.studies.crossval_folder import CrossvalFolder, CrossvalRecord, as_recorded, changed_settings
+from tachyvox.studies.crossval_folder import CrossvalFolder, CrossvalRecord, changed_settings
 from tachyvox.system.atomic import require_writable, write_json, write_text
+from tachyvox.system.redaction import without_secrets
 from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
-from tachyvox.workflows.overrides import as_changes
 
 if TYPE_CHECKING:
     from tachyvox.studies.folds import Folds
@@ -34,9 +35,9 @@ SHARED = ("dataset_dir", "task", "trust", "amp", "gpu_ids", "num_workers", "clas
 
 
 def cross_validate(given: Mapping[str, Any]) -> Path:
-    """Takes training's settings and those of scoring. With `fold` it does only that one. Gives the folder."""
+    """Runs a cross-validation, or with `fold` only that one, and returns its folder. Takes scoring's settings too."""
     with deferring_signals():
-        study = CrossValidation(with_args_file(given))
+        study = Study(with_args_file(given))
         try:
             study.run()
         finally:
@@ -44,7 +45,9 @@ def cross_validate(given: Mapping[str, Any]) -> Path:
     return study.folder.path
 
 
-class CrossValidation:
+class Study:
+    """One call of `crossval`: it trains and scores the folds that are not done yet."""
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._scoring = {name: value for name, value in given.items() if name in SCORING}
         self._training = {name: value for name, value in given.items() if name not in SCORING}
@@ -58,9 +61,8 @@ class CrossValidation:
         require_writable(self.folder.path)
         self._earlier = self.folder.earlier_record()
         if self._earlier:
-            self.folder.refuse_if_any(
-                list(changed_settings(*map(as_changes, (self._earlier.settings, self._shaping_settings()))))
-            )
+            earlier, now = map(comparable, (self._earlier.settings, self._shaping_settings()))
+            self.folder.refuse_if_any(list(changed_settings(earlier, now)))
 
     def run(self) -> None:
         from tachyvox.studies.pooling import pool
@@ -112,12 +114,10 @@ class CrossValidation:
         return folds
 
     def _shaping_settings(self) -> dict[str, Any]:
-        from tachyvox.system.redaction import without_secrets
 
         given, fixed = self._first.settings.given(), self._first.settings.given(free=False)
-        shaping = {**fixed, **{name: given[name] for name in PLANNED if name in given}, **self._first.overrides}
-        recorded = as_recorded({name: value for name, value in shaping.items() if name not in ("fold", "device")})
-        return dict(without_secrets(recorded))
+        shaping = {**fixed, **{name: given[name] for name in PLANNED if name in given}, **self._first.request.overrides}
+        return dict(without_secrets({name: value for name, value in shaping.items() if name != "fold"}))
 
     def _train(self, fold: int) -> None:
         raise_if_stop_requested()
@@ -143,7 +143,7 @@ class CrossValidation:
     def _evaluation(self, fold: int) -> Invocation:
         first = self._first
         shared = {name: to_plain(getattr(first.settings, name)) for name in SHARED}
-        device = {"device": first.overrides["device"]} if "device" in first.overrides else {}
+        device = {"device": first.request.device} if first.request.device else {}
         own = {
             "model": [self.folder.last_weights(fold)],
             "subset": "validation",

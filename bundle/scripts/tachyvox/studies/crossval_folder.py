@@ -1,9 +1,8 @@
 """A cross-validation's folder, and the record by which all its folds get the same settings."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ from tachyvox.formats.documents import read_json
 from tachyvox.plan import require_format
 from tachyvox.records import convert, to_plain
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
+from tachyvox.runs.overrides import from_version_1
 from tachyvox.system.atomic import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has overrides as whole nodes
 POOLED = ("metrics.csv", "summary.json", "confusion_matrix.csv", "report.html")
 RAISABLE = ("epochs", "max_minutes", "patience")
 
@@ -22,7 +22,7 @@ RAISABLE = ("epochs", "max_minutes", "patience")
 @dataclass(frozen=True)
 class CrossvalRecord:
     folds: tuple[str, ...]  # the runs' folder names
-    settings: dict[str, Any]  # those that shape the models, and the overridden nodes
+    settings: dict[str, Any]  # those that shape the models, and the overridden leaves
     splits: str  # a digest
 
 
@@ -63,8 +63,9 @@ class CrossvalFolder:
     def read_record(self) -> CrossvalRecord:
         content = read_json(self.record)
         require_format(content, FORMAT_VERSION, str(self.record))
-        del content["format_version"]
-        return convert(content, CrossvalRecord, f"{self.record}: cross-validation")
+        version = content.pop("format_version")
+        record: CrossvalRecord = convert(content, CrossvalRecord, f"{self.record}: cross-validation")
+        return replace(record, settings=from_version_1(record.settings)) if version == 1 else record
 
     def write_record(self, record: CrossvalRecord) -> None:
         write_json(self.record, {"format_version": FORMAT_VERSION, **to_plain(record)})
@@ -83,10 +84,6 @@ class CrossvalFolder:
                 f"{self.path} holds another cross-validation. To continue it, undo these; or choose a new output_dir:"
             )
             raise UserError(listing(heading, changes))
-
-
-def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(settings, default=lambda value: type(value).__qualname__))
 
 
 def changed_settings(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

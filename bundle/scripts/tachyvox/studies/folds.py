@@ -9,21 +9,24 @@ import torch
 
 from tachyvox.case import Cohort
 from tachyvox.data.split import Split, own_sets
+from tachyvox.data.split_choice import choose_split, folds_in, split_file
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 from tachyvox.layouts.columns import require_column
 from tachyvox.settings import Settings
 from tachyvox.system.logs import log_levels
-from tachyvox.workflows.config import Request
-from tachyvox.workflows.groundwork import Groundwork
-from tachyvox.workflows.splitting import folds_in, split_file
+from tachyvox.workflows import stages
+from tachyvox.workflows.leakage import known_to
+from tachyvox.workflows.request import Request
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Folds:
+    """The splits of a cross-validation."""
+
     splits: tuple[Split, ...]
     hashes: Mapping[str, str]  # of the cases' content, by name
     replace_own_split: bool = False  # training would take the dataset's one split, unless it is handed these
@@ -34,7 +37,7 @@ class Folds:
 
 
 def find_folds(given: Settings, scoring: Settings, has_begun: bool = False) -> Folds:
-    """The splits that `train` makes for each `fold`. Its survey is remembered, so training does not repeat it."""
+    """Returns the split that `train` makes for each `fold`. The fingerprint is remembered, so no fold repeats it."""
     with log_levels({"tachyvox": logging.ERROR}):  # each fold's training says the same
         folds = _find(given, scoring, has_begun)
     _check(folds.splits)
@@ -46,19 +49,21 @@ def find_folds(given: Settings, scoring: Settings, has_begun: bool = False) -> F
 
 
 def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
-    groundwork = Groundwork(Request(given, {}, None, None), Group(torch.device("cpu")), is_vetted=has_begun)
-    settings, cohort = groundwork.settings, groundwork.cohort
+    run = stages.rehearsed_run(Request("training", given, {}), Group(torch.device("cpu")))
+    run = replace(run, told=frozenset()) if has_begun else run
+    settings, cohort = run.settings, stages.find_cases(run)
     scoring.require_task(cohort.task)
     for column in scoring.group_by or ():
         if column == "fold":
             raise UserError("group_by cannot be fold here: the scores' own column has that name, and is always shown.")
         require_column(cohort.cases, column)
-    groundwork.survey()
-    groundwork.require_usable()
-    prints = {name: found.content_hash for name, found in groundwork.stats.items()}
+    fingerprint = stages.fingerprint(cohort, run)
+    stages.require_usable(fingerprint, run)
+    prints, copies = {name: one.content_hash for name, one in fingerprint.stats.items()}, fingerprint.duplicate_images()
+    seen = known_to(run.base.folder, fingerprint) if run.base else set()
 
-    def split_of(among: Cohort) -> Callable[[int], Split]:
-        return lambda fold: groundwork.split_of(among, replace(settings, fold=fold))
+    def split_of(among: Cohort, settings: Settings = settings) -> Callable[[int], Split]:
+        return lambda fold: choose_split(among, copies, replace(settings, fold=fold), seen, run.told)
 
     if file := split_file(cohort, settings):
         if (count := folds_in(file)) < 2:
@@ -67,15 +72,12 @@ def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
     if not {"train", "validation"} <= set(own_sets(cohort.cases).values()):
         return Folds(_until_all_are_validated(split_of(cohort), settings.folds), prints)
 
-    own = groundwork.split_of(cohort, replace(settings, fold=0, folds=Settings().folds, stratify_by=None))
+    own = split_of(cohort, replace(settings, folds=Settings().folds, stratify_by=None))(0)
     used = {*own.train, *own.validation}
     joined = [replace(case, columns={**case.columns, "set": ""}) for case in cohort.cases if case.name in used]
     others = tuple(case.name for case in cohort.cases if case.name not in used)
-    unheld = replace(settings, hold_out=None)
-    splits = _until_all_are_validated(
-        lambda fold: groundwork.split_of(replace(cohort, cases=tuple(joined)), replace(unheld, fold=fold)),
-        settings.folds,
-    )
+    unheld = split_of(replace(cohort, cases=tuple(joined)), replace(settings, hold_out=None))
+    splits = _until_all_are_validated(unheld, settings.folds)
     return Folds(tuple(replace(split, test=others) for split in splits), prints, replace_own_split=True)
 
 

@@ -9,24 +9,29 @@ from tachyvox.report.blocks import table
 from tachyvox.report.charts import interval_chart
 from tachyvox.report.page import Section, shown
 from tachyvox.report.score_page import write_score_page
-from tachyvox.report.scores import IN_TRAINING, ScoreSheet, score_outputs, summarise, unseen, worst_first, write_results
-from tachyvox.runs.folder import RunFolder, save_tensors
+from tachyvox.report.scores import (
+    IN_TRAINING,
+    read_as_written,
+    score_outputs,
+    unseen,
+    write_results,
+)
+from tachyvox.runs.folder import RunFolder, read_plan, save_tensors
 from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder
-from tachyvox.studies.own_tables import read_as_written
-from tachyvox.tasks.classification.scoring import sheet_of_rows
+from tachyvox.tasks import task_class
 from tachyvox.workflows.leakage import leak_warning
 
 logger = logging.getLogger(__name__)
 
 
 def save_last_weights(folder: CrossvalFolder, fold: int) -> None:
-    """Those in model.pt were picked on the cases that the fold is scored on."""
+    """Saves the weights that a fold is scored with. Those in model.pt were picked on the very cases."""
     weights = RunFolder(folder.run(fold)).read_checkpoint().network
     save_tensors(folder.last_weights(fold), {name: tensor.contiguous() for name, tensor in weights.items()})
 
 
 def discard_pooled(folder: CrossvalFolder) -> None:
-    """For when they are of an earlier state of a run."""
+    """Removes the pooled scores, for when they are of an earlier state of a run."""
     outputs = score_outputs(folder.path, "crossval")
     outputs.require_free(POOLED)
     outputs.remove(outputs.names)
@@ -44,6 +49,7 @@ def require_same_data(folder: CrossvalFolder, count: int, now: Mapping[str, str]
 
 
 def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> None:
+    """Writes the tables and the report of all folds together."""
     require_same_data(folder, count)
     summaries = {folder.run(fold).name: read_json(folder.scores(fold) / "summary.json") for fold in range(count)}
     first = summaries[folder.run(0).name]
@@ -55,12 +61,11 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
         for row in read_as_written(folder.scores(fold) / "metrics.csv", columns)
     ]
     rows.sort(key=lambda row: row["case"])
-    if "confusion_matrix" in first:  # a classifier's scores are no means over cases
-        sheet = sheet_of_rows(rows, columns)
-    else:
-        sheet = ScoreSheet(rows, lambda own: summarise(own, metrics, columns), lambda own: worst_first(own, metrics))
-    counted = unseen(rows)
-    summary = sheet.summarise(counted)
+    board, fair = task_class(read_plan(RunFolder(folder.run(0)).plan).task).scoreboard(), unseen(rows)
+    summary = {
+        **board.summarise(fair, columns),
+        **{key: first[key] for key in ("headline", "tolerance") if key in first},
+    }
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
     if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
         warnings = [*warnings, leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))]
@@ -74,7 +79,7 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
     outputs.require_free(POOLED)
     summary = write_results(outputs, summary, rows, RunFolder(folder.run(0)).read_record().left_out)
     subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
-    parts = sheet.listed(counted), (), [_fold_section(summary["folds"], metrics), *sheet.sections(summary)]
+    parts = board.worst_cases(fair), (), [_fold_section(summary["folds"], metrics), *board.sections(summary)]
     with outputs.writing() as stage:
         write_score_page(stage / "report.html", "Cross-validation", subtitle, summary, *parts)
 

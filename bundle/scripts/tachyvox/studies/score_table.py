@@ -3,64 +3,31 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import read_rows
-from tachyvox.metrics import classification
-from tachyvox.report.scores import unseen
-from tachyvox.settings import CLASSIFICATION, RECONSTRUCTION, SEGMENTATION
+from tachyvox.report.scoreboard import ScoreTable
+from tachyvox.report.scores import Row, unseen
+from tachyvox.tasks import TASKS, task_class
 
-HIGHER, LOWER, NEITHER = 1, -1, 0
-# What is compared, the headline first, and which way is better.
-METRICS: dict[str, dict[str, int]] = {
-    SEGMENTATION: {
-        **dict.fromkeys(("dice", "jaccard", "thresholded_jaccard", "precision", "recall"), HIGHER),
-        "volume_difference": NEITHER,
-        "hd95": LOWER,
-        "surface_dice": HIGHER,
-        "lesion_detection_rate": HIGHER,
-        "lesion_false_discovery_rate": LOWER,
-    },
-    RECONSTRUCTION: {"ssim": HIGHER, "psnr": HIGHER, "nmse": LOWER},
-    CLASSIFICATION: dict.fromkeys(classification.METRICS, HIGHER),
-}
-# Of the case itself, whichever model is scored.
-REFERENCE = {SEGMENTATION: "reference_mm3", RECONSTRUCTION: "zero_filled_ssim"}
 UNDEFINED = re.compile(r"|[-–—]|#?n/?a|nan|null|none|#num!|#div/0!|[-+]?inf(inity)?", re.IGNORECASE)
 TOTAL = re.compile(r"(total|sum|mean|average|median):?", re.IGNORECASE)
-Row = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class ScoreTable:
-    path: Path
-    task: str
-    labels: tuple[str, ...]  # of segmentation's rows, or classification's classes
-    cases: dict[str, dict[str, Row]]  # by case, then by label, which is empty where a case has one row
-
-    @property
-    def first_row(self) -> Row:
-        return self.row(next(iter(self.cases)))
-
-    def row(self, case: str) -> Row:
-        return next(iter(self.cases[case].values()))
 
 
 def read_score_table(result: Path) -> ScoreTable:
-    path = _find(result)
-    rows = [{_column(name): cell for name, cell in row.items()} for row in unseen(read_rows(path))]
+    """Reads a result's scores. They are of the task whose metrics fit its columns best."""
+    path, boards = _find(result), {name: task_class(name).scoreboard() for name in TASKS}
+    metrics = {metric for board in boards.values() for metric in board.metrics}
+    rows = [{_column(name, metrics): cell for name, cell in row.items()} for row in unseen(read_rows(path))]
     if not rows or "case" not in rows[0]:
         raise UserError(f"{path} is not an evaluation's metrics.csv: it has no rows with a column 'case'.")
-    classes = [name.removeprefix(classification.PROBABILITY) for name in rows[0] if _is_probability(name)]
-    task = CLASSIFICATION if classes and {"true", "predicted"} <= rows[0].keys() else _task_of(path, rows[0])
-    numeric = [*METRICS[task], REFERENCE[task]] if task in REFERENCE else _class_columns(classes)
-    cases = _by_case(path, _with_numbers(path, rows, [name for name in numeric if name in rows[0]]))
-    labels = classes if task == CLASSIFICATION else dict.fromkeys(label for own in cases.values() for label in own)
-    return ScoreTable(path, task, tuple(labels), cases)
+    task, board = max(boards.items(), key=lambda named: named[1].fit(rows[0]))
+    if not any(board.fit(rows[0])):
+        raise UserError(f"{path} is not an evaluation's metrics.csv: it has no column such as dice, ssim or predicted.")
+    cases = _by_case(path, _with_numbers(path, rows, board.numeric_columns(rows[0])))
+    return ScoreTable(path, task, board.labels(cases), cases)
 
 
 def _find(result: Path) -> Path:
@@ -81,27 +48,10 @@ def _find(result: Path) -> Path:
     raise UserError(f"{result} has no metrics.csv. Give the output_dir of evaluate or crossval.")
 
 
-def _column(name: str) -> str:
-    """A metric may have been retitled in words, such as `surface dice`. A class's name stays as it is."""
+def _column(name: str, metrics: Container[str]) -> str:
+    """Returns a metric's name even if it was retitled in words, such as `surface dice`. Other names stay."""
     joined = re.sub("[ -]", "_", name)
-    if name == "reference_voxels":
-        return REFERENCE[SEGMENTATION]
-    return joined if any(joined in metrics for metrics in METRICS.values()) else name
-
-
-def _is_probability(column: str) -> bool:
-    return column.startswith(classification.PROBABILITY)
-
-
-def _class_columns(classes: list[str]) -> list[str]:
-    return [prefix + name for prefix in (classification.PROBABILITY, "true_", "predicted_") for name in classes]
-
-
-def _task_of(path: Path, row: Row) -> str:
-    for task in REFERENCE:
-        if METRICS[task].keys() & row.keys():
-            return task
-    raise UserError(f"{path} is not an evaluation's metrics.csv: it has no column such as dice, ssim or predicted.")
+    return joined if joined in metrics else name
 
 
 def _with_numbers(path: Path, rows: list[dict[str, str]], columns: list[str]) -> list[Row]:

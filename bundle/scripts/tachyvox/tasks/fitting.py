@@ -77,5 +77,7 @@ def usable_bytes(hardware: Hardware) -> float:
 
 def _count(task: Task, given: PlannerInput, samples: int, hardware: Hardware, recompute: bool) -> int | None:
     blank = partial(task.blank_batch, samples if task.samples_stack else 1, list(given.train.values()))
+    if type(task).blank_batch is Task.blank_batch:
+        return None
     half_precision = given.settings.amp and hardware.fastest_dtype != torch.float32
     return peak_bytes(Step(task.network(), task.loss(), blank), half_precision, recompute)

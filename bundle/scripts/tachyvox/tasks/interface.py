@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tachyvox.plan import Plan
 from tachyvox.scans.normalization import Channel
 
 NORMALIZATIONS = {
@@ -62,6 +63,16 @@ class Interface:
             noise = torch.randn(batch, len(self.input.channels), *sides.tolist(), generator=generator)
             trials.append({"image": noise / batch + index / 4})
         return trials
+
+
+def plain_interface(plan: Plan, size: tuple[int, ...]) -> Interface:
+    """Returns what the arguments of a plan's network say of it, for a task that describes no more."""
+    arguments = plan.network.arguments
+    shape = size or (64,) * arguments.get("spatial_dims", 3)
+    taken, given = (tuple(map(str, range(arguments.get(end, 1)))) for end in ("in_channels", "out_channels"))
+    ports = Port("image", "magnitude", taken, shape), Port("image", "magnitude", given, shape)
+    steps = (f"Preprocess the scan as tachyvox's task {plan.task} does.",)
+    return Interface(f"is for {plan.task}", *ports, steps, None, (), plan.recipe)
 
 
 def normalization_steps(channels: Sequence[Channel]) -> list[str]:

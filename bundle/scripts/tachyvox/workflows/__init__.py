@@ -1,1 +1,1 @@
-"""What the bundle's YAML files call: the runner, and the jobs that gather what each workflow's nodes need."""
+"""What the bundle's YAML files name: the stages of training, prediction and evaluation, and the commands' order."""

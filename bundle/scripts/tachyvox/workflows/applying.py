@@ -1,241 +1,196 @@
-"""What inference and evaluation gather before their evaluator runs."""
+"""The commands that apply a model: predict and evaluate. Each runs its YAML file's loop, and writes what it noted."""
 
 import logging
 import time
-from abc import ABC, abstractmethod
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
 
 from tachyvox.case import Cohort
-from tachyvox.distributed import Group
-from tachyvox.draws import digest
-from tachyvox.engine.evaluator import SupervisedEvaluator, Sweep, require_no_failure
-from tachyvox.engine.inference import Origins
-from tachyvox.engine.notes import sparing_results
-from tachyvox.engine.procedure import Procedure
+from tachyvox.engine.evaluator import LoopOutput, SupervisedEvaluator
+from tachyvox.engine.notes import Notes, sparing_results
 from tachyvox.errors import UserError, counted, listing
-from tachyvox.formats.documents import read_json
-from tachyvox.layouts.columns import require_column
+from tachyvox.formats.tables import write_rows
 from tachyvox.left_out import LEFT_OUT_FILE, in_rows
+from tachyvox.models.trained_model import TrainedModel
 from tachyvox.outputs import FolderLock, Outputs
-from tachyvox.planning.traits import oddities, trait_ranges
-from tachyvox.report.blocks import facts
-from tachyvox.report.page import Section
+from tachyvox.report.blocks import facts, gallery
+from tachyvox.report.page import Section, write_page
 from tachyvox.report.score_page import write_score_page
-from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, ScoreSheet, score_outputs, unseen, write_results
+from tachyvox.report.scores import (
+    IN_TRAINING,
+    RESULT_FILES,
+    group_columns,
+    score_outputs,
+    score_rows,
+    unseen,
+    write_results,
+)
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
+from tachyvox.settings import Settings
 from tachyvox.system.atomic import require_writable
 from tachyvox.system.redaction import without_folders
-from tachyvox.tasks import task_named
-from tachyvox.tasks.base import Assignment
-from tachyvox.workflows.cohort import collect
-from tachyvox.workflows.config import Request
+from tachyvox.tasks import task_class
+from tachyvox.workflows.config import Nodes
 from tachyvox.workflows.leakage import leak_warning, leaks, seen_by
 from tachyvox.workflows.provenance import provenance, provenance_in_words
-from tachyvox.workflows.screening import (
-    SHEET_CASES,
-    SHEET_FILE,
-    flag_warning,
-    write_contact_sheet,
-    write_flags,
-    write_list,
-)
-from tachyvox.workflows.trained import TrainedModel
+from tachyvox.workflows.runner import running
 
 logger = logging.getLogger(__name__)
 
-NOT_SHAPING = ("probabilities", "nifti")  # they add files, and change none
+FLAGS_FILE, SHEET_FILE = "flags.csv", "contact_sheet.html"
+Flags = Mapping[str, Sequence[str]]
 
 
-class ApplyingJob(ABC):
-    procedure: Procedure
-    last_stage: str  # what the procedure's `finish` does
-
-    def __init__(self, request: Request, group: Group, trained: TrainedModel | None, labelled: bool) -> None:
-        given, self.group = request.settings, group
-        self._request, self._trained, self._start = request, trained, time.perf_counter()
-        self.result: dict[str, Any] | None = None
-        self.settings = given.inheriting(trained.plan.defaults) if trained else given
-        self.task = trained and trained.task
-        self._lock = FolderLock(self.settings.output)
-        self.cohort = collect(
-            given, self.settings, labelled, group, trained.task.query if trained else lambda query: query
-        )
-        if trained and trained.plan.task != self.cohort.task:
-            baselines = "".join(f" or {name}" for name in task_named(self.cohort.task).untrained_models)
-            raise UserError(
-                f"The model {trained.name} is for {trained.plan.task}, but the data is for "
-                f"{self.cohort.task}. Give a run{baselines} as --model."
-            )
-
-        if trained and not self.settings.predictions:
-            trained.task.require_fitting(self.cohort.info)
-        try:
-            group.on_rank_zero(self._lock.take)
-            self._begin()
-        except BaseException:
-            self.close()
-            raise
-
-    def check_nodes(self) -> None:  # noqa: B027
-        pass
-
-    def run(self, evaluator: SupervisedEvaluator) -> None:
-        if self._trained and not self.settings.predictions:
-            ranges = trait_ranges(member.plan.traits for member in self._trained.members)
-            self.procedure.notes.judge = partial(oddities, ranges)
-            if self.group.is_rank_zero:
-                logger.info("Precision: %s.", evaluator.precision)
-        dataset = evaluator.loader.dataset
-        dataset.transform = evaluator.stopwatch.timing("reading", dataset.transform)  # type: ignore[assignment]
-        evaluator.run()
-        self.result = {**self._conclude(evaluator), "seconds": self._seconds(evaluator.stopwatch.seconds)}
-
-    def close(self) -> None:
-        self._lock.release()
-
-    @abstractmethod
-    def _begin(self) -> None:
-        """Makes the procedure, once no other command can write to the folder."""
-
-    @abstractmethod
-    def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
-        """Writes what all tasks have in common, and gives the result in every process."""
-
-    def _seconds(self, stages: dict[str, float]) -> dict[str, float]:
-        """Each stage's in the process that spent most on it."""
-        own = stages["reading"], stages["network"], stages["finishing"], time.perf_counter() - self._start
-        reading, network, finishing, wall = self.group.largest(*own)
-        if self.group.is_rank_zero:
-            parts = f"reading {reading:.1f} s, network {network:.1f} s, {self.last_stage} {finishing:.1f} s"
-            logger.info("Took %.1f s: %s, which overlap.", wall, parts)
-        return {"reading": reading, "network": network, self.last_stage: finishing, "wall": wall}
+def predict() -> dict[str, Any]:
+    """Writes a prediction for each scan, and returns how many there are and which deserve a look."""
+    started = time.perf_counter()
+    with running() as node, _output_locked(node) as settings:
+        group, cohort, trained = node("group"), node("setup::cohort"), node("trained")
+        outputs = Outputs(settings.output, "predict")
+        group.on_rank_zero(lambda: outputs.require_free([SHEET_FILE] * settings.contact_sheet))
+        evaluator = _run_loop(node)
+        flagged = group.on_rank_zero(lambda: _write_lists(evaluator, cohort, settings, trained))
+        return {**evaluator.state.metrics, "flagged": flagged, "seconds": _seconds(evaluator, "writing", started)}
 
 
-class InferenceJob(ApplyingJob):
-    last_stage = "writing"
-
-    def __init__(self, request: Request, group: Group, trained: TrainedModel) -> None:
-        super().__init__(request, group, trained, labelled=False)
-
-    def _begin(self) -> None:
-        trained, settings = self._trained, self.settings
-        assert trained is not None
-        if self.group.is_rank_zero:
-            logger.info("Model: %s", trained.name)
-        given = settings.given(free=False)
-        shaping = {name: value for name, value in given.items() if name not in NOT_SHAPING}
-        now, first = (digest(trained.content_hash, own, self._request.overrides) for own in (shaping, given))
-        origins = Origins(trained.content_hash, now, first)
-        self.group.on_rank_zero(
-            lambda: Outputs(settings.output, "predict").require_free([SHEET_FILE] * settings.contact_sheet)
-        )
-        self.procedure = trained.task.inference(Assignment(self.cohort, settings, self.group, origins))
-        self.procedure.show(SHEET_CASES if settings.contact_sheet else 0)
-
-    def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
-        return self.group.on_rank_zero(lambda: {**evaluator.state.metrics, "flagged": self._screen(evaluator.latest)})
-
-    def _screen(self, sweep: Sweep | None) -> dict[str, list[str]]:
-        assert sweep is not None and self._trained is not None
-        notes, outputs = self.procedure.notes, Outputs(self.settings.output, "predict")
-        failed = {name: without_folders(problem, self.settings.roots) for name, problem in sweep.failed.items()}
-        write_flags(outputs, notes.flags)
-        write_list(outputs, LEFT_OUT_FILE, in_rows({**self.cohort.left_out, **failed}))
-        if self.settings.contact_sheet:
-            with sparing_results("The contact sheet"):
-                write_contact_sheet(outputs, notes, len(self.cohort.cases), self._trained.public_name)
-        elif sweep.results:
-            outputs.remove([SHEET_FILE])  # it shows earlier predictions
-        require_no_failure(self.procedure, sweep.failed)
-        return dict(sorted(notes.flags.items()))
+def evaluate() -> dict[str, Any]:
+    """Scores a model or existing predictions, writes the tables and the report, and returns the summary."""
+    started = time.perf_counter()
+    with running() as node, _output_locked(node) as settings:
+        group, cohort, trained, folder = node("group"), node("setup::cohort"), node("trained"), settings.output
+        if (folder / CROSSVAL_RECORD).exists():
+            raise UserError(f"{folder} holds a cross-validation's scores. Choose another output_dir.")
+        group.on_rank_zero(lambda: score_outputs(folder, "evaluate").require_free([*RESULT_FILES, _page(folder)]))
+        seen = group.on_rank_zero(lambda: seen_by([member.folder for member in trained.members] if trained else []))
+        evaluator = _run_loop(node)
+        output = cast(LoopOutput, evaluator.latest)
+        leaked = leaks(seen, cohort, group.on_rank_zero(lambda: output.notes.traits), group)
+        made = provenance("evaluate", node("request"), group)
+        summary = group.on_rank_zero(lambda: _write_scores(output, cohort, settings, trained, leaked, made))
+        return {**summary, "seconds": _seconds(evaluator, "scoring", started)}
 
 
-class EvaluationJob(ApplyingJob):
-    last_stage = "scoring"
-
-    def __init__(self, request: Request, group: Group, trained: TrainedModel | None) -> None:
-        super().__init__(request, group, trained, labelled=True)
-
-    def _begin(self) -> None:
-        settings, trained, group = self.settings, self._trained, self.group
-        cohort = _subset(self.cohort, settings.subset, trained) if settings.subset else self.cohort
-        for column in settings.group_by or ():
-            require_column(cohort.cases, column)
-        if settings.predictions and (idle := settings.given().keys() & {"mirror", "overlap"}):
-            raise UserError(f"{' and '.join(sorted(idle))} can have no effect on predictions that exist. Leave it out.")
+@contextmanager
+def _output_locked(node: Nodes) -> Iterator[Settings]:
+    """Keeps other commands out of the output folder, once the model and the cases have been accepted."""
+    settings: Settings = node("request").settings
+    lock = FolderLock(settings.output)
+    node("setup::cohort"), node("setup::predictor")
+    try:
+        node("group").on_rank_zero(lock.take)
         require_writable(settings.output)
-        if (settings.output / CROSSVAL_RECORD).exists():
-            raise UserError(f"{settings.output} holds a cross-validation's scores. Choose another output_dir.")
-        self._page = "scores.html" if RunFolder(settings.output).record.exists() else "report.html"  # a run has its own
-        self._scored = cohort
-        group.on_rank_zero(lambda: score_outputs(settings.output, "evaluate").require_free([*RESULT_FILES, self._page]))
-        self._seen = group.on_rank_zero(
-            lambda: seen_by([member.folder for member in trained.members] if trained else [])
+        yield settings
+    finally:
+        lock.release()
+
+
+def _run_loop(node: Nodes) -> SupervisedEvaluator:
+    runs_network = node("setup::predictor") and node("group").is_rank_zero
+    if runs_network:
+        logger.info("Model: %s", node("trained").name)
+    node("setup::loop")
+    node.build_overrides(node("request"))
+    evaluator = node("evaluator")
+    if runs_network:
+        logger.info("Precision: %s.", evaluator.precision)
+    dataset = evaluator.loader.dataset
+    dataset.transform = evaluator.stopwatch.timing("reading", dataset.transform)
+    evaluator.run()
+    return evaluator
+
+
+def _seconds(evaluator: SupervisedEvaluator, last_stage: str, started: float) -> dict[str, float]:
+    """Logs and returns each stage's seconds, in the process that spent most on it."""
+    own = (evaluator.stopwatch.seconds[stage] for stage in ("reading", "network", "finishing"))
+    reading, network, finishing, wall = evaluator.group.largest(*own, time.perf_counter() - started)
+    if evaluator.group.is_rank_zero:
+        parts = f"reading {reading:.1f} s, network {network:.1f} s, {last_stage} {finishing:.1f} s"
+        logger.info("Took %.1f s: %s, which overlap.", wall, parts)
+    return {"reading": reading, "network": network, last_stage: finishing, "wall": wall}
+
+
+def _page(folder: Path) -> str:
+    return "scores.html" if RunFolder(folder).record.exists() else "report.html"  # a run has its own
+
+
+def _write_scores(
+    output: LoopOutput,
+    cohort: Cohort,
+    settings: Settings,
+    trained: TrainedModel | None,
+    leaked: Mapping[str, str],
+    made: Mapping[str, Any],
+) -> dict[str, Any]:
+    kind, columns, flags = task_class(cohort.task), group_columns(cohort.cases, settings.group_by), output.notes.flags
+    board, rows = kind.scoreboard(), score_rows(kind.case_rows(output.results), columns)
+    rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in rows] if leaked else rows
+    summary = {**board.summarise(fair := unseen(rows), columns), **kind.headline(fair, cohort, settings)}
+    warnings = [leak_warning(leaked, len(cohort.cases))] if leaked else []
+    warnings += [_flag_warning(flags, f"The training data is unlike {counted(len(flags), 'case')}:")] if flags else []
+    for warning in warnings:
+        logger.warning(warning)
+    if warnings:
+        summary |= {"warnings": warnings, IN_TRAINING: list(leaked)}
+    if len(fair) < len(rows):
+        summary["with_cases_in_training"] = {"cases": len(cohort.cases), "metrics": board.summarise(rows)["metrics"]}
+    outputs, page = Outputs(settings.output, "evaluate"), settings.output / _page(settings.output)
+    summary = write_results(outputs, summary, rows, cohort.left_out)
+    with sparing_results(str(page)), outputs.writing() as stage:
+        files, model = settings.predictions, trained and trained.public_name
+        scored = f"the predictions in {files.name}" if files else f"the model {model}"
+        subtitle = f"Evaluation of {scored} on {', '.join(root.name for root in settings.roots)}"
+        ending = [Section("Provenance", [facts(provenance_in_words(made))])]
+        parts = board.worst_cases(fair), output.notes.examples, board.sections(summary), ending
+        write_score_page(stage / page.name, outputs.folder.name, subtitle, summary, *parts)
+        logger.info("The report is %s", page)
+    return summary
+
+
+def _write_lists(evaluator: SupervisedEvaluator, cohort: Cohort, settings: Settings, trained: TrainedModel) -> Flags:
+    """Writes what prediction leaves for a check by eye, and returns the flags. Then refuses the scans that failed."""
+    output, outputs = cast(LoopOutput, evaluator.latest), Outputs(settings.output, "predict")
+    failed = {name: without_folders(problem, settings.roots) for name, problem in output.failed.items()}
+    _write_flags(outputs, output.notes.flags)
+    _write_list(outputs, LEFT_OUT_FILE, in_rows({**cohort.left_out, **failed}))
+    if settings.contact_sheet:
+        with sparing_results("The contact sheet"):
+            _write_contact_sheet(outputs, output.notes, len(cohort.cases), trained.public_name)
+    elif output.results:
+        outputs.remove([SHEET_FILE])  # it shows earlier predictions
+    evaluator.loop.require_no_failure(output.failed)
+    return dict(sorted(output.notes.flags.items()))
+
+
+def _flag_warning(flags: Flags, heading: str) -> str:
+    return listing(heading, (f"{case}: {'; '.join(flags[case])}" for case in sorted(flags)))
+
+
+def _write_flags(outputs: Outputs, flags: Flags) -> None:
+    """A row for each reason."""
+    if flags:
+        logger.warning(
+            _flag_warning(flags, f"Check {counted(len(flags), 'case')} by eye; see {outputs.folder / FLAGS_FILE}:")
         )
-        assignment = Assignment(cohort, settings, group)
-        if trained is None or settings.predictions:
-            plan = trained.plan if trained else None
-            self.procedure = task_named(cohort.task).evaluation_of_files(assignment, plan)
-        else:
-            self.procedure = trained.task.evaluation(assignment)
-            if group.is_rank_zero:
-                logger.info("Model: %s", trained.name)
-
-    def _conclude(self, evaluator: SupervisedEvaluator) -> dict[str, Any]:
-        traits = self.group.on_rank_zero(lambda: self.procedure.notes.traits)
-        leaked = leaks(self._seen, self._scored, traits, self.group)
-        made = provenance("evaluate", self._request, self.group)
-        return self.group.on_rank_zero(lambda: self._report(evaluator.latest, leaked, made))
-
-    def _report(self, sweep: Sweep | None, leaked: dict[str, str], made: dict[str, Any]) -> dict[str, Any]:
-        assert sweep is not None
-        sheet: ScoreSheet = self.procedure.score_sheet(sweep.results, self.settings.group_by)
-        rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in sheet.rows] if leaked else sheet.rows
-        unseen_rows = unseen(rows)
-        summary, flags = sheet.summarise(unseen_rows), sweep.notes.flags
-        warnings = [leak_warning(leaked, len(self._scored.cases))] if leaked else []
-        warnings += (
-            [flag_warning(flags, f"{counted(len(flags), 'case')} are unlike the training data:")] if flags else []
-        )
-        for warning in warnings:
-            logger.warning(warning)
-        if warnings:
-            summary |= {"warnings": warnings, IN_TRAINING: list(leaked)}
-        if len(unseen_rows) < len(rows):
-            summary["with_cases_in_training"] = {
-                "cases": len(self._scored.cases),
-                "metrics": sheet.summarise(rows)["metrics"],
-            }
-        outputs = Outputs(self.settings.output, "evaluate")
-        summary = write_results(outputs, summary, rows, self.cohort.left_out)
-        with sparing_results(str(outputs.folder / self._page)), outputs.writing() as folder:
-            ending = [Section("Provenance", [facts(provenance_in_words(made))])]
-            parts = sheet.listed(unseen_rows), sweep.notes.examples, sheet.sections(summary), ending
-            write_score_page(folder / self._page, outputs.folder.name, self._subtitle(), summary, *parts)
-            logger.info("The report is %s", outputs.folder / self._page)
-        return summary
-
-    def _subtitle(self) -> str:
-        settings, model = self.settings, self._trained and self._trained.public_name
-        scored = f"the predictions in {settings.predictions.name}" if settings.predictions else f"the model {model}"
-        return f"Evaluation of {scored} on {', '.join(root.name for root in settings.roots)}"
+    _write_list(outputs, FLAGS_FILE, [{"case": case, "flag": one} for case in sorted(flags) for one in flags[case]])
 
 
-def planned_inferer(job: ApplyingJob) -> Any:
-    """For an ensemble, a list with each member's."""
-    inferers = [member.inferer(job.settings) for member in job.task.members] if job.task else [None]
-    return inferers if len(inferers) > 1 else inferers[0]
+def _write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) -> None:
+    """With nothing to list there is no file, and one from an earlier command goes. Someone's own stays as it is."""
+    outputs.remove([name])
+    if rows and (outputs.folder / name).exists():
+        logger.warning("%s is not ours, or was edited, so it was left alone.", outputs.folder / name)
+    elif rows:
+        with outputs.writing() as folder:
+            write_rows(folder / name, rows)
 
 
-def _subset(cohort: Cohort, subset: str, trained: TrainedModel | None) -> Cohort:
-    if trained is None or not trained.folder.split.is_file():
-        raise UserError("subset needs a run's split.json: give the run's folder as model.")
-    split = read_json(trained.folder.split)
-    names = set(split.get(subset, []) if isinstance(split, dict) else [])
-    if not names:
-        raise UserError(f"subset: {trained.folder.split} lists no {subset} cases.")
-    if missing := sorted(names - {case.name for case in cohort.cases}):
-        raise UserError(listing(f"dataset_dir lacks these {subset} cases of the run:", missing))
-    return replace(cohort, cases=tuple(case for case in cohort.cases if case.name in names))
+def _write_contact_sheet(outputs: Outputs, notes: Notes, cases: int, model: str) -> None:
+    examples = notes.examples
+    count = f"{counted(cases, 'case')}" if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
+    flagged = f"{len(notes.flags)} flagged, which come first" if notes.flags else "none is flagged"
+    section = Section("Predictions", [gallery(examples, notes.flags, compact=True)])
+    with outputs.writing() as folder:
+        write_page(folder / SHEET_FILE, "Contact sheet", f"Model {model}. {count}; {flagged}.", [section])
+    logger.info("The contact sheet is %s", outputs.folder / SHEET_FILE)

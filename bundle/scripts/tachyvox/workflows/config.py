@@ -1,81 +1,90 @@
-"""Reads the config that MONAI is running: its settings, and what the user overrode."""
+"""The only code that sees MONAI's parser: it reads the running config's request, and builds its nodes."""
 
 import inspect
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from pydoc import locate
-from typing import Any, TypeVar
+from typing import Any
 
 from monai.bundle import ConfigComponent, ConfigParser, ConfigWorkflow
+from monai.utils import ensure_tuple
 
 from tachyvox.bundle_files import BUNDLE_ROOT
-from tachyvox.errors import UserError, suggestion
+from tachyvox.errors import Interrupted, UserError, causes, suggestion, user_error_in
 from tachyvox.plan import Network
-from tachyvox.records import convert_given
-from tachyvox.settings import Settings, parse_settings, settings_of
-from tachyvox.workflows.help import workflow_help
-from tachyvox.workflows.overrides import (
-    SEPARATOR,
-    TARGET,
-    as_meant,
-    overridden_nodes,
-    refuse_unknown_ids,
-    shipped_config,
-)
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Request:
-    settings: Settings
-    overrides: dict[str, Any]  # by id, as plain values
-    device: str | None  # if the user named one
-    network: Network | None  # if the user overrode `network_def`
+from tachyvox.runs.overrides import SEPARATOR, TARGET, as_meant, shipped_config
+from tachyvox.workflows.request import Request, parse_request, workflow_help
 
 
 def read_request(workflow: str) -> Request:
-    parser, shipped = calling(ConfigParser), shipped_config(workflow)
-    assert parser is not None, "only a MONAI config can call this"
+    """Returns the settings and overrides of the config that is running."""
+    parser = Nodes.running().parser
     config = parser.get()
     if "help" in config or "h" in config:  # how Fire hands over --help
         print(workflow_help(workflow, f"python -m monai.bundle run {workflow} --config_file FILE"))
         raise SystemExit(0)
-    refuse_unknown_ids(config, shipped)
-    names = [entry.name for entry in settings_of(workflow) if entry.name in config]
-    settings = parse_settings({name: _as_typed(_resolved(parser, name)) for name in names}, workflow)
-    for id in overridden_nodes(config, workflow):
+    request = parse_request(config, workflow, lambda id: _as_typed(_resolved(parser, id)))
+    for id in request.overrides:
         _mend(parser, id)
-    overrides = overridden_nodes(config, workflow)
-    device = convert_given(str(_resolved(parser, "device")), str, "device") if "device" in overrides else None
-    network = _network(parser, shipped["network_def"]) if "network_def" in overrides else None
-    plain = json.loads(json.dumps(overrides, default=lambda value: type(value).__qualname__))
-    return Request(
-        settings, {id: node for id, node in plain.items() if id not in ("device", "bundle_root")}, device, network
-    )
+    if not any(id.split(SEPARATOR)[0] == "network_def" for id in request.overrides):
+        return request
+    return replace(request, network=_network(parser, shipped_config(workflow)["network_def"]))
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Builds the nodes of a config by their ids, each once."""
+
+    parser: ConfigParser
+
+    @staticmethod
+    def running() -> "Nodes":
+        """Returns those of the config that has called the present function."""
+        parser = _calling("self", ConfigParser)
+        assert parser is not None, "only a MONAI config can call this"
+        return Nodes(parser)
+
+    def __call__(self, id: str) -> Any:
+        return self.parser.get_parsed_content(id)
+
+    def check_overrides(self, request: Request) -> None:
+        """Refuses an overridden component that does not exist, or does not take its arguments."""
+        for id in self._overridden(request):
+            _check_components(self.parser, id)
+
+    def build_overrides(self, request: Request) -> None:
+        """Builds the overridden nodes, so that a failure is blamed on the override."""
+        for id in self._overridden(request):
+            try:
+                self(id)
+            except (RuntimeError, ValueError, KeyError, SyntaxError) as error:
+                *_, root = causes(error)
+                if isinstance(root, UserError | Interrupted) or user_error_in(error):
+                    raise
+                raise UserError(f"The override of {id} cannot be built: {type(root).__name__}: {root}") from error
+
+    def _overridden(self, request: Request) -> list[str]:
+        """Returns the outermost component around each changed leaf, but for the one that is running."""
+        ways = (list(accumulate(id.split(SEPARATOR), lambda a, b: a + SEPARATOR + b)) for id in request.overrides)
+        ids = (next((id for id in way if ConfigComponent.is_instantiable(self.parser[id])), way[-1]) for way in ways)
+        return [id for id in dict.fromkeys(ids) if id != request.workflow]
 
 
 def find_bundle_root() -> str:
-    """The bundle that the config belongs to, whatever the working directory."""
-    workflow = calling(ConfigWorkflow)
-    folder = workflow and Path(workflow.config_root_path).resolve()
-    return str(folder.parent if folder and folder.name == "configs" else BUNDLE_ROOT)
+    """Returns the bundle that the running config belongs to, whatever the working directory."""
+    workflow = _calling("self", ConfigWorkflow)
+    files = _calling("config_file_", (str, list, tuple))  # as MONAI's tools call it, such as verify_net_in_out
+    folder = workflow.config_root_path if workflow else files and Path(ensure_tuple(files)[0]).parent
+    return str(folder.resolve().parent if folder and folder.resolve().name == "configs" else BUNDLE_ROOT)
 
 
-def built_node(id: str) -> Any:
-    """Another node of the config that is running."""
-    parser = calling(ConfigParser)
-    assert parser is not None, "only a MONAI config can call this"
-    return parser.get_parsed_content(id)
-
-
-def calling(kind: type[T]) -> T | None:
-    """MONAI tells a component nothing of the config around it, so its parser is found on the stack."""
+def _calling(name: str, kind: Any) -> Any:
+    """Returns a caller's variable of this name and kind. MONAI tells a component nothing of the config around it."""
     frame = inspect.currentframe()
     while frame is not None:
-        if "self" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("self"), kind):
-            return frame.f_locals["self"]
+        if name in frame.f_code.co_varnames and isinstance(frame.f_locals.get(name), kind):
+            return frame.f_locals[name]
         frame = frame.f_back
     return None
 
@@ -97,10 +106,8 @@ def _as_typed(value: Any) -> Any:
 
 
 def _mend(parser: ConfigParser, id: str) -> None:
-    """Makes an overridden node's values what the user meant, and refuses arguments that its component lacks."""
+    """Makes an overridden node's values what the user meant."""
     node = parser[id]
-    if ConfigComponent.is_instantiable(node):
-        _check_arguments(parser, id, node)
     if isinstance(node, dict | list):
         for key in node if isinstance(node, dict) else range(len(node)):
             _mend(parser, f"{id}{SEPARATOR}{key}")
@@ -109,6 +116,14 @@ def _mend(parser: ConfigParser, id: str) -> None:
         parent, _, key = id.rpartition(SEPARATOR)
         parser[parent][int(key) if isinstance(parser[parent], list) else key] = as_meant(node)
         parser.ref_resolver.items[id].update_config(as_meant(node))
+
+
+def _check_components(parser: ConfigParser, id: str) -> None:
+    node = parser[id]
+    if ConfigComponent.is_instantiable(node):
+        _check_arguments(parser, id, node)
+    for key in node if isinstance(node, dict) else range(len(node) if isinstance(node, list) else 0):
+        _check_components(parser, f"{id}{SEPARATOR}{key}")
 
 
 def _check_arguments(parser: ConfigParser, id: str, node: dict[str, Any]) -> None:
@@ -138,7 +153,7 @@ def _network(parser: ConfigParser, shipped: dict[str, Any]) -> Network:
         if isinstance(value, list | tuple):
             return [plain(item, f"{id}{SEPARATOR}{index}") for index, item in enumerate(value)]
         if isinstance(value, str) and value.startswith(("$", "@")) and id in parser.ref_resolver.items:
-            if "@job" in value or "@trained" in value:
+            if "@setup" in value or "@trained" in value:
                 raise UserError(f"{id} cannot refer to the plan, since it becomes part of the plan.")
             return plain(_resolved(parser, id), "")
         if not isinstance(value, str | int | float | None):

@@ -3,32 +3,31 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tachyvox.case import Case, Cohort
+from tachyvox.case import Case, CaseStats, Cohort
 from tachyvox.data.prefetch import attempt, divide
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.errors import counted, listing
-from tachyvox.formats.documents import read_json
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.layouts.subjects import person_in
-from tachyvox.planning.fingerprint import CaseStats, Surveyor
+from tachyvox.planning.fingerprint import Fingerprint
 from tachyvox.planning.traits import HIGH, LOW
 from tachyvox.runs.folder import RunFolder, TrainingImage
-from tachyvox.tasks import task_named
+from tachyvox.tasks import task_class
 
 Traits = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Seen:
-    """A model's training cases: the name of one for each fingerprint, and for each subject."""
+    """A model's training cases: the name of one for each hash, and for each subject."""
 
     hashes: dict[str, str]
     subjects: dict[str, str]
-    hints: set[str] | None  # None if a run recorded none
+    hints: set[str]
 
 
 def training_image(case: Case, found: CaseStats) -> TrainingImage:
-    """A subject that is only the case's name says nothing of who it is."""
+    """Returns the image's hash and patient id, for the leak check. The id is empty if the dataset gives none."""
     return TrainingImage(
         found.value_hash or found.image_hash,
         _hints(found.traits),
@@ -37,11 +36,12 @@ def training_image(case: Case, found: CaseStats) -> TrainingImage:
 
 
 def inherited_from(base: RunFolder) -> dict[str, TrainingImage]:
-    """Without the subjects: a model is mostly fine-tuned on another dataset, where sub-01 is someone else."""
+    """Returns what a model to fine-tune was trained on, without the ids: in another dataset sub-01 is someone else."""
     return {f"{name} (before fine-tuning)": replace(image, subject="") for name, image in _trained_on(base).items()}
 
 
 def seen_by(runs: Sequence[RunFolder]) -> Seen:
+    """Returns what these runs were trained on."""
     hashes: dict[str, str] = {}
     subjects: dict[str, str] = {}
     hints = []
@@ -53,30 +53,29 @@ def seen_by(runs: Sequence[RunFolder]) -> Seen:
             subjects[subject] = min(name, subjects.get(subject, name))
             hints.append(image.hints)
     subjects.pop("", None)
-    return Seen(hashes, subjects, {hint for own in hints for hint in own} if all(hints) else None)
+    return Seen(hashes, subjects, {hint for own in hints for hint in own})
 
 
-def known_to(base: RunFolder, cases: Sequence[Case], stats: Mapping[str, CaseStats]) -> set[str]:
+def known_to(base: RunFolder, fingerprint: Fingerprint) -> set[str]:
     """Returns the cases that a model was trained on, by their images, or by their subjects' ids.
 
     Where every id is known but no image, this is another dataset that counts its subjects alike.
     """
-    seen = seen_by([base])
-    images = {name for name, found in stats.items() if found.hashes & seen.hashes.keys()}
+    seen, cases, stats = seen_by([base]), fingerprint.cohort.cases, fingerprint.stats
+    images = {name for name, found in stats.items() if found.image_hashes & seen.hashes.keys()}
     namesakes = {case.name for case in cases if case.subject in seen.subjects and case.subject != case.name}
     return images | namesakes if len(namesakes) < len(cases) else images
 
 
 def leaks(seen: Seen, cohort: Cohort, traits: Mapping[str, Traits], group: Group) -> dict[str, str]:
-    """What each leaked case has in common with training. All processes call it.
+    """Returns what each leaked case has in common with training. All processes call it.
 
     Only cases whose `traits` match a training case's are read again, so a clean test set costs next to nothing.
     """
     if not seen.hashes:
         return {}
     suspects = [case for case in cohort.cases if _may_be_among(seen, traits.get(case.name, {}))]
-    surveyor = task_named(cohort.task).surveyor(cohort.info, None)
-    prints = divide(lambda case: _hashes(surveyor, case), suspects, group, "Comparing with the training data")
+    prints = divide(lambda case: _hashes(cohort, case), suspects, group, "Comparing with the training data")
     found = {
         case.name: f"has the subject id of the training case {seen.subjects[case.subject]}"
         for case in cohort.cases
@@ -94,6 +93,7 @@ def leaks(seen: Seen, cohort: Cohort, traits: Mapping[str, Traits], group: Group
 
 
 def leak_warning(found: Mapping[str, str], cases: int) -> str:
+    """Says which of so many test cases were trained on, and what follows."""
     effect = (
         "They are left out of the scores"
         if len(found) < cases
@@ -104,16 +104,13 @@ def leak_warning(found: Mapping[str, str], cases: int) -> str:
 
 
 def _trained_on(run: RunFolder) -> dict[str, TrainingImage]:
-    """A bundle holds no record of its cases, and gives none. An older run knows images only with their labels."""
-    if not (run.record.is_file() and run.split.is_file()):
-        return {}
-    record = run.read_record()
-    names = sorted(record.cases.keys() & set(read_json(run.split)["train"]))
-    return {**record.inherited, **{name: record.images.get(name, TrainingImage(record.cases[name])) for name in names}}
+    """Returns a run's training images. A bundle holds no record of its cases, and gives none."""
+    record = run.read_record() if run.record.is_file() else None
+    return {**record.inherited, **record.images} if record else {}
 
 
 def _may_be_among(seen: Seen, traits: Traits) -> bool:
-    return seen.hints is None or not traits or not seen.hints.isdisjoint(_hints(traits))
+    return not traits or not seen.hints.isdisjoint(_hints(traits))
 
 
 def _hints(traits: Traits) -> tuple[str, ...]:
@@ -123,6 +120,6 @@ def _hints(traits: Traits) -> tuple[str, ...]:
     return tuple(digest({name: float(part[name]) for name in part})[:8] for part in (sizes, intensities) if part)
 
 
-def _hashes(surveyor: Surveyor, case: Case) -> tuple[str, ...]:
-    found = attempt(surveyor, case)  # a case that training would refuse was not trained on
-    return tuple(sorted(found.hashes)) if isinstance(found, CaseStats) else ()
+def _hashes(cohort: Cohort, case: Case) -> list[str]:
+    stats = attempt(task_class(cohort.task).fingerprint_case, case, cohort.info, None)
+    return [] if isinstance(stats, UserError) else sorted(stats.image_hashes)  # training would have refused it too

@@ -18,7 +18,7 @@ from tachyvox.distributed import Group
 from tachyvox.errors import counted
 from tachyvox.system.machine import usable_cores
 from tachyvox.system.redaction import last_part, without_secrets
-from tachyvox.workflows.config import Request
+from tachyvox.workflows.request import Request
 
 
 def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:

@@ -1,12 +1,11 @@
-"""Runs a workflow's nodes, and ends it with a status and a few lines instead of a traceback."""
+"""What surrounds every workflow: its log, its signals, and an end with a status and a few lines, not a traceback."""
 
 import logging
 import os
 import traceback
-from contextlib import closing
-from typing import Any, NoReturn
-
-from monai.bundle import ConfigParser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 from tachyvox.distributed import Group
 from tachyvox.distributed.devices import describe_device
@@ -17,58 +16,40 @@ from tachyvox.errors import (
     INTERRUPTED_STATUS,
     MEMORY_ADVICE,
     Interrupted,
-    UserError,
     causes,
     user_error_in,
 )
 from tachyvox.system.logs import logging_of_process
 from tachyvox.system.signals import deferring_signals
-from tachyvox.workflows.config import calling
+from tachyvox.workflows.config import Nodes
 
 logger = logging.getLogger(__name__)
 
 MEMORY_SIGNS = ("out of memory", "can't allocate memory", "killed by signal: killed")  # the last, of a loader worker
 
 
-def run(engine: str) -> dict[str, Any]:
-    """Builds `request`, `group` and `job`, runs the node `engine`, and gives the job's result in every process.
+@contextmanager
+def running() -> Iterator[Nodes]:
+    """Yields the nodes of the running config, once its request is checked and its processes have met.
 
-    It exits through SystemExit, the only exception that MONAI does not wrap. The cause is chained to it.
+    A failure leaves through SystemExit, the only exception that MONAI does not wrap. The cause is chained to it.
     """
-    parser = calling(ConfigParser)
-    assert parser is not None, "only a MONAI config can call this"
-    group = None
+    node, group = Nodes.running(), None
     with logging_of_process(own_rank()), deferring_signals():
         try:
-            request = parser.get_parsed_content("request")
-            group = parser.get_parsed_content("group")
+            node.check_overrides(node("request"))
+            group = node("group")
             _announce_devices(group)
-            with closing(parser.get_parsed_content("job")) as job:
-                if job.result is None:
-                    job.check_nodes()
-                    for id in request.overrides:
-                        _build_override(parser, id)
-                    job.run(parser.get_parsed_content(engine))
+            yield node
         except (Exception, KeyboardInterrupt) as error:
             _exit(error, group)
         group.leave()
-    return dict(job.result)
 
 
 def _announce_devices(group: Group) -> None:
     devices = group.gather(f"{describe_device(group.device)}, pid {os.getpid()}")
     for rank, device in enumerate(devices if group.is_rank_zero else []):
         logger.info("Process %d of %d: %s.", rank, group.size, device)
-
-
-def _build_override(parser: ConfigParser, id: str) -> None:
-    try:
-        parser.get_parsed_content(id)
-    except (RuntimeError, ValueError, KeyError, SyntaxError) as error:
-        *_, root = causes(error)
-        if isinstance(root, UserError | Interrupted) or user_error_in(error):
-            raise
-        raise UserError(f"The override of {id} cannot be built: {type(root).__name__}: {root}") from error
 
 
 def _exit(error: BaseException, group: Group | None) -> NoReturn:

@@ -1,18 +1,13 @@
-"""What the survey learns from one scan."""
+"""What the fingerprint holds of a scan to classify: its size, its brightness, and which way it lies."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from tachyvox.case import Case
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.draws import digest
 from tachyvox.planning.channels import ImageStats
-from tachyvox.planning.fingerprint import Surveyor, image_hash, value_hash
-from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.planning.fingerprint import basic_stats
+from tachyvox.scans.reading import Scan
 
 SAMPLED_SIDE = 32
 SAMPLED_INTENSITIES = 100
@@ -30,44 +25,24 @@ class ClassificationStats(ImageStats):
     pose: tuple[float, ...]  # of a picture: figures that change when it is turned or mirrored
 
 
-@dataclass(frozen=True)
-class ClassSurveyor(Surveyor):
-    stats = ClassificationStats
-    disk: DiskCache | None = field(repr=False)  # where to leave the decoded scan for the preparation
-    revision: int = 3
-
-    def __call__(self, case: Case) -> ClassificationStats:
-        started = time.perf_counter()
-        scan = read_scan(case, PREVIEW_SIDE)
-        seconds = time.perf_counter() - started
-        found = _stats(case, scan)
-        if self.disk:
-            self.disk.leave_decoded(found.content_hash, scan.to_entry(), seconds)
-        return found
-
-
 def spread_axes(shape: Sequence[int]) -> list[int]:
     """All three of a volume; the two of a picture or of a single slice."""
     flat = next((axis for axis in (2, 1, 0) if shape[axis] == 1), None)
     return [axis for axis in range(3) if axis != flat]
 
 
-def _stats(case: Case, scan: Scan) -> ClassificationStats:
+def measure_image(scan: Scan) -> ClassificationStats:
+    """Returns the figures of a scan that has classes."""
     x, y, z = (max(1, size // SAMPLED_SIDE) for size in scan.image.shape[1:])
     sample = scan.image[:, ::x, ::y, ::z].reshape(len(scan.image), -1).astype(float)
     white = (65535 if scan.image.dtype == np.uint16 else 255) if scan.picture else 1
-    image = image_hash(case, scan)
     return ClassificationStats(
-        content_hash=digest(image, scan.spacing_mm, sorted(case.classes)),
-        image_hash=image,
-        value_hash=value_hash(scan),
-        notes=tuple(scan.notes),
-        traits=scan.traits(),
+        **vars(basic_stats(scan, sorted(scan.case.classes))),
         picture=scan.picture,
         filled_share=1.0,  # a border of zeros stays part of the image
         ranges=tuple((float(channel.min()), float(channel.max())) for channel in scan.image),
         intensities=tuple(() if scan.picture else _tissue(channel) for channel in sample),
-        classes=case.classes,
+        classes=scan.case.classes,
         shape=tuple(scan.shape),
         spacing_mm=tuple(scan.spacing_mm),
         levels=tuple((sample.mean(axis=1) / white).tolist()),

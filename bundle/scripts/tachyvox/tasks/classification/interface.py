@@ -1,10 +1,25 @@
-"""A classification network, described for those who use it outside tachyvox."""
+"""A classifier's plan and network in words: for the log, and for those who use the network outside tachyvox."""
+
+from collections.abc import Sequence
 
 from tachyvox.metrics.classification import positive_class
 from tachyvox.records import to_plain
+from tachyvox.system.redaction import last_part
 from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Decision
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
+
+
+def plan_in_words(recipe: ClassificationPlan, mirrored: Sequence[int], pretrained: str | None) -> list[str]:
+    """Says what the plan chose, a line for each subject."""
+    spacing = f", at {times(recipe.spacing_mm)} mm" if recipe.spacing_mm else ""
+    return [
+        f"{len(recipe.frame)}D; each image is fitted whole into {times(recipe.frame)}{spacing}",
+        "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
+        f"{'any number' if recipe.multi_label else 'one'} of the classes: {', '.join(recipe.classes)}",
+        f"mirrored axes: {', '.join(map(str, mirrored)) or 'none'}",
+        *([f"the encoder starts from {last_part(pretrained)}"] if pretrained else []),
+    ]
 
 
 def describe(recipe: ClassificationPlan, decide: Decision) -> Interface:

@@ -8,22 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tachyvox.case import Case
 from tachyvox.data.preprocessed import Preprocessed
-from tachyvox.engine.procedure import DeviceNetwork, require_finite
+from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.errors import UserError
 from tachyvox.metrics.classification import positive_class
-from tachyvox.scans.reading import read_aloud
-from tachyvox.settings import Settings
-from tachyvox.tasks.classification.plan import ClassificationPlan
-from tachyvox.tasks.classification.preprocess import Preprocess
-from tachyvox.tasks.classification.review import panels_of_scan
+from tachyvox.report.pictures import Panel
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The rule that turns probabilities into classes."""
+
     classes: tuple[str, ...]
     multi_label: bool
     threshold: float | None = None
@@ -54,43 +51,32 @@ class Decision:
         return chosen[:, None] == np.arange(len(self.classes))
 
 
-class Classifier:
-    def __init__(self, recipes: Sequence[ClassificationPlan], settings: Settings) -> None:
-        """A recipe for each member of the model. They agree in their classes."""
-        self._recipes, self._mirror = recipes, settings.mirror
-        self.decide = Decision(recipes[0].classes, recipes[0].multi_label, settings.threshold, settings.positive_class)
-        if settings.mirror and not any(map(mirrored_axes, recipes)):
-            logger.warning("mirror has no effect: training mirrored no axis, since a class could depend on the side.")
+@dataclass(frozen=True, kw_only=True)
+class FramedScan(Preprocessed):
+    """A scan to classify, with its thumbnails for a contact sheet."""
 
-    def load(self, case: Case) -> Preprocessed:
-        """The first member's `image`, the `others`' images, and the scan's `traits` and `panels`."""
-        scans = {side: read_aloud(case, side) for side in {recipe.long_side for recipe in self._recipes}}
-        preparations = [Preprocess.of(recipe) for recipe in self._recipes]
-        prepared = {one: one.image(scans[one.long_side], case.name) for one in set(preparations)}
-        image, *others = (prepared[one] for one in preparations)
-        scan = scans[min(scans)]
-        return Preprocessed(
-            {"image": image}, {"others": others, "traits": preparations[0].traits(scan), "panels": panels_of_scan(scan)}
-        )
-
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> np.ndarray:
-        members = zip([entry.arrays["image"], *entry.meta["others"]], self._recipes, model.members, strict=True)
-        return np.mean([probabilities(*member, self._mirror) for member in members], axis=0)
+    panels: Sequence[Panel]
 
 
-def mirrored_axes(recipe: ClassificationPlan) -> tuple[int, ...]:
-    return recipe.augmentation.mirror_axes if recipe.augmentation.mirror_probability else ()
+@dataclass(frozen=True)
+class Classified:
+    """A classifier's prediction."""
+
+    decision: Decision
+    probabilities: np.ndarray  # for each class; NaN where another tool gave none
+    chosen: np.ndarray  # marks the predicted classes
+    panels: Sequence[Panel] = ()
 
 
-def probabilities(
-    image: np.ndarray, recipe: ClassificationPlan, model: DeviceNetwork, mirror: bool = False
+def class_probabilities(
+    image: np.ndarray, network: DeviceNetwork, multi_label: bool, mirrored: Sequence[int]
 ) -> np.ndarray:
-    """An image goes through alone, so that no other can change its rounding.
+    """Returns each class's probability, averaged over the copies that are mirrored along these axes.
 
-    In double precision, or confident answers would all be 1 and could not be ranked.
+    An image goes through alone, so that no other can change its rounding. The result is in double precision, or
+    confident answers would all be 1 and could not be ranked.
     """
-    inputs = torch.tensor(image).to(model.device).float()
-    axes = [1 + axis for axis in mirrored_axes(recipe) if mirror]
+    inputs, axes = torch.tensor(image).to(network.device).float(), [1 + axis for axis in mirrored]
     flips = [subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count)]
-    logits = require_finite(model.inferer(torch.stack([inputs.flip(flip) for flip in flips]), model).cpu().double())
-    return (logits.sigmoid() if recipe.multi_label else logits.softmax(1)).mean(0).numpy()
+    logits = require_finite(network.inferer(torch.stack([inputs.flip(flip) for flip in flips]), network).cpu().double())
+    return (logits.sigmoid() if multi_label else logits.softmax(1)).mean(0).numpy()

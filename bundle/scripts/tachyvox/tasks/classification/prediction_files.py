@@ -9,12 +9,19 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from tachyvox.case import Case, Cohort
+from tachyvox.data.preprocessed import Item
+from tachyvox.distributed import Group
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import read_rows
 from tachyvox.metrics.classification import PROBABILITY, SEPARATOR, Outcomes, membership
+from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.reading import read_scan
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import as_written
-from tachyvox.tasks.classification.predict import Decision
+from tachyvox.tasks.base import StoredPredictions
+from tachyvox.tasks.classification.predict import Classified, Decision
+from tachyvox.tasks.classification.preprocess import panels_of_scan
+from tachyvox.tasks.classification.score import TrueClasses
 from tachyvox.tasks.classification.write import TABLE
 
 logger = logging.getLogger(__name__)
@@ -24,7 +31,21 @@ DECISION_COLUMNS = ("predicted", "prediction", "predicted_class")
 OTHER_COLUMNS = ("true", "label", "class", "target", "fold", "confidence", "score_weight", "validation_weight")
 ROUNDING = 0.02  # of a row's sum
 
-Row = dict[str, str]
+TextRow = dict[str, str]
+
+
+def find_rows(cohort: Cohort, multi_label: bool, settings: Settings, group: Group) -> StoredPredictions:
+    """Reads the table of `settings.predictions` at once. Only the scans that the report shows are opened."""
+    outcomes = group.on_rank_zero(lambda: read_predictions(cohort, multi_label, settings))
+    decision = Decision(outcomes.classes, multi_label, positive=outcomes.positive_name)
+    places = {case.name: index for index, case in enumerate(cohort.cases)}
+
+    def read(item: Item) -> tuple[Classified, TrueClasses]:
+        case, index = item.case, places[item.case.name]
+        prediction = Classified(decision, outcomes.probabilities[index], outcomes.predicted[index])
+        return prediction, TrueClasses(case.classes, lambda: panels_of_scan(read_scan(case, PREVIEW_SIDE)))
+
+    return StoredPredictions([Item(case) for case in cohort.cases], read)
 
 
 def read_predictions(cohort: Cohort, multi_label: bool, settings: Settings) -> Outcomes:
@@ -56,7 +77,7 @@ def read_predictions(cohort: Cohort, multi_label: bool, settings: Settings) -> O
 class _Columns:
     """The columns that may hold probabilities, by the lower-case name of their class."""
 
-    def __init__(self, path: Path, rows: Sequence[Row], key: str, ignored: set[str]) -> None:
+    def __init__(self, path: Path, rows: Sequence[TextRow], key: str, ignored: set[str]) -> None:
         self.path, self._rows, self._key, self._ignored = path, rows, key, ignored
         prefixed = {name.removeprefix(PROBABILITY): name for name in rows[0] if name.startswith(PROBABILITY)}
         self._names = prefixed or {name: name for name in rows[0] if name != key}
@@ -125,10 +146,10 @@ def _without_ties(decide: Decision, probabilities: np.ndarray) -> np.ndarray:
     return leaders & (leaders.sum(axis=1, keepdims=True) == 1)
 
 
-def _rows_of(cases: Sequence[Case], table: Sequence[Row], key: str, path: Path) -> list[Row]:
+def _rows_of(cases: Sequence[Case], table: Sequence[TextRow], key: str, path: Path) -> list[TextRow]:
     """A row names its case in full, or else by its file's name, with or without folders and extension."""
-    exact: dict[str, list[Row]] = {}
-    loose: dict[str, list[Row]] = {}
+    exact: dict[str, list[TextRow]] = {}
+    loose: dict[str, list[TextRow]] = {}
     for row in table:
         name = row[key].replace("\\", "/")
         for spelling in {name, row[key]}:

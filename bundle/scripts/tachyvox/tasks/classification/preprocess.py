@@ -1,54 +1,48 @@
 """From a scan to what the network sees: normalized, and fitted whole into the frame."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-from monai.transforms import Transform
 
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.data.signatures import require_unchanged
+from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.errors import UserError, counted
 from tachyvox.metrics.classification import membership
 from tachyvox.planning.traits import HIGH, LOW
-from tachyvox.scans.normalization import Channel, least_white, normalized, with_channels
-from tachyvox.scans.pictures import PREVIEW_SIDE, fitted
-from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel, plane_panels, scan_panels
+from tachyvox.scans.normalization import Channel, in_own_colours, least_white, normalized, with_channels
+from tachyvox.scans.pictures import fitted
+from tachyvox.scans.reading import Scan
 from tachyvox.scans.resampling import resize
 from tachyvox.tasks.classification.fingerprint import spread_axes
 from tachyvox.tasks.classification.plan import ClassificationPlan
 
 
 @dataclass(frozen=True)
-class Preprocess(Transform):
+class Preprocessor:
+    """The part of a plan that preprocessing depends on, and the steps themselves."""
+
     classes: tuple[str, ...]
     frame: tuple[int, ...]
     spacing_mm: tuple[float, ...] | None
     channels: tuple[Channel, ...]
     long_side: int
     white: int
-    disk: DiskCache | None = field(default=None, repr=False)
-    revision: int = 3  # raise it with any change to an entry's content
 
     @staticmethod
-    def of(recipe: ClassificationPlan, disk: DiskCache | None = None) -> "Preprocess":
-        return Preprocess(
-            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0, disk
+    def of(recipe: ClassificationPlan) -> "Preprocessor":
+        return Preprocessor(
+            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0
         )
 
-    def __call__(self, item: Item) -> Preprocessed:
-        """A training case: its `image`, and a `target` that marks its classes."""
-        survey_suffices = self.long_side == PREVIEW_SIDE or len(self.frame) == 3
-        decoded = self.disk.load("decoded", item.stats.content_hash) if self.disk and survey_suffices else None
-        if not decoded:
-            require_unchanged(item.case, item.stats.file_signature)
-        scan = Scan.from_entry(decoded) if decoded else read_scan(item.case, self.long_side)
-        target = membership([item.case.classes], self.classes)[0].astype(np.float32)
-        return Preprocessed({"image": self.image(scan, item.case.name), "target": target})
+    def __call__(self, scan: Scan) -> Preprocessed:
+        """Returns the `image`, and a `target` that marks its classes."""
+        target = membership([scan.case.classes], self.classes)[0].astype(np.float32)
+        return Preprocessed({"image": self.image(scan), "target": target})
 
-    def image(self, scan: Scan, name: str) -> np.ndarray:
-        """(channels, *frame), in half precision."""
+    def image(self, scan: Scan) -> np.ndarray:
+        """Returns the scan as (channels, *frame), in half precision."""
+        name = scan.case.name
         self.require_fit(name, scan.shape, len(scan.image), scan.picture)
         voxels = with_channels(scan.usual_image, len(self.channels)).astype(scan.image.dtype, copy=False)
         if (white := self._white(scan)) != 65535:
@@ -100,3 +94,15 @@ def _framed(values: np.ndarray, frame: Sequence[int]) -> np.ndarray:
     border = np.concatenate([values.take([0, -1], axis).ravel() for axis in range(values.ndim)])
     spare = np.subtract(frame, values.shape)
     return np.pad(values, np.transpose([spare // 2, spare - spare // 2]), constant_values=np.median(border))
+
+
+def panels_of_scan(scan: Scan) -> list[Panel]:
+    spacing_mm = np.multiply(scan.spacing_mm, scan.shape) / scan.image.shape[1:]
+    return scan_panels(scan.image, spacing_mm.tolist(), scan.picture, THUMBNAIL_SIDE)
+
+
+def panels_of_prepared(image: np.ndarray, recipe: ClassificationPlan) -> list[Panel]:
+    """What the network saw, in the picture's own colours."""
+    if recipe.spacing_mm:
+        return plane_panels(image[0], np.multiply(recipe.frame, recipe.spacing_mm).tolist(), side=THUMBNAIL_SIDE)
+    return [picture_panel(in_own_colours(image, recipe.channels), side=THUMBNAIL_SIDE)]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,18 @@ from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.tasks.classification.plan import ClassificationPlan
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """Moves the whole image a little within its frame, and draws its augmentation."""
-
-    recipe: ClassificationPlan
-
-    def __call__(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
-        recipe, image = self.recipe, entry.arrays["image"]
-        for axis, size in enumerate(recipe.frame, 1):
-            reach = int(recipe.shift * size)
-            image = image.take(np.arange(size) + rng.integers(-reach, reach + 1), axis, mode="clip")
-        spacing = recipe.spacing_mm or (1.0, 1.0)
-        return {
-            "image": torch.from_numpy(image),
-            "label": torch.tensor(entry.arrays["target"]),
-            "augmentation": draw(recipe.augmentation, rng, recipe.frame, spacing, len(recipe.channels)),
-        }
+def shifted_sample(recipe: ClassificationPlan, case: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
+    """Returns the whole image, moved a little within its frame, and its augmentation's parameters."""
+    image = case.arrays["image"]
+    for axis, size in enumerate(recipe.frame, 1):
+        reach = int(recipe.shift * size)
+        image = image.take(np.arange(size) + rng.integers(-reach, reach + 1), axis, mode="clip")
+    spacing = recipe.spacing_mm or (1.0, 1.0)
+    return {
+        "image": torch.from_numpy(image),
+        "label": torch.tensor(case.arrays["target"]),
+        "augmentation": draw(recipe.augmentation, rng, recipe.frame, spacing, len(recipe.channels)),
+    }
 
 
 def weigh_by_class(items: Sequence[Item]) -> list[float]:

@@ -1,134 +1,123 @@
-"""Scores classes: in validation, of a trained model, or from a table."""
+"""Scores classes: a row for each case, their summary and confusion matrix, and the comparison of two results."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from tachyvox.case import Case, Cohort
-from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results, Review
+from tachyvox.case import Case, DatasetInfo
 from tachyvox.errors import UserError, listing
-from tachyvox.metrics.classification import Outcomes, membership
-from tachyvox.report.pictures import Example, Panel
-from tachyvox.report.scores import ScoreSheet
-from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.scans.reading import read_scan
-from tachyvox.tasks.base import Assignment
-from tachyvox.tasks.classification.plan import ClassificationPlan
-from tachyvox.tasks.classification.predict import Classifier, Decision, probabilities
-from tachyvox.tasks.classification.prediction_files import read_predictions
-from tachyvox.tasks.classification.preprocess import Preprocess
-from tachyvox.tasks.classification.review import caption, merits, panels_of_prepared, panels_of_scan, review_of
-from tachyvox.tasks.classification.scoring import case_rows, sheet_of_outcomes, summarise
+from tachyvox.metrics.bootstrap import RESAMPLES, SEED
+from tachyvox.metrics.classification import (
+    PROBABILITY,
+    WEIGHTS_AT_ONCE,
+    Outcomes,
+    joined,
+    membership,
+    scores_with_intervals,
+)
+from tachyvox.report.blocks import confusion_section, table
+from tachyvox.report.page import Section
+from tachyvox.report.pictures import Panel
+from tachyvox.report.scoreboard import Difference, Scoreboard, ScoreTable
+from tachyvox.report.scores import Row, Rows
+from tachyvox.tasks.classification.predict import Classified
 
 logger = logging.getLogger(__name__)
 
 # Balanced accuracy itself can reach 1 in the first epoch by luck, and no later model could then beat it.
 KEY_METRIC = "soft_balanced_accuracy"
 
-Prediction = tuple[np.ndarray, Callable[[], list[Panel]]]  # the probabilities, and what would show the case
+UNDECIDED = "(tie)"
+
+SHOWN_COLUMNS = ("case", "true", "predicted", "log_loss")
 
 
-class Scoring(Procedure):
-    """Of a network's probabilities."""
+@dataclass(frozen=True)
+class TrueClasses:
+    """A case's classes, and what shows it."""
 
-    def __init__(self, decide: Decision, items: Sequence[Item], scored: Sequence[int]) -> None:
-        self.decide, self.items, self._scored = decide, items, list(scored)
-
-    def finish(self, item: Item, prediction: Prediction, is_padding: bool) -> np.ndarray:
-        (row, panels), name = prediction, item.case.name
-        outcome = self.outcomes([(item, row)])
-        self.notes.offer(name, float(merits(outcome)[0]), lambda: Example(name, caption(outcome), panels()))
-        return row
-
-    def outcomes(self, results: Results) -> Outcomes:
-        classes = tuple(self.decide.classes[index] for index in self._scored)
-        true, table = membership([item.case.classes for item, _ in results], classes), np.array([r for _, r in results])
-        predicted, table = self.decide(table)[:, self._scored], table[:, self._scored]
-        return Outcomes(classes, self.decide.multi_label, true, predicted, table, self.decide.positive)
-
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review | None:
-        if not results:
-            return None
-        rows = case_rows([item.case for item, _ in results], self.outcomes(results))
-        return review_of(rows, summarise(rows))
+    classes: tuple[str, ...]
+    panels: Callable[[], Sequence[Panel]]
+    known: Sequence[str] | None = None  # those that the dataset says anything of, where a case may have several
 
 
-class Validation(Scoring):
-    title = "Validation"
+class ClassScoreboard(Scoreboard):
+    """A classifier's scores are no means over cases, so they are worked out anew for each resample of the subjects."""
 
-    def __init__(self, recipe: ClassificationPlan, decide: Decision, items: Sequence[Item]) -> None:
-        super().__init__(decide, items, range(len(recipe.classes)))
-        self.recipe = recipe
+    def summarise(self, rows: Rows, columns: Sequence[str] = ()) -> dict[str, Any]:
+        outcomes, subjects = Outcomes.of_rows(rows), [row["subject"] for row in rows]
+        whole, each = scores_with_intervals(outcomes, subjects)
+        by_class = zip(outcomes.classes, outcomes.true.sum(axis=0).tolist(), each, strict=True)
+        summary = {
+            "cases": len(subjects),
+            "metrics": whole,
+            **({} if outcomes.positive is None else {"positive_class": outcomes.classes[outcomes.positive]}),
+            "labels": {name: {"cases": count, "metrics": metrics} for name, count, metrics in by_class},
+            "confusion_matrix": confusion_matrix(outcomes),
+        }
+        if columns:
+            summary["groups"] = {name: _by_value(outcomes, subjects, [row[name] for row in rows]) for name in columns}
+        return summary
 
-    def load(self, item: Item) -> Preprocessed:
-        return Preprocess.of(self.recipe)(item)
+    def worst_cases(self, rows: Rows) -> Rows:
+        order = np.argsort(merits(Outcomes.of_rows(rows)), kind="stable")
+        return [{name: rows[index][name] for name in SHOWN_COLUMNS} for index in order]
 
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Prediction:
-        image = entry.arrays["image"]
-        return probabilities(image, self.recipe, model), partial(panels_of_prepared, image, self.recipe)
+    def sections(self, summary: Mapping[str, Any]) -> list[Section]:
+        return [confusion(summary)]
 
-    def conclude(self, results: Results) -> dict[str, Any]:
-        if not results:
-            return {}
-        outcomes = self.outcomes(results)
-        scores = {name: float(value) for name, value in outcomes.scores().items()}
-        return {KEY_METRIC: outcomes.soft_balanced_accuracy(), **scores, "log_loss": float(outcomes.log_loss.mean())}
+    def fit(self, columns: Collection[str]) -> tuple[float, int]:
+        count = len(_classes_in(columns)) if {"true", "predicted"} <= set(columns) else 0
+        return float(count > 0), count
+
+    def numeric_columns(self, columns: Collection[str]) -> list[str]:
+        names = (prefix + name for prefix in (PROBABILITY, "true_", "predicted_") for name in _classes_in(columns))
+        return [name for name in names if name in columns]
+
+    def labels(self, cases: Mapping[str, Mapping[str, Row]]) -> tuple[str, ...]:
+        return _classes_in(next(row for own in cases.values() for row in own.values()))
+
+    def differences(self, baseline: ScoreTable, other: ScoreTable, cases: Sequence[str]) -> Iterator[Difference]:
+        first, second = (_outcomes(table, cases, baseline.labels) for table in (baseline, other))
+        second = replace(second, positive_name=first.positive_name)
+        differing = list(compress(cases, (first.true != second.true).any(axis=1)))
+        if differing or first.multi_label != second.multi_label:
+            raise UserError(listing(f"{baseline.path} and {other.path} disagree on the true classes:", differing))
+        weightings = _weightings(baseline.subjects(cases))
+        parts = [[one.scores_and_by_class(weights) for one in (first, second)] for weights in weightings]
+        for metric in self.metrics:
+            whole, by_class = (np.hstack([[own[kind][metric] for own in part] for part in parts]) for kind in (0, 1))
+            yield _resampled(metric, "", len(cases), whole)
+            for index, label in enumerate(baseline.labels if first.positive is None else ()):
+                yield _resampled(metric, label, len(cases), by_class[..., index])
 
 
-class ModelScoring(Scoring):
-    title = "Evaluation"
-
-    def __init__(self, classifier: Classifier, assignment: Assignment) -> None:
-        self._classifier, cohort = classifier, assignment.cohort
-        scored = assignment.group.on_rank_zero(lambda: _scored_classes(classifier.decide, cohort))
-        super().__init__(classifier.decide, [Item(case) for case in cohort.cases], scored)
-
-    def load(self, item: Item) -> Preprocessed:
-        return self._classifier.load(item.case)
-
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Prediction:
-        return self._classifier.predict(entry, model), lambda: entry.meta["panels"]
-
-    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
-        return sheet_of_outcomes([item.case for item, _ in results], self.outcomes(results), group_by)
+def outcome_of(prediction: Classified, reference: TrueClasses) -> Outcomes:
+    """Returns what is true of one case, and what was predicted."""
+    decision, known = prediction.decision, reference.known
+    scored = np.flatnonzero(membership([decision.classes if known is None else known], decision.classes)[0])
+    classes = tuple(decision.classes[index] for index in scored)
+    predicted = prediction.chosen[None, scored], prediction.probabilities[None, scored]
+    return Outcomes(
+        classes, decision.multi_label, membership([reference.classes], classes), *predicted, decision.positive
+    )
 
 
-class TableScoring(Procedure):
-    """The table is read at once, so there are no items. Only the scans that the report shows are opened."""
+def _classes_in(columns: Collection[str]) -> tuple[str, ...]:
+    return tuple(name.removeprefix(PROBABILITY) for name in columns if name.startswith(PROBABILITY))
 
-    title = "Evaluation"
 
-    def __init__(self, assignment: Assignment, recipe: ClassificationPlan | None) -> None:
-        cohort, self._settings = assignment.cohort, assignment.settings
-        self._cases, self.items = cohort.cases, []
-        multi_label = cohort.info.multi_label or bool(recipe and recipe.multi_label)
-        self._outcomes = assignment.group.on_rank_zero(lambda: read_predictions(cohort, multi_label, self._settings))
-
-    def load(self, item: Item) -> Preprocessed:
-        return Preprocessed({})
-
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> None:
-        return None
-
-    def finish(self, item: Item, prediction: None, is_padding: bool) -> None:
-        return None
-
-    def conclude(self, results: Results) -> dict[str, Any]:
-        scores = merits(self._outcomes)
-        for index in np.argsort(scores, kind="stable")[: self.notes.room].tolist():
-            self.notes.offer(self._cases[index].name, float(scores[index]), partial(self._example, index))
-        return {}
-
-    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
-        return sheet_of_outcomes(self._cases, self._outcomes, group_by)
-
-    def _example(self, index: int) -> Example:
-        case = self._cases[index]
-        return Example(case.name, caption(self._outcomes.among([index])), panels_of_scan(read_scan(case, PREVIEW_SIDE)))
+def note_unknown_classes(classes: Sequence[str], info: DatasetInfo) -> None:
+    """Says which classes are not scored. Where a case may have several, one that is not mentioned is not absent."""
+    mentioned = membership([info.classes], classes)[0]
+    if not mentioned.any():
+        raise UserError(f"The dataset has none of the model's classes: {', '.join(classes)}.")
+    if unknown := ", ".join(compress(classes, ~mentioned)):
+        logger.warning("The dataset says nothing of these classes, so they are not scored: %s.", unknown)
 
 
 def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: bool) -> None:
@@ -143,12 +132,91 @@ def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: 
         raise UserError(listing("The model gives each case one class, but these have another number:", odd))
 
 
-def _scored_classes(decide: Decision, cohort: Cohort) -> list[int]:
-    """Where a case may have several classes, one that the dataset does not mention is unknown, not absent."""
-    require_classes(cohort.cases, decide.classes, decide.multi_label)
-    mentioned = membership([cohort.info.classes], decide.classes)[0] | (not decide.multi_label)
-    if not mentioned.any():
-        raise UserError(f"The dataset has none of the model's classes: {', '.join(decide.classes)}.")
-    if left_out := [name for name, known in zip(decide.classes, mentioned, strict=True) if not known]:
-        logger.warning("The dataset says nothing of these classes, so they are not scored: %s.", ", ".join(left_out))
-    return np.flatnonzero(mentioned).tolist()
+def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
+    """`counts` has a row for each of `true` and a column for each of `predicted`.
+
+    Where a case may have several classes, each class has two rows: the cases that have it, and those that do not.
+    """
+    classes, true, predicted = list(outcomes.classes), outcomes.true, outcomes.predicted
+    if outcomes.multi_label:
+        halves = [(has, predicted[:, index]) for index, column in enumerate(true.T) for has in (column, ~column)]
+        return {
+            "true": [row for name in classes for row in (name, f"not {name}")],
+            "predicted": ["present", "absent"],
+            "counts": [[int((has & found).sum()), int((has & ~found).sum())] for has, found in halves],
+        }
+    tied = ~predicted.any(axis=1, keepdims=True)
+    counts = true.T.astype(float) @ (np.hstack([predicted, tied]) if tied.any() else predicted)
+    return {
+        "true": classes,
+        "predicted": [*classes, UNDECIDED][: counts.shape[1]],
+        "counts": counts.astype(int).tolist(),
+    }
+
+
+def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> dict[str, Any]:
+    groups: dict[str, list[int]] = {}
+    for index, value in enumerate(cells):
+        groups.setdefault(value, []).append(index)
+    return {
+        value: {"cases": len(own), "metrics": scores_with_intervals(outcomes.among(own), [subjects[i] for i in own])[0]}
+        for value, own in sorted(groups.items())
+    }
+
+
+def merits(outcomes: Outcomes) -> np.ndarray:
+    """Lowest for the most confident mistake, and lower for any mistake than for a right answer."""
+    return outcomes.correct + np.nan_to_num(np.exp(-outcomes.log_loss))
+
+
+def caption(outcome: Outcomes) -> str:
+    """Of a single case."""
+    said = answer(outcome.classes, outcome.predicted[0], outcome.probabilities[0])
+    verdict = "Right" if outcome.correct[0] else "Wrong"
+    return f"{verdict}: predicted {said}; true {joined(outcome.true, outcome.classes)[0] or 'none'}"
+
+
+def answer(classes: Sequence[str], predicted: np.ndarray, probabilities: np.ndarray) -> str:
+    chosen = [(classes[index], probabilities[index]) for index in np.flatnonzero(predicted).tolist()]
+    return ", ".join(name if np.isnan(share) else f"{name} ({share:.0%})" for name, share in chosen) or "none"
+
+
+def confusion(summary: Mapping[str, Any]) -> Section:
+    matrix = summary["confusion_matrix"]
+    names, counts = matrix["predicted"], np.array(matrix["counts"])
+    if matrix["true"] == names[: len(counts)]:
+        positive = summary.get("positive_class")
+        section = confusion_section(names, np.pad(counts, ((0, len(names) - len(counts)), (0, 0))))
+        meaning = f" Sensitivity and specificity are those of finding {positive}." if positive else ""
+        return Section(section.title, section.blocks, section.note + meaning)
+    columns = ("found", "missed", "false alarms", "rightly absent")
+    rows = [
+        {"class": name, **dict(zip(columns, own, strict=True))}
+        for name, own in zip(matrix["true"][::2], counts.reshape(-1, 4).tolist(), strict=True)
+    ]
+    return Section("Confusion matrix", [table(rows)], "A case may have several classes, so each is counted by itself.")
+
+
+def _outcomes(table: ScoreTable, cases: Sequence[str], classes: Sequence[str]) -> Outcomes:
+    order = dict.fromkeys(PROBABILITY + name for name in classes)
+    return Outcomes.of_rows([{**order, **table.row(case)} for case in cases])
+
+
+def _weightings(subjects: Sequence[str]) -> Iterator[np.ndarray]:
+    """(weightings, cases), a few at a time: first every case once, then the resamples of the subjects."""
+    names, subject_of = np.unique(subjects, return_inverse=True)
+    rng, step = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // len(subjects))
+    yield np.ones((1, len(subjects)))
+    for start in range(0, RESAMPLES, step):
+        times = rng.multinomial(len(names), np.full(len(names), 1 / len(names)), min(step, RESAMPLES - start))
+        yield times[:, subject_of].astype(float)
+
+
+def _resampled(metric: str, label: str, cases: int, scores: np.ndarray) -> Difference:
+    """`scores` are (the two results, weightings)."""
+    gaps = scores[1] - scores[0]
+    if np.isnan(gaps[0]):
+        return Difference(metric, label, 0, 0, None, None, None, None, None)
+    low, high = np.nanpercentile(gaps[1:], [2.5, 97.5], method="nearest").tolist()
+    first, second = scores[:, 0].tolist()
+    return Difference(metric, label, cases, 0, first, second, second - first, low, high)

@@ -1,197 +1,139 @@
-"""Classification, as the workflows see it."""
+"""Classification, as the pipeline sees it."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import cached_property, partial
+from itertools import compress
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from monai.inferers import SimpleInferer
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, DatasetInfo, Query
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.loading import DrawSample
+from tachyvox.case import Case, Cohort, DatasetInfo, Query
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
-from tachyvox.engine.procedure import Procedure
+from tachyvox.distributed import Group
+from tachyvox.engine.evaluator import Results
+from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.errors import UserError, counted, require_all
-from tachyvox.metrics.classification import positive_class
+from tachyvox.metrics.classification import METRICS, Outcomes, positive_class
 from tachyvox.plan import Plan
-from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
-from tachyvox.planning.fingerprint import Surveyor
+from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
 from tachyvox.planning.planner_input import PlannerInput
-from tachyvox.planning.traits import HIGH, refuse_wrong_spacings
+from tachyvox.planning.traits import HIGH, middle_spacing
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.settings import Settings
-from tachyvox.tasks.base import Assignment, Task
+from tachyvox.report.scoreboard import Scoreboard
+from tachyvox.report.scores import HIGHER, Row, Rows
+from tachyvox.runs.predictions import Destination, Origins
+from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
+from tachyvox.scans.reading import Scan, scan_of
+from tachyvox.settings import CLASSIFICATION, Settings
+from tachyvox.tasks.base import Glance, StoredPredictions, Task
 from tachyvox.tasks.classification import interface, planner
-from tachyvox.tasks.classification.fingerprint import ClassificationStats, ClassSurveyor, spread_axes
+from tachyvox.tasks.classification.fingerprint import ClassificationStats, measure_image, spread_axes
 from tachyvox.tasks.classification.plan import ClassificationPlan
-from tachyvox.tasks.classification.predict import Classifier, Decision, mirrored_axes
-from tachyvox.tasks.classification.preprocess import Preprocess
-from tachyvox.tasks.classification.review import panels_of_prepared
-from tachyvox.tasks.classification.sample import ClassificationLoss, Sampler, weigh_by_class
-from tachyvox.tasks.classification.score import KEY_METRIC, ModelScoring, TableScoring, Validation, require_classes
-from tachyvox.tasks.classification.write import TableInference
+from tachyvox.tasks.classification.predict import Classified, Decision, FramedScan, class_probabilities
+from tachyvox.tasks.classification.prediction_files import find_rows
+from tachyvox.tasks.classification.preprocess import Preprocessor, panels_of_prepared, panels_of_scan
+from tachyvox.tasks.classification.sample import ClassificationLoss, shifted_sample, weigh_by_class
+from tachyvox.tasks.classification.score import (
+    KEY_METRIC,
+    ClassScoreboard,
+    TrueClasses,
+    answer,
+    caption,
+    merits,
+    note_unknown_classes,
+    outcome_of,
+    require_classes,
+)
+from tachyvox.tasks.classification.write import PredictionTable, earlier_rows
 from tachyvox.tasks.interface import Interface
 
 
-class Classification(Task):
-    key_metric = KEY_METRIC
-    architectures = planner.ARCHITECTURES
+class Classification(Task[ClassificationStats, Classified, TrueClasses]):
+    """Gives a whole picture or volume one class, or several."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    metrics: ClassVar[Mapping[str, int]] = dict.fromkeys(METRICS, HIGHER)
+    networks = planner.ARCHITECTURES
+    planned: ClassVar[Mapping[str, str]] = {
+        "patch_size": "recipe.frame",
+        "architecture": "plan.network.name",
+        "pretrained": "plan.training.pretrained",
+    }
+    stats_type, revision, labelled_as = ClassificationStats, 4, CLASSIFICATION
+
+    def __init__(self, plan: Plan, settings: Settings | None = None, info: DatasetInfo | None = None) -> None:
+        super().__init__(plan, settings, info)
         self.recipe: ClassificationPlan = convert(plan.recipe, ClassificationPlan, "The plan's recipe")
         if self.recipe.white is None:  # a plan of 0.1.0, whose traits show whether its pictures had 8 bits
             self.recipe = replace(self.recipe, white=0 if max(plan.traits.get(HIGH, [math.inf])) <= 255 else 65535)
+        self._preprocessor = Preprocessor.of(self.recipe)
+
+    @cached_property
+    def decision(self) -> Decision:
+        """The rule that turns probabilities into classes."""
+        classes, multi_label, positive = self.recipe.classes, self.recipe.multi_label, self.settings.positive_class
+        is_binary = len(classes) == 2 and not multi_label
+        if is_binary and "threshold" in self.plan.defaults and positive_class(classes) is None:
+            # Only 0.1.0 stored a threshold without its class, and it took the later in the alphabet.
+            positive = positive or max(classes, key=str.lower)
+        return Decision(classes, multi_label, self.settings.threshold, positive)
+
+    # Eight of the nine methods: the cases share one table, so `destination` stands in for `write`
 
     @classmethod
-    def surveyor(cls, info: DatasetInfo, disk: DiskCache | None) -> Surveyor:
-        return ClassSurveyor(disk)
+    def fingerprint(cls, scan: Scan, info: DatasetInfo) -> ClassificationStats:
+        return measure_image(scan)
 
     @classmethod
-    def check_data(cls, info: DatasetInfo, stats: Mapping[str, Any], settings: Settings) -> None:
+    def make_plan(cls, given: PlannerInput[ClassificationStats]) -> Plan:
+        _require_one_kind(given.all_stats, given.base)
+        return planner.make_plan(given)
+
+    def preprocess(self, scan: Scan) -> Preprocessed:
+        return self._preprocessor(scan)
+
+    def sample(self, case: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
+        return shifted_sample(self.recipe, case, rng)
+
+    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        return augment(batch["image"], None, batch["augmentation"], self.recipe.frame)[0], batch["label"]
+
+    def loss(self) -> nn.Module:
+        return ClassificationLoss(self.recipe.multi_label)
+
+    def predict(self, case: Preprocessed, network: DeviceNetwork) -> Classified:
+        return self.predict_together([(self, case, network)])
+
+    @classmethod
+    def score(cls, prediction: Classified, reference: TrueClasses) -> list[Row]:
+        return outcome_of(prediction, reference).rows()
+
+    # Reading and planning
+
+    @property
+    def long_side(self) -> int:
+        return self.recipe.long_side
+
+    @classmethod
+    def check_data(cls, info: DatasetInfo, stats: Mapping[str, ClassificationStats], settings: Settings) -> None:
         require_all(
             lambda: _require_one_kind(stats, None),
             lambda: require_channels(len(choose_channels(info, list(stats.values()))), stats),
         )
 
-    @classmethod
-    def refuse_strangers(cls, info: DatasetInfo, stats: Mapping[str, Any]) -> None:
-        require_all(lambda: refuse_wrong_spacings(stats), lambda: refuse_other_units(info, stats))
-
-    @classmethod
-    def make_plan(cls, planner_input: PlannerInput) -> Plan:
-        _require_one_kind({**planner_input.train, **planner_input.validation}, planner_input.base)
-        return planner.make_plan(planner_input)
-
-    def check(self, planner_input: PlannerInput) -> None:
-        recipe, stats, preprocess = (
-            self.recipe,
-            {**planner_input.train, **planner_input.validation},
-            Preprocess.of(self.recipe),
-        )
-        for name, found in stats.items():
-            preprocess.require_fit(name, found.shape, found.channels, found.picture)
-        if not planner_input.is_continued:
-            Decision(
-                recipe.classes,
-                recipe.multi_label,
-                planner_input.settings.threshold,
-                planner_input.settings.positive_class,
-            )
-        self.require_fitting(planner_input.info)
-        self._check_settings(planner_input.settings)
-        self._check_network()
-
-    def describe(self) -> list[str]:
-        recipe, start = self.recipe, self.plan.training.pretrained
-        spacing = f", at {'×'.join(f'{step:.3g}' for step in recipe.spacing_mm)} mm" if recipe.spacing_mm else ""
-        return [
-            f"{len(recipe.frame)}D; each image is fitted whole into {'×'.join(map(str, recipe.frame))}{spacing}",
-            "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
-            f"{'any number' if recipe.multi_label else 'one'} of the classes: {', '.join(recipe.classes)}",
-            f"mirrored axes: {', '.join(map(str, mirrored_axes(recipe))) or 'none'}",
-            *([f"the encoder starts from {Path(start).name if Path(start).is_absolute() else start}"] if start else []),
-        ]
-
-    def with_augmentation(self, factor: float) -> Plan:
-        augmentation, shift = to_plain(self.recipe.augmentation.scaled(factor)), self.recipe.shift * min(1.0, factor)
-        return replace(self.plan, recipe={**self.plan.recipe, "augmentation": augmentation, "shift": shift})
-
-    def classes(self) -> Any:
-        return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
-
-    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, Any]) -> list[dict[str, Any]]:
-        counts = Counter(name.lower() for case in cases for name in case.classes)
-        return [{"class": name, "cases": counts[name.lower()]} for name in self.recipe.classes]
-
-    def panels(self, item: Item, entry: Preprocessed) -> list[Panel]:
-        return panels_of_prepared(entry.arrays["image"], self.recipe)
-
-    def items(self, cases: Sequence[Case], stats: Mapping[str, Any], training: bool) -> list[Item]:
+    def check(self, given: PlannerInput[ClassificationStats]) -> None:
         recipe = self.recipe
-        require_classes(cases, recipe.classes, recipe.multi_label)
-        nbytes = 2 * len(recipe.channels) * torch.Size(recipe.frame).numel() + 4 * len(recipe.classes)
-        return [Item(case, None, stats[case.name], nbytes) for case in cases]
-
-    def preprocess(self, disk: DiskCache | None) -> Preprocess:
-        return Preprocess.of(self.recipe, disk)
-
-    def cut(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
-        return Sampler(self.recipe)
-
-    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
-        return weigh_by_class if balance_by.lower() in ("class", "label") else super().weigh(items, balance_by)
-
-    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
-        return augment(batch["image"], None, batch["augmentation"], self.recipe.frame)[0], batch["label"]
-
-    def blank_batch(self, samples: int, stats: Sequence[Any]) -> tuple[Any, ...]:
-        recipe = self.recipe
-        return torch.zeros(samples, len(recipe.channels), *recipe.frame), torch.zeros(samples, len(recipe.classes))
-
-    def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
-        names = [name for name, has in zip(self.recipe.classes, target, strict=True) if has]
-        return panels_of_prepared(image, self.recipe), ", ".join(names) or "no label"
-
-    def loss(self) -> nn.Module:
-        return ClassificationLoss(self.recipe.multi_label)
-
-    def validation(self, items: Sequence[Item]) -> Procedure:
-        return Validation(self.recipe, self._classifier(Settings().inheriting(self.plan.defaults)).decide, items)
-
-    def query(self, query: Query) -> Query:
-        return replace(super().query(query), channels=len(self.recipe.channels), multi_label=self.recipe.multi_label)
-
-    def require_fitting(self, info: DatasetInfo) -> None:
-        require_same_channels(self.recipe.channels, info)
-
-    def inferer(self, settings: Settings | None = None) -> Callable:
-        return SimpleInferer()
-
-    def inference(self, assignment: Assignment) -> Procedure:
-        return TableInference(self._classifier(assignment.settings), assignment)
-
-    def evaluation(self, assignment: Assignment) -> Procedure:
-        return ModelScoring(self._classifier(assignment.settings), assignment)
-
-    @classmethod
-    def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
-        return TableScoring(assignment, cls(plan).recipe if plan else None)
-
-    def interface(self) -> Interface:
-        return interface.describe(self.recipe, self._classifier(Settings().inheriting(self.plan.defaults)).decide)
-
-    def _classifier(self, settings: Settings) -> Classifier:
-        classes = self.recipe.classes
-        is_binary = len(classes) == 2 and not self.recipe.multi_label
-        if is_binary and "threshold" in self.plan.defaults and positive_class(classes) is None:
-            # Only 0.1.0 stored a threshold without its class, and it took the later in the alphabet.
-            settings = replace(settings, positive_class=settings.positive_class or max(classes, key=str.lower))
-        return Classifier([member.recipe for member in self.members], settings)
-
-    def _check_settings(self, settings: Settings) -> None:
-        """A plan that was given, or a model to fine-tune, has already settled these."""
-        frame, asked = self.recipe.frame, settings.patch_size
-        if asked and frame not in (asked, asked * len(frame)):
-            raise UserError(f"patch_size is {asked}, but the plan's frame is {frame}. Leave it out, or edit the plan.")
-        for name, planned in {
-            "architecture": self.plan.network.name,
-            "pretrained": self.plan.training.pretrained,
-        }.items():
-            if getattr(settings, name) not in (None, planned):
-                raise UserError(f"The plan's {name} is {planned}. Leave the setting out, or edit the plan.")
-
-    def _check_network(self) -> None:
-        recipe = self.recipe
+        for name, scan in given.all_stats.items():
+            self._preprocessor.require_fit(name, scan.shape, scan.channels, scan.picture)
+        if not given.is_continued:
+            Decision(recipe.classes, recipe.multi_label, given.settings.threshold, given.settings.positive_class)
         try:
             with torch.no_grad():
                 output = self.network().eval()(torch.zeros(1, len(recipe.channels), *recipe.frame))
@@ -204,9 +146,145 @@ class Classification(Task):
                 f"{recipe.frame} and give {counted(len(recipe.classes), 'logit')}, but: {found}"
             )
 
+    def with_augmentation(self, factor: float) -> Plan:
+        augmentation, shift = to_plain(self.recipe.augmentation.scaled(factor)), self.recipe.shift * min(1.0, factor)
+        return replace(self.plan, recipe={**self.plan.recipe, "augmentation": augmentation, "shift": shift})
+
+    @property
+    def classes(self) -> Any:
+        return list(self.recipe.classes), "multi-label" if self.recipe.multi_label else "single-label"
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        return self.recipe.frame
+
+    # Training
+
+    def items(self, cases: Sequence[Case], stats: Mapping[str, ClassificationStats], training: bool) -> list[Item]:
+        recipe = self.recipe
+        require_classes(cases, recipe.classes, recipe.multi_label)
+        nbytes = 2 * len(recipe.channels) * math.prod(recipe.frame) + 4 * len(recipe.classes)
+        return [Item(case, None, stats[case.name], nbytes) for case in cases]
+
+    @property
+    def preprocessing_key(self) -> str:
+        return f"{self.revision} {self._preprocessor}"
+
+    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
+        return weigh_by_class if balance_by.lower() in ("class", "label") else super().weigh(items, balance_by)
+
+    def blank_batch(self, samples: int, stats: Sequence[ClassificationStats]) -> tuple[Any, ...]:
+        recipe = self.recipe
+        return torch.zeros(samples, len(recipe.channels), *recipe.frame), torch.zeros(samples, len(recipe.classes))
+
+    @property
+    def key_metric(self) -> str:
+        return KEY_METRIC
+
+    def validation_metrics(self, results: Results) -> dict[str, float]:
+        outcomes = Outcomes.of_rows([row for _, (row,) in results])
+        scores = {name: float(value) for name, value in outcomes.scores().items()}
+        return {KEY_METRIC: outcomes.soft_balanced_accuracy(), **scores, "log_loss": float(outcomes.log_loss.mean())}
+
+    # Predicting
+
+    def query(self, query: Query) -> Query:
+        return replace(query, channels=len(self.recipe.channels), multi_label=self.recipe.multi_label)
+
+    def require_fitting(self, info: DatasetInfo) -> None:
+        require_all(lambda: require_same_channels(self.recipe.channels, info), lambda: self.decision)
+
+    def scan_from(self, given: GivenImage) -> Scan:
+        volume = volume_of(
+            given, len(self.recipe.channels), len(self.recipe.frame) == 2, middle_spacing(self.plan.traits)
+        )
+        return scan_of(volume, IN_MEMORY, self.long_side)
+
+    def preprocess_input(self, scan: Scan) -> FramedScan:
+        panels = panels_of_scan(scan) if self.settings.contact_sheet else ()
+        return FramedScan({"image": self._preprocessor.image(scan)}, panels=panels)
+
+    def traits(self, scan: Scan) -> Mapping[str, float]:
+        return self._preprocessor.traits(scan)
+
+    @property
+    def mirrored_axes(self) -> tuple[int, ...]:
+        return self.recipe.augmentation.mirror_axes if self.recipe.augmentation.mirror_probability else ()
+
+    def predict_together(self, members: Sequence[tuple[Any, Preprocessed, DeviceNetwork]]) -> Classified:
+        mirror, multi_label, first = self.settings.mirror, self.recipe.multi_label, members[0][1]
+        each = [
+            class_probabilities(case.arrays["image"], network, multi_label, task.mirrored_axes if mirror else ())
+            for task, case, network in members
+        ]
+        mean, panels = np.mean(each, axis=0), first.panels if isinstance(first, FramedScan) else ()
+        return Classified(self.decision, mean, self.decision(mean[None])[0], panels)
+
+    def destination(self, cases: Sequence[Case], origins: Origins, group: Group) -> Destination:
+        folder = self.settings.output
+        earlier = group.on_rank_zero(lambda: earlier_rows(folder, origins, cases))
+        return PredictionTable(folder, origins, self.decision, cases, *earlier)
+
+    def result(self, prediction: Classified, scan: Scan, given: GivenImage) -> dict[str, float]:
+        return dict(zip(self.recipe.classes, prediction.probabilities.tolist(), strict=True))
+
+    # Scoring
+
+    def test_items(self, cohort: Cohort, group: Group) -> list[Item]:
+        require_classes(cohort.cases, self.recipe.classes, self.recipe.multi_label)
+        if self.recipe.multi_label:
+            group.on_rank_zero(lambda: note_unknown_classes(self.recipe.classes, cohort.info))
+        return super().test_items(cohort, group)
+
+    def reference(self, item: Item, case: Preprocessed, scan: Scan | None) -> TrueClasses:
+        if scan is None:
+            return TrueClasses(item.case.classes, partial(panels_of_prepared, case.arrays["image"], self.recipe))
+        known = self.info.classes if self.recipe.multi_label else None
+        return TrueClasses(item.case.classes, partial(list, panels_of_scan(scan)), known)
+
+    @classmethod
+    def stored_predictions(
+        cls, cohort: Cohort, settings: Settings, plan: Plan | None, group: Group
+    ) -> StoredPredictions:
+        return find_rows(
+            cohort, cohort.info.multi_label or bool(plan and cls(plan).recipe.multi_label), settings, group
+        )
+
+    @classmethod
+    def scoreboard(cls) -> Scoreboard:
+        return ClassScoreboard(cls.metrics)
+
+    # Showing and sharing
+
+    def describe(self) -> list[str]:
+        return interface.plan_in_words(self.recipe, self.mirrored_axes, self.plan.training.pretrained)
+
+    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, ClassificationStats]) -> list[Row]:
+        counts = Counter(name.lower() for case in cases for name in case.classes)
+        return [{"class": name, "cases": counts[name.lower()]} for name in self.recipe.classes]
+
+    def show_case(self, item: Item, case: Preprocessed) -> list[Panel]:
+        return panels_of_prepared(case.arrays["image"], self.recipe)
+
+    def show_sample(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+        return panels_of_prepared(image, self.recipe), ", ".join(compress(self.recipe.classes, target)) or "no label"
+
+    def show_prediction(self, prediction: Classified) -> Glance:
+        row = prediction.probabilities
+        certainty = np.maximum(row, 1 - row).min() if self.recipe.multi_label else row.max()
+        return Glance(float(certainty), answer(self.recipe.classes, prediction.chosen, row), lambda: prediction.panels)
+
+    @classmethod
+    def show_errors(cls, prediction: Classified, reference: TrueClasses, rows: Rows) -> Glance:
+        outcome = outcome_of(prediction, reference)
+        return Glance(float(merits(outcome)[0]), caption(outcome), reference.panels)
+
+    def interface(self) -> Interface:
+        return interface.describe(self.recipe, self.decision)
+
 
 def _require_one_kind(stats: Mapping[str, ClassificationStats], base: Plan | None) -> None:
-    kinds = {len(spread_axes(found.shape)): name for name, found in stats.items()}
+    kinds = {len(spread_axes(scan.shape)): name for name, scan in stats.items()}
     if len(kinds) > 1:
         raise UserError(f"The data mixes 2D images and volumes, such as {kinds[2]} and {kinds[3]}.")
     if base and (dimensions := len(base.recipe["frame"])) not in kinds:

@@ -1,91 +1,91 @@
-"""The index of a k-space dataset, and reading one of its slices."""
+"""A volume of k-space, which is read a slice at a time, and what the fingerprint holds of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-from monai.transforms import Transform
-
-from tachyvox.case import Case
+from tachyvox.case import Case, CaseStats
 from tachyvox.crop import SSIM_WINDOW
 from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.data.signatures import require_unchanged
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
-from tachyvox.formats.fastmri import KspaceHeader, check_stored_target, read_header, read_slice, read_target
-from tachyvox.planning.fingerprint import CaseStats, Surveyor
+from tachyvox.formats.fastmri import (
+    KspaceHeader,
+    KspaceSlice,
+    check_stored_target,
+    read_slice,
+    read_target,
+)
 from tachyvox.planning.traits import COILS
 from tachyvox.records import to_plain
 
 
 @dataclass(frozen=True, kw_only=True)
 class KspaceStats(CaseStats):
+    """What the fingerprint holds of a file of k-space."""
+
     header: KspaceHeader
 
     @property
     def cache_key(self) -> str:
-        return self.file_signature  # the fingerprint does not cover all of k-space
+        return self.file_signature  # the content hash does not cover all of k-space
 
 
 @dataclass(frozen=True)
-class KspaceSurveyor(Surveyor):
-    """Reads the target and one slice of k-space: all of it would be over a terabyte."""
+class KspaceScan:
+    """A volume of k-space, or one of its slices, that has not been read yet."""
 
-    stats = KspaceStats
-    revision: int = 3
+    case: Case
+    header: KspaceHeader
+    file_name: str  # which seeds its mask outside training
+    read_slice: Callable[[int], KspaceSlice]
+    slice: int | None = None
+    notes: tuple[str, ...] = ()
 
-    def __call__(self, case: Case) -> KspaceStats:
+    @staticmethod
+    def of(case: Case, header: KspaceHeader, slice: int | None = None) -> "KspaceScan":
         path = case.images[0].path
-        header = read_header(path)
-        if header.maximum is None:
-            raise UserError(f"{path} is already undersampled and has no target, so only inference can use it.")
-        if min(header.crop) < SSIM_WINDOW:
-            raise UserError(f"{path} has images of {header.crop}; SSIM needs {SSIM_WINDOW} pixels each way.")
-        check_stored_target(path)
-        image = digest(read_target(path), read_slice(path, header.slices // 2).kspace)
-        notes = () if header.maximum > 0 else (f"{path} is empty: its target is 0 everywhere.",)
-        return KspaceStats(
-            content_hash=digest(image, to_plain(header)),
-            image_hash=image,
-            notes=notes,
-            traits=traits_of(header),
-            header=header,
-        )
+        return KspaceScan(case, header, path.name, partial(read_slice, path), slice)
+
+    def traits(self) -> dict[str, float]:
+        """Returns the figures by which it can be unlike the training data. The networks scale intensity themselves."""
+        header = self.header
+        traits = {COILS: header.coils, "size (rows)": header.crop[0], "size (columns)": header.crop[1]}
+        spacings = zip(("spacing (rows)", "spacing (columns)"), header.pixel_size_mm or (), strict=False)
+        return {name: float(value) for name, value in (*traits.items(), *spacings)}
+
+    def preprocessed(self, index: int) -> Preprocessed:
+        """Returns one slice's `kspace`, with its `target` and its `mask` where the file has them."""
+        header = self.header
+        meta = {
+            "file_name": self.file_name,
+            "crop": list(header.crop),
+            "padding": list(header.padding),
+            "maximum": header.maximum,
+            "centre_lines": header.num_low_frequency,
+        }
+        return Preprocessed({name: one for name, one in vars(self.read_slice(index)).items() if one is not None}, meta)
 
 
-def traits_of(header: KspaceHeader) -> dict[str, float]:
-    """Intensity is none of them: the networks scale each slice themselves."""
-    traits = {COILS: header.coils, "size (rows)": header.crop[0], "size (columns)": header.crop[1]}
-    spacings = zip(("spacing (rows)", "spacing (columns)"), header.pixel_size_mm or (), strict=False)
-    return {name: float(value) for name, value in (*traits.items(), *spacings)}
+def measure_kspace(scan: KspaceScan) -> KspaceStats:
+    """Returns a file's figures, from its target and one slice of k-space: all of it would be over a terabyte."""
+    path, header = scan.case.images[0].path, scan.header
+    if header.maximum is None:
+        raise UserError(f"{path} is already undersampled and has no target, so only inference can use it.")
+    if min(header.crop) < SSIM_WINDOW:
+        raise UserError(f"{path} has images of {header.crop}; SSIM needs {SSIM_WINDOW} pixels each way.")
+    check_stored_target(path)
+    image = digest(read_target(path), scan.read_slice(header.slices // 2).kspace)
+    notes = () if header.maximum > 0 else (f"{path} is empty: its target is 0 everywhere.",)
+    content = digest(image, to_plain(header))
+    return KspaceStats(content_hash=content, image_hash=image, notes=notes, traits=scan.traits(), header=header)
 
 
 def slice_items(cases: Sequence[Case], stats: Mapping[str, KspaceStats]) -> list[Item]:
+    """Returns an item for each slice of each case."""
     items = []
     for case in cases:
         header = stats[case.name].header
         nbytes = 8 * header.coils * header.shape[0] * header.shape[1] + 4 * header.crop[0] * header.crop[1]
         items += [Item(case, index, stats[case.name], nbytes) for index in range(header.slices)]
     return items
-
-
-@dataclass(frozen=True)
-class SliceReader(Transform):
-    revision: int = 1
-
-    def __call__(self, item: Item) -> Preprocessed:
-        assert item.slice is not None
-        require_unchanged(item.case, item.stats.file_signature)
-        return read_entry(item.case.images[0].path, item.slice, item.stats.header)
-
-
-def read_entry(path: Path, index: int, header: KspaceHeader) -> Preprocessed:
-    arrays = {name: array for name, array in vars(read_slice(path, index)).items() if array is not None}
-    meta = {
-        "file_name": path.name,
-        "crop": list(header.crop),
-        "padding": list(header.padding),
-        "maximum": header.maximum,
-        "centre_lines": header.num_low_frequency,
-    }
-    return Preprocessed(arrays, meta)

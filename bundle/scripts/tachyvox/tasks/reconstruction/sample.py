@@ -1,5 +1,6 @@
 """Undersamples a slice, for training and for applying a network."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 
 from tachyvox.augment.undersampling import draw_mask, file_rng
 from tachyvox.data.preprocessed import Preprocessed
-from tachyvox.engine.procedure import DeviceNetwork, require_finite
+from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.settings import Settings
 
 CENTRE_OF_KEPT_LINES = 0.32  # fastMRI's 0.08 at 4× and 0.04 at 8×
@@ -25,14 +26,17 @@ class Measurement(NamedTuple):
     def batched(self, device: torch.device | str = "cpu") -> tuple[Any, ...]:
         return (*(tensor[None].to(device) for tensor in (self.kspace, self.mask, self.centre_lines)), self.crop)
 
-    def reconstructed_by(self, model: DeviceNetwork) -> np.ndarray:
-        kspace, *rest = self.batched(model.device)
-        images = [member.inferer(kspace, member, *rest)[0].float() for member in model.members]
+    def reconstructed_by(self, networks: Sequence[DeviceNetwork]) -> np.ndarray:
+        """Returns the mean of the networks' images."""
+        kspace, *rest = self.batched(networks[0].device)
+        images = [network.inferer(kspace, network, *rest)[0].float() for network in networks]
         return require_finite(torch.stack(images).mean(0).cpu()).numpy()
 
 
 @dataclass(frozen=True)
 class Masking:
+    """How k-space is undersampled."""
+
     mask_type: str
     accelerations: tuple[float, ...]
     center_fractions: tuple[float, ...]
@@ -64,9 +68,9 @@ class Masking:
         maximum = entry.meta["maximum"] or 1.0
         measurement = self.measure(entry, np.random.RandomState(rng.bit_generator), maximum)
         return {
-            "kspace": measurement.kspace,
+            "image": measurement.kspace,
             "mask": measurement.mask,
             "centre_lines": measurement.centre_lines,
-            "target": torch.from_numpy(entry.arrays["target"] / np.float32(maximum)),
+            "label": torch.from_numpy(entry.arrays["target"] / np.float32(maximum)),
             "host": {"crop": torch.tensor(measurement.crop)},
         }

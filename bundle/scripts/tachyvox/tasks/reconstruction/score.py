@@ -1,12 +1,10 @@
 """Scores slices where they are reconstructed, and volumes from their slices' sums, as validation and evaluation do."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,132 +12,90 @@ import torch
 from tachyvox.case import Case
 from tachyvox.crop import centre_crop, square_crop
 from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.engine.procedure import DeviceNetwork, Procedure, Results, Review
-from tachyvox.errors import UserError, listing
+from tachyvox.engine.evaluator import Results
+from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceHeader, read_reconstruction
-from tachyvox.metrics.bootstrap import defined_mean
-from tachyvox.metrics.reconstruction import SliceSums, slice_sums, volume_scores
+from tachyvox.metrics.reconstruction import slice_sums, volume_scores
 from tachyvox.networks.reconstruction import SsimLoss, ZeroFilled
 from tachyvox.report.page import shown
-from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Example, Panel, thinned
-from tachyvox.report.scores import ScoreSheet, reviewed, sheet_of_means
-from tachyvox.settings import Settings
-from tachyvox.tasks.reconstruction.preprocess import SliceReader, read_entry
-from tachyvox.tasks.reconstruction.sample import Masking, Measurement
+from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Panel, thinned
+from tachyvox.report.scoreboard import Scoreboard
+from tachyvox.report.scores import HIGHER, LOWER, Row, Rows, Scored
+from tachyvox.tasks.base import Glance
+from tachyvox.tasks.reconstruction.predict import Reconstructed
+from tachyvox.tasks.reconstruction.preprocess import KspaceScan, KspaceStats
+from tachyvox.tasks.reconstruction.sample import Masking
 
-METRICS = ("ssim", "psnr", "nmse", "zero_filled_ssim", "zero_filled_psnr", "zero_filled_nmse")
+METRICS = {"ssim": HIGHER, "psnr": HIGHER, "nmse": LOWER}
+SCOREBOARD = Scoreboard(
+    METRICS, tuple(f"zero_filled_{name}" for name in METRICS), reference_columns=("zero_filled_ssim",)
+)
 
 ERROR_GAIN = 5
 
 
 @dataclass(frozen=True)
-class SliceScore:
-    """What processes exchange: a few numbers, never an image."""
+class TargetSlices:
+    """The slices that a reconstruction is held against, with their k-space for the zero-filled baseline."""
 
-    model: SliceSums
-    zero_filled: SliceSums
-    loss: float = math.nan
-
-
-class Validation(Procedure):
-    title = "Validation"
-
-    def __init__(self, items: Sequence[Item], masking: Masking) -> None:
-        self.items, self.masking = items, masking
-
-    def load(self, item: Item) -> Preprocessed:
-        return SliceReader()(item)
-
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> tuple[np.ndarray, Measurement, np.ndarray]:
-        measurement = self.masking.measure(entry)
-        return measurement.reconstructed_by(model), measurement, entry.arrays["target"]
-
-    def finish(self, item: Item, prediction: Any, is_padding: bool) -> list[SliceScore]:
-        image, measurement, target = prediction
-        header: KspaceHeader = item.stats.header
-        pair = (torch.from_numpy(one / np.float32(header.maximum or 1))[None] for one in (image, target))
-        score = SliceScore(*_sums(image, measurement, target, header), float(SsimLoss()(*pair)))
-        self._offer(item, item.slice or 0, score, image, target)
-        return [score]
-
-    def conclude(self, results: Results) -> dict[str, Any]:
-        if not results:
-            return {}
-        volumes = [scores for _, scores in volume_rows(results)]
-        losses = [score.loss for _, scores in results for score in scores]
-        means = {name: defined_mean([volume[name] for volume in volumes]) for name in METRICS}
-        return {**means, "loss": math.fsum(losses) / len(losses)}
-
-    def review(self, results: Results, conclusion: Mapping[str, Any]) -> Review:
-        return Review(*reviewed(_scored(results), METRICS))
-
-    def _offer(self, item: Item, index: int, score: SliceScore, image: np.ndarray, target: np.ndarray) -> None:
-        """A volume's slices are spread over the processes, so it is ranked by its worst one."""
-        ssim, name = score.model.ssim, item.case.name
-        caption = f"worst slice, {index}: SSIM {shown(ssim)}; zero-filled {shown(score.zero_filled.ssim)}"
-        self.notes.offer(
-            name, ssim, lambda: Example(name, caption, comparison_panels(image, target, item.stats.header)), index
-        )
+    header: KspaceHeader
+    masking: Masking
+    indices: Sequence[int]
+    read: Callable[[int], Preprocessed]
 
 
-class ModelScoring(Validation):
-    title = "Evaluation"
-
-    def __init__(self, items: Sequence[Item], settings: Settings) -> None:
-        super().__init__(items, Masking.of(settings))
-
-    def load(self, item: Item) -> Preprocessed:
-        entry = super().load(item)
-        return Preprocessed(entry.arrays, {**entry.meta, "traits": item.stats.traits})
-
-    def conclude(self, results: Results) -> dict[str, Any]:
-        return {}
-
-    def score_sheet(self, results: Results, group_by: Sequence[str] | None) -> ScoreSheet:
-        return sheet_of_means(_scored(results), METRICS, group_by)
-
-
-class FileScoring(ModelScoring):
-    """An item is a whole volume here, as a file is."""
-
-    def __init__(self, items: Sequence[Item], settings: Settings, files: Mapping[str, Path]) -> None:
-        super().__init__(items, settings)
-        self._files = files
-
-    def load(self, item: Item) -> Preprocessed:
-        path, slices = self._files[item.case.name], item.stats.header.slices
-        volume = read_reconstruction(path)
-        if len(volume) != slices:
-            raise UserError(f"{path} has {len(volume)} slices, but {item.case.name} has {slices}.")
-        if not np.isfinite(volume).all():
-            raise UserError(f"{path} holds NaN or infinite values.")
-        return Preprocessed({"volume": volume})
-
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any:
-        return entry.arrays["volume"]
-
-    def finish(self, item: Item, prediction: Any, is_padding: bool) -> list[SliceScore]:
-        header, scores = item.stats.header, []
-        for index, image in enumerate(prediction):
-            entry = read_entry(item.case.images[0].path, index, header)
-            try:
-                scores.append(SliceScore(*_sums(image, self.masking.measure(entry), entry.arrays["target"], header)))
-            except UserError as error:
-                raise UserError(f"{self._files[item.case.name]}: {error}") from error
-            self._offer(item, index, scores[-1], image, entry.arrays["target"])
-        return scores
-
-
-def volume_rows(results: Results) -> list[tuple[Case, dict[str, float]]]:
-    rows = []
-    for _, grouped in groupby(results, key=lambda result: result[0].case.name):
-        own = list(grouped)
-        item, slices = own[0][0], [score for _, scores in own for score in scores]
-        data_range = item.stats.header.square_maximum
-        baseline = volume_scores([score.zero_filled for score in slices], data_range)
-        scores = volume_scores([score.model for score in slices], data_range)
-        rows.append((item.case, {**scores, **{f"zero_filled_{name}": value for name, value in baseline.items()}}))
+def slice_rows(prediction: Reconstructed, reference: TargetSlices) -> list[Row]:
+    """Returns each slice's sums: processes exchange a few numbers, never an image."""
+    rows, data_range = [], reference.header.square_maximum or 0.0
+    for index, image in zip(reference.indices, prediction.images, strict=True):
+        case = reference.read(index)
+        zero_filled = ZeroFilled()(*reference.masking.measure(case).batched())[0].numpy()
+        model, baseline = (slice_sums(one, case.arrays["target"], data_range) for one in (image, zero_filled))
+        rows.append({"model": model, "zero_filled": baseline})
     return rows
+
+
+def slice_loss(prediction: Reconstructed, reference: TargetSlices) -> float:
+    """Returns training's loss for a single slice."""
+    pair = prediction.images[0], reference.read(reference.indices[0]).arrays["target"]
+    return float(SsimLoss()(*(torch.from_numpy(one / np.float32(reference.header.maximum or 1))[None] for one in pair)))
+
+
+def volume_rows(results: Results) -> Scored:
+    """Returns a row for each volume, from the sums of its slices, wherever those were reconstructed."""
+    scored = []
+    for _, grouped in groupby(results, key=lambda result: result[0].case.name):
+        items, rows = zip(*grouped, strict=True)
+        slices, data_range = list(chain(*rows)), items[0].stats.header.square_maximum
+        model, baseline = (
+            volume_scores([one[whose] for one in slices], data_range) for whose in ("model", "zero_filled")
+        )
+        scored.append((items[0].case, [{**model, **{f"zero_filled_{name}": one for name, one in baseline.items()}}]))
+    return scored
+
+
+def worst_slice(prediction: Reconstructed, reference: TargetSlices, rows: Rows) -> Glance:
+    """Ranks a volume by its worst slice, since its slices are spread over the processes."""
+    place = int(np.argmin(np.nan_to_num([row["model"].ssim for row in rows], nan=np.inf)))
+    index, ssim, baseline = reference.indices[place], rows[place]["model"].ssim, rows[place]["zero_filled"].ssim
+
+    def panels() -> list[Panel]:
+        return comparison_panels(prediction.images[place], reference.read(index).arrays["target"], reference.header)
+
+    return Glance(ssim, f"worst slice, {index}: SSIM {shown(ssim)}; zero-filled {shown(baseline)}", panels, index)
+
+
+def read_stored(path: Path, item: Item[KspaceStats], masking: Masking) -> tuple[Reconstructed, TargetSlices]:
+    """Reads a whole volume that any tool has reconstructed, and refuses one that cannot be scored."""
+    volume, header = read_reconstruction(path), item.stats.header
+    if len(volume) != header.slices:
+        raise UserError(f"{path} has {counted(len(volume), 'slice')}, but {item.case.name} has {header.slices}.")
+    if min(volume.shape[1:]) < (side := min(header.crop)):
+        raise UserError(
+            f"{path}: A reconstruction of {volume.shape[1:]} does not cover its target's {side}×{side} centre."
+        )
+    read = KspaceScan.of(item.case, header).preprocessed
+    return Reconstructed(volume), TargetSlices(header, masking, range(header.slices), read)
 
 
 def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]:
@@ -165,17 +121,6 @@ def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]
     if missing := [name for name, path in found.items() if path is None]:
         raise UserError(listing(f"{folder} has no NAME.h5 for these cases:", missing))
     return {name: path for name, path in found.items() if path}
-
-
-def _scored(results: Results) -> list[tuple[Case, list[dict[str, float]]]]:
-    return [(case, [scores]) for case, scores in volume_rows(results)]
-
-
-def _sums(
-    image: np.ndarray, measurement: Measurement, target: np.ndarray, header: KspaceHeader
-) -> tuple[SliceSums, SliceSums]:
-    zero_filled, data_range = ZeroFilled()(*measurement.batched())[0].numpy(), header.square_maximum or 0.0
-    return slice_sums(image, target, data_range), slice_sums(zero_filled, target, data_range)
 
 
 def comparison_panels(image: np.ndarray, target: np.ndarray, header: KspaceHeader) -> list[Panel]:

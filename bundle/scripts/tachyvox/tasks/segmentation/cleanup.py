@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -43,16 +43,20 @@ class Tuned:
 
     cleanup: dict[str, Cleanup] = field(default_factory=dict)  # by class
 
+    def shared_with(self, other: "Tuned") -> "Tuned":
+        """Returns the clean-up that both chose, for their ensemble."""
+        pairs = {name: (vars(own), vars(other.cleanup.get(name, Cleanup()))) for name, own in self.cleanup.items()}
+        return Tuned({name: Cleanup(**{key: min(a[key], b[key]) for key in a}) for name, (a, b) in pairs.items()})
+
 
 def asked_of(settings: Settings) -> dict[str, Any]:
     """Returns the settings of the clean-up that are not unset."""
     return {name: value for name in vars(Cleanup()) if (value := getattr(settings, name)) is not None}
 
 
-def cleanups(settings: Settings, classes: Sequence[str], members: Sequence[Tuned]) -> list[Cleanup]:
-    """Returns each class's: what the settings ask for, and beyond that what all of a model's members chose."""
-    chosen = ([vars(member.cleanup.get(name, Cleanup())) for member in members] for name in classes)
-    return [Cleanup(**{key: min(one[key] for one in own) for key in own[0]} | asked_of(settings)) for own in chosen]
+def cleanups(settings: Settings, classes: Sequence[str], tuned: Tuned) -> list[Cleanup]:
+    """Returns each class's clean-up: what the settings ask for, and beyond that what the run chose."""
+    return [replace(tuned.cleanup.get(name, Cleanup()), **asked_of(settings)) for name in classes]
 
 
 def in_words(by_class: Mapping[str, Cleanup]) -> str:

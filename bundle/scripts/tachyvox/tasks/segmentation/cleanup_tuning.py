@@ -1,22 +1,21 @@
 """Chooses each class's clean-up: one that helps on the validation cases, and would spare the labels themselves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from tachyvox.case import Case
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.case import Case, DatasetInfo
+from tachyvox.data.prefetch import divide
+from tachyvox.distributed import Group
 from tachyvox.draws import spread
-from tachyvox.engine.procedure import DeviceNetwork, Results
+from tachyvox.engine.evaluator import Results
 from tachyvox.metrics.lesions import components
 from tachyvox.metrics.overlap import bounding_box
-from tachyvox.records import to_plain
-from tachyvox.tasks.base import Assignment
+from tachyvox.scans.reading import VoxelGrid, read_scan
 from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned
-from tachyvox.tasks.segmentation.score import ModelScoring
-from tachyvox.tasks.segmentation.segmenter import Segmenter
+from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
+from tachyvox.tasks.segmentation.score import HasMasks, ReferenceLabels, reference_files
 
 MOST_CASES = 24  # of the validation cases, and again of the training cases, whose labels alone are looked at
 LEAST_LABELS = 8  # fewer say too little of how many objects a class can have
@@ -46,37 +45,26 @@ class Objects:
         return self.labelled[~cleanup.stays(self.labelled, self.voxel_mm3)].sum() / self.labelled.sum()
 
 
-class CleanupTuning(ModelScoring):
-    title, surveyed = "Choosing the clean-up", True
+def tune_cleanup(
+    recipe: SegmentationPlan, predict: Callable[..., Results], train: Sequence[Case], val: Sequence[Case], group: Group
+) -> Tuned:
+    """Returns each class's clean-up. Of the training cases only the labels are looked at."""
+    labels, axes = recipe.labels, working_axes(recipe.slice_axis)
 
-    def __init__(self, segmenter: Segmenter, assignment: Assignment, trained_on: Sequence[Case], sized: bool) -> None:
-        """Without a pixel size, objects' sizes cannot be compared between cases."""
-        super().__init__(segmenter, assignment)
-        unpredicted = spread(trained_on, MOST_CASES)
-        self._unpredicted, self._sized = {case.name for case in unpredicted}, sized
-        self.items = [*spread(self.items, MOST_CASES), *map(Item, unpredicted)]
+    def compared(prediction: HasMasks, reference: ReferenceLabels) -> list[Objects]:
+        pairs = (reference.pair(prediction, index) for index in range(len(labels.classes)))
+        return [_objects(found, true, reference.grid.voxel_volume) for found, true in pairs]
 
-    def load(self, item: Item) -> Preprocessed:
-        entry = super().load(item)
-        return Preprocessed({}, entry.meta) if item.case.name in self._unpredicted else entry
+    def labelled(case: Case) -> list[Objects]:
+        scan = read_scan(case, recipe.long_side)
+        files, voxel_mm3 = reference_files(scan, labels, DatasetInfo(), axes), VoxelGrid.of(scan, axes).voxel_volume
+        return [Objects(voxel_mm3, components(labels.mask(files, index))[1]) for index in range(len(labels.classes))]
 
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> Any:
-        return super().predict(entry, model) if entry.arrays else (None, entry.meta)
-
-    def finish(self, item: Item, prediction: Any, is_padding: bool) -> Any:
-        masks, meta = prediction
-        geometry, found = meta["geometry"], []
-        for index, true in enumerate(
-            self.labels.hard_planes([one.transpose(geometry.axes) for one in meta["reference"]])
-        ):
-            objects = Objects(geometry.grid.voxel_volume, components(true)[1])
-            found.append(objects if masks is None else _with_prediction(objects, masks.plane(index), true))
-        return found
-
-    def conclude(self, results: Results) -> dict[str, Any]:
-        by_class = zip(self.labels.classes, zip(*(found for _, found in results), strict=True), strict=True)
-        chosen = {one.name: choose_cleanup(cases, self._sized) for one, cases in by_class}
-        return to_plain(Tuned(kept)) if (kept := {name: one for name, one in chosen.items() if one}) else {}
+    found = [own for _, own in predict(spread(val, MOST_CASES), compared)]
+    found += divide(labelled, spread(train, MOST_CASES), group, "Choosing the clean-up")
+    sized = recipe.typical_spacing_mm is not None  # without a pixel size, sizes cannot be compared between cases
+    by_class = zip(labels.classes, zip(*found, strict=True), strict=True)
+    return Tuned({one.name: chosen for one, cases in by_class if (chosen := choose_cleanup(cases, sized))})
 
 
 def choose_cleanup(cases: Sequence[Objects], sized: bool) -> Cleanup:
@@ -102,7 +90,7 @@ def _sparing(cases: Sequence[Objects], sized: bool) -> Iterator[Cleanup]:
             yield candidate
 
 
-def _with_prediction(objects: Objects, found: np.ndarray, true: np.ndarray) -> Objects:
+def _objects(found: np.ndarray, true: np.ndarray, voxel_mm3: float) -> Objects:
     box = bounding_box(found)
     ids, sizes = components(found[box])
-    return replace(objects, predicted=sizes, correct=np.bincount(ids, true[box][found[box]], len(sizes)))
+    return Objects(voxel_mm3, components(true)[1], sizes, np.bincount(ids, true[box][found[box]], len(sizes)))

@@ -1,21 +1,21 @@
-"""What the survey learns from one scan."""
+"""What the fingerprint holds of a scan to segment: its size, its intensities, and where its structures lie."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.draws import digest, file_digest
+from tachyvox.draws import file_digest
 from tachyvox.errors import UserError
 from tachyvox.metrics.overlap import bounding_box
 from tachyvox.planning.channels import ImageStats
-from tachyvox.planning.fingerprint import Surveyor, image_hash, value_hash
+from tachyvox.planning.fingerprint import basic_stats
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
 from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
+from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values
+from tachyvox.tasks.segmentation.plan import LabelScheme
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
@@ -53,29 +53,10 @@ class SegmentationStats(ImageStats):
         return min((min(one.thickness_mm[:2]) / long_side_mm for one in self.structures), default=1.0)
 
 
-@dataclass(frozen=True)
-class ScanSurveyor(Surveyor):
-    stats = SegmentationStats
-    disk: DiskCache | None = field(repr=False)  # where to leave the decoded scan for the preparation
-    ignore: int | None  # the label value that marks no structure
-    revision: int = 7
-
-    def __call__(self, case: Case) -> SegmentationStats:
-        """A large picture is seen at a reduced scale, unless its structures are too fine for that."""
-        started = time.perf_counter()
-        scan = read_scan(case, PREVIEW_SIDE)
-        seconds = time.perf_counter() - started
-        found = _stats(case, scan, self.ignore)
-        if scan.is_shrunk and self._is_too_fine(found):
-            scan = read_scan(case)
-            found = replace(_stats(case, scan, self.ignore), image_hash=found.image_hash)
-        if self.disk:
-            self.disk.leave_decoded(found.content_hash, scan.with_labels_shrunk().to_entry(), seconds)
-        return found
-
-    def _is_too_fine(self, found: SegmentationStats) -> bool:
-        classes = sum(1 if _are_grey_levels(own) else len({*own} - {self.ignore}) for own in found.values)
-        return found.thinnest_share < THINNEST_IN_PREVIEW or len(found.structures) < classes
+def is_too_fine(stats: SegmentationStats, ignore: int | None) -> bool:
+    """Returns whether a picture's structures are too thin to be measured at a reduced scale, or have vanished."""
+    classes = sum(1 if _are_grey_levels(own) else len({*own} - {ignore}) for own in stats.values)
+    return stats.thinnest_share < THINNEST_IN_PREVIEW or len(stats.structures) < classes
 
 
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
@@ -110,9 +91,10 @@ def _samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tup
     return {value: (sampled(own, SAMPLED_VOXELS), len(own)) for value, own in each}
 
 
-def _stats(case: Case, scan: Scan, ignore: int | None) -> SegmentationStats:
-    values, traits = tuple(_values(raters, case) for raters in scan.labels), scan.traits()
-    labels_on_disk = [file_digest(source.path) for raters in case.labels for source in raters if scan.is_shrunk]
+def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
+    """Returns a labelled scan's figures. `ignore` is the label value that marks no structure."""
+    values = tuple(_values(raters, scan.case) for raters in scan.labels)
+    labels_on_disk = [file_digest(source.path) for raters in scan.case.labels for source in raters if scan.is_shrunk]
     scan, step = scan.with_labels_shrunk(), np.divide(scan.shape, scan.image.shape[1:])
     files = [array for raters in scan.labels for array in raters]
     fractional = [array for array in files if array.dtype.kind == "f"]
@@ -126,13 +108,8 @@ def _stats(case: Case, scan: Scan, ignore: int | None) -> SegmentationStats:
         round((axis.stop - axis.start) * size)
         for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
     )
-    image = image_hash(case, scan)
     return SegmentationStats(
-        content_hash=digest(image, scan.spacing_mm, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk),
-        image_hash=image,
-        value_hash=value_hash(scan),
-        traits=traits,
-        notes=tuple(scan.notes),
+        **vars(basic_stats(scan, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk)),
         shape=shape,
         filled_share=float(np.prod(shape) / np.prod(scan.shape)),
         spacing_mm=tuple(scan.spacing_mm),
@@ -208,3 +185,21 @@ def _overlap_share(maps: list[np.ndarray]) -> float:
         return 0.0
     shared = sum((labels != 0).astype(np.uint8) for labels in maps) > 1
     return max(int(np.count_nonzero(labels[shared])) / max(1, int(np.count_nonzero(labels))) for labels in maps)
+
+
+def class_frequencies(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> list[dict[str, Any]]:
+    rows = []
+    for index, one in enumerate(labels.classes):
+        file = index if labels.file_per_class else 0
+        shares = [
+            sum(
+                part.share
+                for part in scan.structures
+                if part.file == file and (labels.are_masks or part.value in one.values)
+            )
+            for scan in scans
+        ]
+        rows.append(
+            {"class": one.name, "cases": int(np.count_nonzero(shares)), "% of voxels": 100 * float(np.mean(shares))}
+        )
+    return rows

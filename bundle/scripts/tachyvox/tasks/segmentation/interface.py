@@ -1,12 +1,34 @@
-"""A segmentation network, described for those who use it outside tachyvox."""
+"""A segmentation's plan and network in words: for the log, and for those who use the network outside tachyvox."""
 
 from tachyvox.plan import Network
 from tachyvox.records import to_plain
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
+from tachyvox.tasks.segmentation.planner import AXIS_NAMES
 from tachyvox.tasks.segmentation.predict import window_multiples
 
 AXES = ("left to right", "posterior to anterior", "inferior to superior")
+
+
+def plan_in_words(recipe: SegmentationPlan) -> list[str]:
+    """Says what the plan chose, a line for each subject."""
+    labels = recipe.labels
+    slices = "3D" if recipe.slice_axis is None else f"2D, on {AXIS_NAMES[recipe.slice_axis]} slices"
+    kind = "soft" if labels.soft else "exclusive" if labels.exclusive else "overlapping"
+    unit = "mm" if recipe.typical_spacing_mm else "of the pictures' pixels"
+    seen = f"{slices}; patches of {times(recipe.patch)} at a spacing of {times(recipe.spacing_mm)} {unit}"
+    if recipe.framing == "whole":
+        seen = f"2D; each whole picture at low resolution, within {times(recipe.patch)} (or --framing patches)"
+    elif not recipe.typical_spacing_mm:
+        seen += " (or --framing whole)"
+    elif recipe.early_patch:
+        seen += f"; at first of {times(recipe.early_patch)}"
+    return [
+        seen,
+        "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
+        f"{kind} classes: {', '.join(one.name for one in labels.classes)}; loss {recipe.loss}",
+        f"mirrored axes: {', '.join(map(str, recipe.augmentation.mirror_axes)) or 'none'}",
+    ]
 
 
 def describe(recipe: SegmentationPlan, network: Network, threshold: float | None, cleanup: str) -> Interface:

@@ -12,7 +12,7 @@ from tachyvox.layouts.legends import LEAST_SHADE
 from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
-from tachyvox.tasks.segmentation.labels import MASK_VALUES, LabelClass, Labels
+from tachyvox.tasks.segmentation.plan import MASK_VALUES, LabelClass, LabelScheme
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ FRACTION_MARGIN = 0.25
 MOST_UNDECLARED_CLASSES = 250
 
 
-def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], soft: bool) -> Labels:
+def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], soft: bool) -> LabelScheme:
     values: list[Values] = [found.values for found in stats.values()]
     if soft:
         values = [[_soft_values(stats.values(), file) for file in range(len(values[0]))]]
@@ -37,26 +37,26 @@ def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], sof
     return replace(labels, activation="sigmoid" if overlapping or info.region_order else "softmax")
 
 
-def classes_of(info: DatasetInfo, values: Sequence[Values]) -> Labels:
+def classes_of(info: DatasetInfo, values: Sequence[Values]) -> LabelScheme:
     """Enough to score with: the classes may overlap."""
     names = _suffix_names(info.suffixes)
     if len(names) > 1:
         tops = [max((value for case in values for value in case[file]), default=1) for file in range(len(names))]
         classes = [LabelClass(name, (top,), index) for index, (name, top) in enumerate(zip(names, tops), 1)]  # noqa: B905
-        return Labels(tuple(classes), "sigmoid", file_per_class=True)
+        return LabelScheme(tuple(classes), "sigmoid", file_per_class=True)
     if info.labels:
         written = info.region_order or [own[0] for own in info.labels.values()]
         classes = [LabelClass(name, own, value) for (name, own), value in zip(info.labels.items(), written)]  # noqa: B905
-        return Labels(tuple(classes), "sigmoid" if info.region_order else "softmax", ignore=info.ignore)
+        return LabelScheme(tuple(classes), "sigmoid" if info.region_order else "softmax", ignore=info.ignore)
     present = sorted({value for case in values for value in case[0]})
     if not present:
         raise UserError("Every label is empty, so there is no class to learn or to score.")
     if set(present) == MASK_VALUES and all(len(case[0]) < 2 for case in values):
         logger.warning("Some masks were saved with 1 and some with 255; they are taken as one class.")
-        return Labels((LabelClass(names[0] if names else "1", (1, 255), 1),))
+        return LabelScheme((LabelClass(names[0] if names else "1", (1, 255), 1),))
     groups = _alike_greys(present, [case[0] for case in values])
     single = names if names and len(groups) == 1 else None
-    return Labels(tuple(LabelClass(single[0] if single else _value_name(own[0]), own, own[0]) for own in groups))
+    return LabelScheme(tuple(LabelClass(single[0] if single else _value_name(own[0]), own, own[0]) for own in groups))
 
 
 def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> list[tuple[int, ...]]:
@@ -75,7 +75,7 @@ def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> li
     return groups
 
 
-def check_labels(labels: Labels, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
+def check_labels(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     check_names(labels, info)
     files = len(labels.classes) if labels.file_per_class else 1
     if any(len(found.values) != files for found in stats.values()):
@@ -94,7 +94,7 @@ def check_hard_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats])
         _refuse_fractions(info, stats)
 
 
-def _refuse_unknown_values(labels: Labels, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
+def _refuse_unknown_values(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     known = {value for own in info.labels.values() for value in own} | {info.ignore}
     problems = []
     for name, found in stats.items():
@@ -106,7 +106,7 @@ def _refuse_unknown_values(labels: Labels, info: DatasetInfo, stats: Mapping[str
         raise UserError(listing(heading, problems))
 
 
-def check_names(labels: Labels, info: DatasetInfo, where: str = "the dataset", whose: str = "the model") -> None:
+def check_names(labels: LabelScheme, info: DatasetInfo, where: str = "the dataset", whose: str = "the model") -> None:
     """Refuses a dataset that numbers one of the model's classes otherwise, or has another class under its number."""
     if labels.file_per_class:
         own, theirs = [one.name for one in labels.classes], _suffix_names(info.suffixes)
@@ -149,7 +149,7 @@ def _refuse_fractions(info: DatasetInfo, stats: Mapping[str, SegmentationStats])
         raise UserError(listing(heading, fractional))
 
 
-def _check_fractions(labels: Labels, stats: Mapping[str, SegmentationStats]) -> None:
+def _check_fractions(labels: LabelScheme, stats: Mapping[str, SegmentationStats]) -> None:
     ranges = {name: found.fractions for name, found in stats.items() if found.fractions}
     if ranges and not labels.are_masks:
         raise UserError(listing("Soft labels need a file per class, but other labels hold several classes:", ranges))

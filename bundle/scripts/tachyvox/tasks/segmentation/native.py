@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 from tachyvox.augment.intensity import blur
-from tachyvox.engine.procedure import require_finite
+from tachyvox.engine.precision import require_finite
 from tachyvox.errors import UserError
 from tachyvox.tasks.segmentation.cleanup import Cleanup, cleaned_classes
-from tachyvox.tasks.segmentation.labels import Labels
+from tachyvox.tasks.segmentation.plan import LabelScheme
 
 CHUNK_VOXELS = 2**20
 
@@ -29,10 +29,10 @@ Decide = Callable[[torch.Tensor], np.ndarray]  # from (classes, ...) probabiliti
 @dataclass(frozen=True)
 class Masks:
     codes: np.ndarray  # (1, x, y, z) class indices if the labels are exclusive; else (bytes, x, y, z), a bit per class
-    labels: Labels
+    labels: LabelScheme
 
     @staticmethod
-    def empty(labels: Labels, shape: Sequence[int]) -> "Masks":
+    def empty(labels: LabelScheme, shape: Sequence[int]) -> "Masks":
         if labels.exclusive:
             return Masks(np.zeros((1, *shape), labels.index_type), labels)
         return Masks(np.zeros((math.ceil(len(labels.classes) / 8), *shape), np.uint8), labels)
@@ -84,21 +84,23 @@ def likeliest(probabilities: torch.Tensor, threshold: float | None) -> torch.Ten
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Volumes:
+    """The masks of one scan, and its probabilities and entropy if they are wanted."""
+
     masks: Masks
     probabilities: np.ndarray | None = None  # (classes, x, y, z), without the background
     entropy: np.ndarray | None = None  # (x, y, z), from 0 to 1
 
     @staticmethod
     def empty(
-        labels: Labels, shape: Sequence[int], probabilities_in: Path | None = None, entropy: bool = False
-    ) -> "Prediction":
+        labels: LabelScheme, shape: Sequence[int], probabilities_in: Path | None = None, entropy: bool = False
+    ) -> "Volumes":
         maps = None if probabilities_in is None else _on_disk((len(labels.classes), *shape), probabilities_in)
-        return Prediction(Masks.empty(labels, shape), maps, np.zeros(shape, np.float16) if entropy else None)
+        return Volumes(Masks.empty(labels, shape), maps, np.zeros(shape, np.float16) if entropy else None)
 
     def fill(
         self, slabs: Iterable[torch.Tensor], rows: int, box: Sequence[slice], threshold: float | None = None
-    ) -> "Prediction":
+    ) -> "Volumes":
         """Stretches the slabs, which have `rows` rows in all, over `box`."""
         labels = self.masks.labels
         size = [axis.stop - axis.start for axis in box]

@@ -1,22 +1,17 @@
 """What reports show of a segmentation: outlines over the picture, or over three planes through what matters."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
 from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.engine.notes import Notes
-from tachyvox.metrics.bootstrap import defined_mean
-from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW, shown
+from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW
 from tachyvox.report.pictures import (
     SIDE,
     THUMBNAIL_SIDE,
-    Example,
     Outline,
     Panel,
     Pen,
@@ -28,9 +23,9 @@ from tachyvox.report.pictures import (
 from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
-from tachyvox.tasks.segmentation.labels import Labels
 from tachyvox.tasks.segmentation.native import Masks, set_bits
-from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
+from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
+from tachyvox.tasks.segmentation.preprocess import Geometry
 
 REFERENCE, PREDICTION = Pen("reference", SKY), Pen("prediction", ORANGE, dashed=True, order=1)
 PATCH = Pen("one patch", "#ffffff", dashed=True, order=10**6)
@@ -50,11 +45,10 @@ class Backdrop:
     box: tuple[slice, ...] = (slice(None),) * 3  # the part of the masks that the image covers
 
     @staticmethod
-    def prepared(entry: Preprocessed, scan: Scan) -> "Backdrop":
-        """A picture keeps its own colours. A volume is shown as a Segmenter prepared it, so the scan can be let go."""
-        geometry = entry.meta["geometry"]
+    def of_scan(scan: Scan, preprocessed: np.ndarray, geometry: Geometry) -> "Backdrop":
+        """Returns a picture in its own colours, but a volume as it was preprocessed, so that the scan can be let go."""
         box = tuple(slice(0, size) for size in geometry.shape) if scan.picture else geometry.box
-        image = scan.image.transpose(0, *np.add(geometry.axes, 1)) if scan.picture else entry.arrays["image"]
+        image = scan.image.transpose(0, *np.add(geometry.axes, 1)) if scan.picture else preprocessed
         extent = [(part.stop - part.start) * step for part, step in zip(box, geometry.spacing_mm, strict=True)]
         return Backdrop(image, extent, scan.picture, geometry.axes, box=box)
 
@@ -84,30 +78,13 @@ class Backdrop:
         return np.moveaxis(array, (-3, -2, -1), [axis - 3 for axis in self.axes])
 
 
-class CaseErrors:
-    """Is told a case's classes one by one, and offers a picture of the one with the lowest Dice."""
-
-    def __init__(self, case: str, backdrop: Backdrop) -> None:
-        self._case, self._backdrop = case, backdrop
-        self.scores: list[float] = []
-        self._lowest = math.inf
-
-    def add(self, label: str, dice: float, predicted: np.ndarray, reference: np.ndarray) -> None:
-        self.scores.append(dice)
-        if dice < self._lowest:
-            self._lowest, self._label, self._masks = dice, label, (reference, predicted)
-
-    def offer(self, notes: Notes) -> None:
-        notes.offer(self._case, defined_mean(self.scores), self._example)
-
-    def _example(self) -> Example:
-        reference, predicted = (mask[self._backdrop.box] for mask in self._masks)
-        panels = self._backdrop.panels(
-            lambda: _thickest(len(reference), lambda row: reference[row] != predicted[row], reference.__getitem__),
-            lambda cut: [Outline(REFERENCE, cut(self._masks[0])), Outline(PREDICTION, cut(self._masks[1]))],
-        )
-        worst = f"; shown: {self._label}, {shown(self._lowest)}" if len(self.scores) > 1 else ""
-        return Example(self._case, f"Dice {shown(defined_mean(self.scores))}{worst}", panels)
+def error_panels(predicted: np.ndarray, reference: np.ndarray, backdrop: Backdrop) -> list[Panel]:
+    """Draws one class's two outlines, through the place where they differ most."""
+    found, true = predicted[backdrop.box], reference[backdrop.box]
+    return backdrop.panels(
+        lambda: _thickest(len(true), lambda row: true[row] != found[row], true.__getitem__),
+        lambda cut: [Outline(REFERENCE, cut(reference)), Outline(PREDICTION, cut(predicted))],
+    )
 
 
 def prediction_panels(masks: Masks, backdrop: Backdrop, patch: Sequence[int] = ()) -> list[Panel]:
@@ -152,24 +129,6 @@ def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
     return [0.5] * 3
 
 
-def class_frequencies(labels: Labels, scans: Sequence[SegmentationStats]) -> list[dict[str, Any]]:
-    rows = []
-    for index, one in enumerate(labels.classes):
-        file = index if labels.file_per_class else 0
-        shares = [
-            sum(
-                part.share
-                for part in scan.structures
-                if part.file == file and (labels.are_masks or part.value in one.values)
-            )
-            for scan in scans
-        ]
-        rows.append(
-            {"class": one.name, "cases": int(np.count_nonzero(shares)), "% of voxels": 100 * float(np.mean(shares))}
-        )
-    return rows
-
-
 def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> list[Panel]:
     """The first rater's labels over the image, both as training sees them, with the outline of a patch."""
     label = entry.arrays["label"][0]
@@ -196,7 +155,7 @@ def sample_view(recipe: SegmentationPlan, image: np.ndarray, target: np.ndarray)
     return plane_panels(image[0], extent, through, across, THUMBNAIL_SIDE), caption
 
 
-def _outlines(target: np.ndarray, labels: Labels) -> Iterator[Outline]:
+def _outlines(target: np.ndarray, labels: LabelScheme) -> Iterator[Outline]:
     for index, one in enumerate(labels.classes):
         mask = target[0] == index + 1 if labels.exclusive else target[index] >= 0.5
         if mask.any():

@@ -1,6 +1,8 @@
 """Makes a segmentation plan from the survey, for the kind of device."""
 
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,22 +13,18 @@ from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning import geometry
-from tachyvox.planning.channels import are_colour_pictures
+from tachyvox.planning.channels import are_colour_pictures, choose_channels, compressed
 from tachyvox.planning.planner_input import PlannerInput, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
 from tachyvox.tasks.segmentation.architectures import design, design_pretrained, local_multiples, nearest_fitting_patch
 from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
-from tachyvox.tasks.segmentation.channel_choice import air_below_hu, channels_to_fine_tune, have_air, plan_channels
-from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_frequencies
 from tachyvox.tasks.segmentation.label_choice import choose_labels
-from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.mirroring import mirrorable_axes
-from tachyvox.tasks.segmentation.pictures import class_frequencies
-from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
+from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
 from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
-from tachyvox.tasks.segmentation.preprocess import Preprocess
+from tachyvox.tasks.segmentation.preprocess import Preprocessor
 
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
@@ -37,6 +35,12 @@ AXIS_NAMES = ("sagittal", "coronal", "axial")
 # Of the long side. Skin lesions and lungs are about 0.2 thick, ribs 0.03, and cells, axons and vessels under 0.02.
 THICK_SHARE = 0.035
 PIXELS_ACROSS_THINNEST = 8
+
+SIDED_NAME = re.compile(r"left|right|(?<![a-z])(l|r|lh|rh|lt|rt|lv|rv)(?![a-z])", re.IGNORECASE)
+USUAL_SHARE = 0.8
+LEAST_OFFSET = 0.04  # from the scan's middle, as a share of its extent
+
+AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 
 
 def make_plan(given: PlannerInput) -> Plan:
@@ -84,25 +88,25 @@ def make_plan(given: PlannerInput) -> Plan:
     return Plan(SEGMENTATION, network, _choose_training(given, recipe, network, budget), to_plain(recipe))
 
 
-def slice_axis_number(settings: Settings) -> int | None:
-    axis = settings.slice_axis
+def slice_axis_number(axis: int | str | None) -> int | None:
+    """Returns the RAS axis that the setting slice_axis names."""
     return AXIS_NAMES.index(axis) if isinstance(axis, str) else axis
 
 
-def _colours(info: DatasetInfo, labels: Labels) -> dict[str, int]:
+def _colours(info: DatasetInfo, labels: LabelScheme) -> dict[str, int]:
     """Returns the palette's colour for the background and each class, if that tells them apart."""
     values = [0, *(value for one in labels.classes for value in one.values), *filter(None, [labels.ignore])]
     colours = {str(value): info.colours[value] for value in dict.fromkeys(values) if value in info.colours}
     return colours if len(set(colours.values())) == len(set(values)) else {}
 
 
-def _class_shares(labels: Labels, scans: Sequence[SegmentationStats]) -> tuple[float, ...]:
+def _class_shares(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> tuple[float, ...]:
     return tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in class_frequencies(labels, scans))
 
 
 def _choose_slice_axis(settings: Settings, scans: Sequence[SegmentationStats]) -> int | None:
     flat = [axis for axis in (2, 1, 0) if all(scan.shape[axis] == 1 for scan in scans)]
-    asked = slice_axis_number(settings)
+    asked = slice_axis_number(settings.slice_axis)
     if flat and (settings.spatial_dims == 3 or asked not in (None, *flat)):
         raise UserError("These images are single slices; leave spatial_dims and slice_axis unset.")
     if settings.spatial_dims == 3 and asked is not None:
@@ -163,7 +167,7 @@ def _per_axis(values: Sequence[float], axes: list[int], name: str) -> list[float
 
 
 def _choose_network(
-    given: PlannerInput, patch: list[float], spacing: np.ndarray, budget: Budget, in_channels: int, labels: Labels
+    given: PlannerInput, patch: list[float], spacing: np.ndarray, budget: Budget, in_channels: int, labels: LabelScheme
 ) -> tuple[Network, tuple[int, ...]]:
     is_asked = given.settings.patch_size is not None
     stages = geometry.stages(patch, spacing.tolist(), budget.stages, budget.halve_first, exact=is_asked)
@@ -190,7 +194,7 @@ def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndar
     return geometry.rounded_to(fitted.tolist(), multiples)
 
 
-def _may_grow_windows(network: Network, labels: Labels, base: SegmentationPlan | None) -> bool:
+def _may_grow_windows(network: Network, labels: LabelScheme, base: SegmentationPlan | None) -> bool:
     """Whether a voxel's result depends only on its surroundings. `relu` divides by the peak of its whole window."""
     return bool(local_multiples(network) and labels.activation != "relu" and (base is None or base.window_voxels))
 
@@ -221,7 +225,7 @@ def _choose_augmentation(
 
 
 def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Network, budget: Budget) -> Training:
-    preprocess, patch_voxels = Preprocess.of(recipe), math.prod(recipe.patch)
+    preprocess, patch_voxels = Preprocessor.of(recipe), math.prod(recipe.patch)
     train, validation = (
         [preprocess.prepared_shape(scan.shape, scan) for scan in part.values()]
         for part in (given.train, given.validation)
@@ -266,3 +270,63 @@ def frame(scans: Sequence[SegmentationStats], pixels: float) -> list[float]:
     growth = np.clip(PIXELS_ACROSS_THINNEST / (max(thinnest_share(scans), 1e-6) * shape.max()), 1, 2)
     longest = np.median([max(scan.shape) for scan in scans])
     return (shape * min(growth, longest / shape.max())).tolist()
+
+
+def mirrorable_axes(scans: Sequence[SegmentationStats], labels: LabelScheme) -> list[int]:
+    """In RAS order. An axis has sides if a structure usually lies to one side of another, or of the scan's middle."""
+    if any(SIDED_NAME.search(one.name) for one in labels.classes):
+        return []  # any single mirror makes a left organ the shape of a right one
+    keys = sorted({(one.file, one.value) for scan in scans for one in scan.structures})
+    places = np.full((3, len(keys) + 1, 2, len(scans)), np.nan)  # axis, structure, (centre, spread), scan
+    places[:, -1] = [[0.5], [2 * LEAST_OFFSET]]
+    column = {key: index for index, key in enumerate(keys)}
+    for row, scan in enumerate(scans):
+        for one in scan.structures:
+            places[:, column[one.file, one.value], :, row] = np.transpose([one.centre, one.spread])
+    return [axis for axis in range(3) if not any(_are_sided(*pair) for pair in itertools.combinations(places[axis], 2))]
+
+
+def _are_sided(first: np.ndarray, second: np.ndarray) -> bool:
+    """Apart by their own measure: the cord's two horns are, and tissue strewn over the whole scan is not."""
+    both = ~np.isnan(first[0] - second[0])
+    if not both.any():
+        return False
+    offsets, spread = (first[0] - second[0])[both], np.median(np.maximum(first[1], second[1])[both])
+    usual = max((offsets > 0).mean(), (offsets < 0).mean()) >= USUAL_SHARE
+    return bool(usual and abs(np.median(offsets)) > spread / 2)
+
+
+def have_air(scans: Sequence[SegmentationStats]) -> bool:
+    """Tells whole scans from crops that lie within the body."""
+    return bool(np.median([scan.air_share for scan in scans]) > LEAST_AIR_SHARE)
+
+
+def plan_channels(info: DatasetInfo, scans: Sequence[SegmentationStats], dimensions: int) -> tuple[Channel, ...]:
+    """Volumes with air in them get no z-score, which changes with the field of view. CT is cropped to the body."""
+    channels = compressed(choose_channels(info, scans), scans)
+    if dimensions == 2 or not have_air(scans) or any(channel.is_ct for channel in channels):
+        return channels
+    chosen = [one for one in channels if "zscore" in one.normalization and one.name.lower() != "zscore"]
+    return tuple(replace(one, normalization="magnitude") if one in chosen else one for one in channels)
+
+
+def channels_to_fine_tune(base: SegmentationPlan, own: tuple[Channel, ...], labels: LabelScheme) -> tuple[Channel, ...]:
+    """The model's own, unless they were chosen for other tissue: a liver's CT window shows nothing of a lung."""
+    before, now = ([channel.name for channel in channels] for channels in (base.channels, own))
+    if before != now and sorted(before) == sorted(now):
+        raise UserError(f"The model takes the channels {before}, but the data has them in the order {now}.")
+    if len(before) != len(now):
+        return base.channels  # pictures are converted, and other data is refused with its cases named
+    kinds = [[channel.is_ct for channel in channels] for channels in (base.channels, own)]
+    if kinds[0] != kinds[1]:
+        return own
+    if base.labels.classes == labels.classes:
+        return base.channels
+    pairs = zip(base.channels, own, strict=True)
+    return tuple(new if new.is_ct else replace(old, name=new.name) for old, new in pairs)
+
+
+def air_below_hu(channels: Sequence[Channel]) -> float | None:
+    """Returns AIR_HU, unless there is no CT or some of the labelled tissue is as thin as that."""
+    ct = [channel for channel in channels if channel.is_ct]
+    return AIR_HU if ct and ct[0].clip[0] > AIR_HU else None

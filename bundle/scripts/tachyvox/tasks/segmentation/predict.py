@@ -1,21 +1,69 @@
-"""From a batch of windows to probabilities, averaged over test-time augmentations."""
+"""Segments one scan with one model or an ensemble: windows, test-time augmentation, and the way back to its grid."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from tachyvox.engine.procedure import DeviceNetwork
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.networks.losses import activate
 from tachyvox.plan import Network
+from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.architectures import local_multiples
+from tachyvox.tasks.segmentation.native import Volumes, rows_on_grid
+from tachyvox.tasks.segmentation.pictures import Backdrop
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
+from tachyvox.tasks.segmentation.preprocess import Geometry
 from tachyvox.tasks.segmentation.windows import SlidingWindowInferer
 
 UNCERTAINTY_VIEWS = 8
 VALIDATION_OVERLAP = 0.25  # after each epoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessedScan(Preprocessed):
+    """A scan to segment on its own grid. Without this, as from the cache, it is segmented on the plan's grid."""
+
+    geometry: Geometry
+    backdrop: Backdrop | None  # only for a contact sheet, as it holds on to the image
+    probabilities_in: Path | None  # the folder that holds the probabilities meanwhile, if they are to be written
+
+
+@dataclass(frozen=True)
+class Segmented:
+    """A segmentation's prediction."""
+
+    volumes: Volumes
+    geometry: Geometry | None = None
+    backdrop: Backdrop | None = None
+
+    def plane(self, index: int) -> np.ndarray:
+        """Returns one class's mask."""
+        return self.volumes.masks.plane(index)
+
+
+def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwork]], settings: Settings) -> Segmented:
+    """Returns the members' mean decision. They advance together, a row at a time, so that none holds a whole volume."""
+    (recipe, first, _), images = members[0], [case.arrays["image"] for _, case, _ in members]
+    shape = images[0].shape[1:]
+    slabs, *others = each = [
+        probabilities(image, plan, network, views(plan, settings.mirror, settings.uncertainty))
+        for image, (plan, _, network) in zip(images, members, strict=True)
+    ]
+    if others:
+        rows = (rows_on_grid(own, image.shape[1], shape) for own, image in zip(each, images, strict=True))
+        slabs = (torch.stack([part.to(row[0].device) for part in row]).mean(0) for row in zip(*rows, strict=True))
+    if not isinstance(first, PreprocessedScan):
+        box = [slice(0, size) for size in shape]
+        return Segmented(Volumes.empty(recipe.labels, shape).fill(slabs, shape[0], box, settings.threshold))
+    volumes = Volumes.empty(recipe.labels, first.geometry.shape, first.probabilities_in, settings.uncertainty)
+    return Segmented(
+        volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold), first.geometry, first.backdrop
+    )
 
 
 @dataclass(frozen=True)

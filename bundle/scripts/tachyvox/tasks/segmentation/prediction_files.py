@@ -3,16 +3,16 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case, Cohort, DatasetInfo, Source
 from tachyvox.data.prefetch import divide
-from tachyvox.data.preprocessed import Item, Preprocessed
-from tachyvox.engine.procedure import DeviceNetwork
+from tachyvox.data.preprocessed import Item
+from tachyvox.distributed import Group
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem, mask_colours
 from tachyvox.formats.listing import find_images
@@ -20,14 +20,14 @@ from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.legends import harmonized
 from tachyvox.outputs import Outputs
 from tachyvox.scans.pictures import PREVIEW_SIDE
-from tachyvox.scans.reading import VoxelGrid, label_values, read_aloud
-from tachyvox.tasks.base import Assignment
+from tachyvox.scans.reading import VoxelGrid, label_values, read_scan
+from tachyvox.settings import Settings
+from tachyvox.tasks.base import StoredPredictions
 from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
 from tachyvox.tasks.segmentation.label_choice import check_names, classes_of
-from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.pictures import Backdrop, CaseErrors
-from tachyvox.tasks.segmentation.plan import SegmentationPlan
-from tachyvox.tasks.segmentation.score import Scoring
+from tachyvox.tasks.segmentation.pictures import Backdrop
+from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan
+from tachyvox.tasks.segmentation.score import ReferenceLabels, checked_files, reference_files
 from tachyvox.tasks.segmentation.write import Output
 
 logger = logging.getLogger(__name__)
@@ -35,64 +35,62 @@ logger = logging.getLogger(__name__)
 SUFFIXES = ("_seg", "", "_pred", "_prediction", "_mask", "_label", "_segmentation", "_dseg", ".seg")
 
 
-class FileScoring(Scoring):
-    def __init__(self, assignment: Assignment, recipe: SegmentationPlan | None) -> None:
-        """Without a model's `recipe`, the classes are those of the dataset."""
-        cohort, group = assignment.cohort, assignment.group
-        labels = recipe.labels if recipe else classes_of(cohort.info, [[(1,)] * len(cohort.cases[0].labels)])
-        self._files = group.on_rank_zero(
-            lambda: _read_as_references(_find_predictions(assignment, labels), assignment, recipe)
-        )
-        if recipe is None and not labels.file_per_class and not cohort.info.labels:
-            references = divide(label_values, [case.labels[0][0] for case in cohort.cases], group, "Reading the labels")
-            sources = [source for own in self._files.values() for source in own]
-            predicted = divide(label_values, sources, group, "Reading the predictions")
-            labels = classes_of(cohort.info, [[own] for own in (*references, *predicted)])
-            _require_same_values(labels, references, predicted)
-        super().__init__(labels, assignment)
-        group.on_rank_zero(
-            lambda: check_names(
-                labels,
-                _declared_beside(assignment.settings.predictions),
-                "the predictions",
-                "the model" if recipe else "the dataset",
-            )
-        )
+@dataclass(frozen=True)
+class StoredMasks:
+    """A prediction as its files hold it."""
 
-    def load(self, item: Item) -> Preprocessed:
-        case, own = item.case, self._files[item.case.name]
-        references = tuple(raters[:1] for raters in case.labels)
-        scan = read_aloud(
-            replace(case, images=case.images[:1], labels=(*references, *((file,) for file in own))), PREVIEW_SIDE
-        )
-        files = [raters[0] for raters in scan.labels]
-        reference = self.checked(files[: len(references)], f"The label of {case.name}")
-        backdrop = Backdrop(scan.image, np.multiply(scan.shape, scan.spacing_mm).tolist(), scan.picture)
-        meta = {"reference": reference, "predicted": files[len(references) :], "grid": VoxelGrid.of(scan)}
-        return Preprocessed({}, {**meta, "backdrop": backdrop})
+    labels: LabelScheme
+    files: Sequence[np.ndarray]
+    cleanup: Cleanup
+    voxel_mm3: float
 
-    def predict(self, entry: Preprocessed, model: DeviceNetwork) -> dict[str, Any]:
-        return entry.meta
-
-    def finish(self, item: Item, prediction: dict[str, Any], is_padding: bool) -> list[dict[str, Any]]:
-        files, grid = prediction["predicted"], prediction["grid"]
-        if self.labels.file_per_class and len(files) == 1:  # one map, with the classes numbered from 1
-            if files[0].dtype.kind == "f" or files[0].max() > len(self.labels.classes):
-                raise UserError(
-                    f"The prediction of {item.case.name} must number its classes from 1, or be a file each."
-                )
-            files = [files[0] == one.written for one in self.labels.classes]
-        files = self.checked(files, f"The prediction of {item.case.name}")
-        if threshold := self.settings.threshold:
-            files = [(file >= threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files]
-        planes = self.labels.hard_planes(files)
-        cleanup = Cleanup(**asked_of(self.settings))
-        errors = CaseErrors(item.case.name, prediction["backdrop"])
-        return self.rows(errors, lambda _: cleanup.mask(next(planes), grid.voxel_volume), prediction["reference"], grid)
+    def plane(self, index: int) -> np.ndarray:
+        """Returns one class's mask, after the clean-up that the settings ask for."""
+        return self.cleanup.mask(self.labels.mask(self.files, index), self.voxel_mm3)
 
 
-def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[Source]]:
-    folder, cohort = assignment.settings.predictions, assignment.cohort
+def find_masks(cohort: Cohort, settings: Settings, recipe: SegmentationPlan | None, group: Group) -> StoredPredictions:
+    """Pairs each case with its files in `settings.predictions`. Without a recipe, the classes are the data's."""
+    info, folder = cohort.info, settings.predictions
+    labels = recipe.labels if recipe else classes_of(info, [[(1,)] * len(cohort.cases[0].labels)])
+    files = group.on_rank_zero(
+        lambda: _read_as_references(_find_predictions(folder, cohort, labels), cohort, settings, recipe)
+    )
+    if recipe is None and not labels.file_per_class and not info.labels:
+        references = divide(label_values, [case.labels[0][0] for case in cohort.cases], group, "Reading the labels")
+        predicted = divide(label_values, list(chain(*files.values())), group, "Reading the predictions")
+        labels = classes_of(info, [[own] for own in (*references, *predicted)])
+        _require_same_values(labels, references, predicted)
+    check_names(labels, info)
+    whose = "the model" if recipe else "the dataset"
+    group.on_rank_zero(lambda: check_names(labels, _declared_beside(folder), "the predictions", whose))
+    items: list[Item] = [Item(case) for case in cohort.cases]
+    return StoredPredictions(items, lambda item: _read_pair(item.case, files[item.case.name], labels, info, settings))
+
+
+def _read_pair(
+    case: Case, predicted: Sequence[Source], labels: LabelScheme, info: DatasetInfo, settings: Settings
+) -> tuple[StoredMasks, ReferenceLabels]:
+    """Reads the prediction as further labels of the case, which puts it on the same grid."""
+    sources = (*(raters[:1] for raters in case.labels), *((file,) for file in predicted))
+    scan = read_scan(replace(case, images=case.images[:1], labels=sources), PREVIEW_SIDE)
+    for note in scan.notes:
+        logger.warning(note)
+    true = reference_files(replace(scan, labels=scan.labels[: len(case.labels)]), labels, info, (0, 1, 2))
+    files, grid = [raters[0] for raters in scan.labels[len(case.labels) :]], VoxelGrid.of(scan)
+    if labels.file_per_class and len(files) == 1:  # one map, with the classes numbered from 1
+        if files[0].dtype.kind == "f" or files[0].max() > len(labels.classes):
+            raise UserError(f"The prediction of {case.name} must number its classes from 1, or be a file each.")
+        files = [files[0] == one.written for one in labels.classes]
+    files = checked_files(files, labels, info, f"The prediction of {case.name}")
+    if threshold := settings.threshold:
+        files = [(file >= threshold).view(np.uint8) if file.dtype.kind == "f" else file for file in files]
+    backdrop = Backdrop(scan.image, np.multiply(scan.shape, scan.spacing_mm).tolist(), scan.picture)
+    masks = StoredMasks(labels, files, Cleanup(**asked_of(settings)), grid.voxel_volume)
+    return masks, ReferenceLabels.of_files(labels, true, info, grid, backdrop, settings)
+
+
+def _find_predictions(folder: Path | None, cohort: Cohort, labels: LabelScheme) -> dict[str, list[Source]]:
     if folder is None or not folder.exists():
         raise UserError(f"predictions: {folder} does not exist.")
     scans = {source.path for case in cohort.cases for source in case.images}
@@ -116,10 +114,10 @@ def _find_predictions(assignment: Assignment, labels: Labels) -> dict[str, list[
 
 
 def _read_as_references(
-    files: dict[str, list[Source]], assignment: Assignment, recipe: SegmentationPlan | None
+    files: dict[str, list[Source]], cohort: Cohort, settings: Settings, recipe: SegmentationPlan | None
 ) -> dict[str, list[Source]]:
     """Gives the predictions' segment names and palette colours the values that they have in the references."""
-    cohort, reference = assignment.cohort, assignment.cohort.cases[0].labels[0][0]
+    reference = cohort.cases[0].labels[0][0]
     known = recipe.info if recipe else cohort.info
     if not known.colours and (reference.renumbering or mask_colours(reference) == []):  # its classes are colours
         palettes = (mask_colours(source) or () for own in files.values() for source in own)
@@ -127,7 +125,7 @@ def _read_as_references(
     read_as = {source: source for own in files.values() for source in own}
     if all(len(own) == 1 for own in files.values()):
         read_as = harmonized(read_as, DatasetInfo(), known)[0]
-    is_soft = reference.is_soft or assignment.settings.threshold is not None
+    is_soft = reference.is_soft or settings.threshold is not None
     return {
         name: [replace(read_as[source], class_values=reference.class_values, is_soft=is_soft) for source in own]
         for name, own in files.items()
@@ -135,7 +133,7 @@ def _read_as_references(
 
 
 def _require_same_values(
-    labels: Labels, references: Sequence[Sequence[int]], predicted: Sequence[Sequence[int]]
+    labels: LabelScheme, references: Sequence[Sequence[int]], predicted: Sequence[Sequence[int]]
 ) -> None:
     """A class may be missed, or be found where there is none; but both together show another numbering."""
     true, found = ({value for own in side for value in own} for side in (references, predicted))
@@ -168,7 +166,7 @@ def _by_base_name(files: Mapping[str, Source]) -> dict[str, Source]:
     return {name: sources[0] for name, sources in owners.items() if len(sources) == 1}
 
 
-def _files_of(case: Case, labels: Labels, cohort: Cohort, index: Mapping[str, Source]) -> list[Source]:
+def _files_of(case: Case, labels: LabelScheme, cohort: Cohort, index: Mapping[str, Source]) -> list[Source]:
     bids, classes = cohort.layout == "bids", range(len(labels.classes))
     choices = []
     if labels.are_masks:

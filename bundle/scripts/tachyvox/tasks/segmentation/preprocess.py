@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from monai.transforms import Transform
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.errors import UserError, counted
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
 from tachyvox.scans.normalization import Channel, normalized, with_channels
 from tachyvox.scans.pictures import fitted
-from tachyvox.scans.reading import Scan, VoxelGrid, surveyed_scan
+from tachyvox.scans.reading import Scan, VoxelGrid
 from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation.fingerprint import (
     SAMPLED_VOXELS,
@@ -25,8 +23,7 @@ from tachyvox.tasks.segmentation.fingerprint import (
     nonzero_box,
     sampled,
 )
-from tachyvox.tasks.segmentation.labels import Labels
-from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
+from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
 
 MOST_RESIZING = 500  # of the voxels, either way: eight times along each axis
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -55,29 +52,28 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Preprocess(Transform):
+class Preprocessor:
+    """The part of a plan that preprocessing depends on, and the steps themselves."""
+
     slice_axis: int | None
     spacing_mm: tuple[float, ...]
     typical_spacing_mm: tuple[float, ...] | None
     channels: tuple[Channel, ...]
-    labels: Labels
+    labels: LabelScheme
     frame: tuple[int, ...] | None  # which a whole picture is fitted into
     long_side: int | None
     air_below_hu: float | None
-    disk: DiskCache | None = field(default=None, repr=False)
-    revision: int = 2  # raise it with any change to an entry's content
 
     @staticmethod
-    def of(recipe: SegmentationPlan, disk: DiskCache | None = None) -> "Preprocess":
+    def of(recipe: SegmentationPlan) -> "Preprocessor":
         spacings = recipe.spacing_mm, recipe.typical_spacing_mm
         frame = recipe.patch if recipe.framing == "whole" else None
         cropping = recipe.long_side, recipe.air_below_hu
-        return Preprocess(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping, disk)
+        return Preprocessor(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping)
 
-    def __call__(self, item: Item) -> Preprocessed:
-        """A training case. `label` is (raters, 1 or classes, x, y, z); `foreground` lists voxels, class after class."""
-        scan = surveyed_scan(item, self.disk, self.long_side)
-        image, geometry = self.image(scan, item.case.name)
+    def __call__(self, scan: Scan) -> Preprocessed:
+        """Returns `image`, `label` as (raters, 1 or classes, x, y, z), and `foreground` voxels, class after class."""
+        image, geometry = self.image(scan)
         raters = max(map(len, scan.labels))
         ratings = [[files[rater % len(files)] for files in scan.labels] for rater in range(raters)]
         label = np.stack([self._label([geometry.cropped(file) for file in files], geometry) for files in ratings])
@@ -92,7 +88,9 @@ class Preprocess(Transform):
             arrays.update(self._slices(image, label[0]))
         return Preprocessed(arrays, {"foreground_counts": [len(found) for found in locations.values()]})
 
-    def image(self, scan: Scan, name: str) -> tuple[np.ndarray, Geometry]:
+    def image(self, scan: Scan) -> tuple[np.ndarray, Geometry]:
+        """Returns the scan cropped, normalized and resampled, in half precision; and the way back."""
+        name = scan.case.name
         voxels = with_channels(scan.usual_image, len(self.channels)) if scan.picture else scan.usual_image
         if len(voxels) != len(self.channels):
             names = ", ".join(channel.name for channel in self.channels)
@@ -184,8 +182,8 @@ class Preprocess(Transform):
         if self.labels.exclusive:
             return resize_indices(self.labels.indices(files), *target)[None]
         planes = np.empty((len(self.labels.classes), *target[0]), np.float16 if self.labels.soft else np.int8)
-        for index, plane in enumerate(self.labels.planes(files)):
-            cover = resize(np.array(plane, np.float32, order="C"), *target)
+        for index in range(len(planes)):
+            cover = resize(np.array(self.labels.plane(files, index), np.float32, order="C"), *target)
             planes[index] = cover.clip(0, 1) if self.labels.soft else cover >= 0.5
         if self.labels.ignore is not None:
             planes[:, resize(np.array(files[0] == self.labels.ignore, np.float32, order="C"), *target) >= 0.5] = -1

@@ -1,22 +1,26 @@
 """Cuts one training patch from an entry, and draws its augmentation. Only the patch's own bytes are read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tachyvox.augment.draw import draw, source_shape
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.data.loading import Curriculum, DrawSample
+from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
 
 TRIES_FOR_EMPTY_PATCH = 10
 OVERHANG_SHARE = 1 / 16  # so that the voxels at a scan's faces are not always at a patch's
+EARLY_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
 class PatchSampler:
+    """Draws a patch: on a labelled voxel for the plan's foreground share of the time, else anywhere."""
+
     recipe: SegmentationPlan
     labelled_share: float | None = None  # when balancing: how often a case with labels gives a patch with labels
 
@@ -102,3 +106,23 @@ def _cut(array: np.ndarray, start: np.ndarray, size: Sequence[int] | np.ndarray)
         source, place = ((slice(None), *map(slice, low - origin, high - origin)) for origin in (0, start))
         patch[place] = array[source]
     return patch
+
+
+def _labelled_weight(items: Sequence[Item]) -> float:
+    """The share of samples from cases with labels: at least the half that is to show a label."""
+    return max(0.5, sum(bool(item.stats.structures) for item in items) / len(items))
+
+
+def patch_sampler(recipe: SegmentationPlan, items: Sequence[Item], balances_labels: bool) -> DrawSample:
+    """Returns the sampler of a whole run, which begins with smaller patches if the plan says so."""
+    late = PatchSampler(recipe, 0.5 / _labelled_weight(items) if balances_labels else None)
+    if not recipe.early_patch:
+        return late
+    return Curriculum(replace(late, recipe=replace(recipe, patch=recipe.early_patch)), EARLY_SHARE, late)
+
+
+def weigh_by_label(items: Sequence[Item]) -> list[float]:
+    """Returns weights under which at least half of the samples come from cases with labels."""
+    labelled = [bool(item.stats.structures) for item in items]
+    weight, count = _labelled_weight(items), sum(labelled)
+    return [weight / count if has_labels else (1 - weight) / (len(items) - count) for has_labels in labelled]

@@ -1,97 +1,168 @@
-"""Segmentation, as the workflows see it."""
+"""Segmentation, as the pipeline sees it."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, DatasetInfo, Query
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.loading import Curriculum, DrawSample
+from tachyvox.case import Case, Cohort, DatasetInfo, Query
+from tachyvox.data.loading import DrawSample
 from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
-from tachyvox.engine.inference import Inference
-from tachyvox.engine.procedure import Procedure
+from tachyvox.distributed import Group
+from tachyvox.engine.evaluator import Results
+from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.errors import UserError, counted, require_all
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
-from tachyvox.planning.channels import choose_channels, refuse_other_units, require_channels, require_same_channels
-from tachyvox.planning.fingerprint import Surveyor
+from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
 from tachyvox.planning.planner_input import PlannerInput
-from tachyvox.planning.traits import refuse_wrong_spacings
+from tachyvox.planning.traits import middle_spacing
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
+from tachyvox.report.scoreboard import Scoreboard
+from tachyvox.report.scores import Row, Rows
+from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
+from tachyvox.scans.arrays import IN_MEMORY, GivenImage, labels_as_given, volume_of
+from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import Settings
-from tachyvox.tasks.base import Assignment, Task
+from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task
 from tachyvox.tasks.interface import Interface, times
-from tachyvox.tasks.segmentation import interface, planner
-from tachyvox.tasks.segmentation import pictures as overview
+from tachyvox.tasks.segmentation import interface, pictures, planner
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
-from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned, cleanups, in_words
-from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, CleanupTuning
-from tachyvox.tasks.segmentation.fingerprint import ScanSurveyor, SegmentationStats
-from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels
+from tachyvox.tasks.segmentation.cleanup import Tuned, cleanups, in_words
+from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, tune_cleanup
+from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_frequencies, is_too_fine, measure_scan
+from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels, check_names
+from tachyvox.tasks.segmentation.pictures import Backdrop, prediction_panels
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
-from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
-from tachyvox.tasks.segmentation.prediction_files import FileScoring
-from tachyvox.tasks.segmentation.preprocess import Preprocess
-from tachyvox.tasks.segmentation.sample import PatchSampler
-from tachyvox.tasks.segmentation.score import ModelScoring
-from tachyvox.tasks.segmentation.segmenter import Segmenter
-from tachyvox.tasks.segmentation.validation import NativeValidation, Validation
-from tachyvox.tasks.segmentation.write import SegmentationWriter
+from tachyvox.tasks.segmentation.predict import (
+    VALIDATION_OVERLAP,
+    PreprocessedScan,
+    Segmented,
+    planned_windows,
+    segment,
+)
+from tachyvox.tasks.segmentation.prediction_files import find_masks
+from tachyvox.tasks.segmentation.preprocess import Preprocessor
+from tachyvox.tasks.segmentation.sample import PatchSampler, patch_sampler, weigh_by_label
+from tachyvox.tasks.segmentation.score import (
+    METRICS,
+    SCOREBOARD,
+    HasMasks,
+    ReferenceLabels,
+    all_scores,
+    dice_scores,
+    headline_metrics,
+    mean_dice,
+    reference_files,
+    worst_class,
+)
+from tachyvox.tasks.segmentation.write import SegmentationFiles
 
 logger = logging.getLogger(__name__)
 
 UNLEARNED_DICE = 0.05
-EARLY_SHARE = 2 / 3
 
 
-class Segmentation(Task):
-    key_metric = "dice"
-    architectures = ARCHITECTURES
+class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
+    """Labels each voxel of a volume, or each pixel of a picture."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    metrics = METRICS
+    networks = ARCHITECTURES
+    planned: ClassVar[Mapping[str, str]] = {
+        "framing": "recipe.framing",
+        "pretrained": "plan.training.pretrained",
+        "spatial_dims": "recipe.spatial_dims",
+        "slice_axis": "recipe.slice_axis",
+        "soft_labels": "recipe.labels.soft",
+        "architecture": "plan.network.name",
+        "loss_name": "recipe.loss",
+        "slice_filter": "recipe.slice_filter",
+        "spacing": "recipe.spacing_mm",
+        "patch_size": "recipe.patch",
+    }
+    stats_type, revision, validates_on_own_grid = SegmentationStats, 8, True
+
+    def __init__(self, plan: Plan, settings: Settings | None = None, info: DatasetInfo | None = None) -> None:
+        super().__init__(plan, settings, info)
         self.recipe: SegmentationPlan = convert(plan.recipe, SegmentationPlan, "The plan's recipe")
         self.tuned: Tuned = convert(plan.tuned, Tuned, "The plan's tuned")
-        if unknown := self.tuned.cleanup.keys() - self.classes()[0]:
+        self._names = [one.name for one in self.recipe.labels.classes]
+        if unknown := self.tuned.cleanup.keys() - self._names:
             raise UserError(f"The plan's tuned cleanup names {', '.join(sorted(unknown))}, which is no class of it.")
+        self._preprocessor = Preprocessor.of(self.recipe)
+        self._cleanups = cleanups(self.settings, self._names, self.tuned)
+        self._files = SegmentationFiles.of(self.recipe.labels, self.info.is_bids, self.settings)
+
+    # The nine methods
 
     @classmethod
-    def surveyor(cls, info: DatasetInfo, disk: DiskCache | None) -> Surveyor:
-        return ScanSurveyor(disk, info.ignore)
+    def fingerprint(cls, scan: Scan, info: DatasetInfo) -> SegmentationStats:
+        return measure_scan(scan, info.ignore)
 
     @classmethod
-    def check_data(cls, info: DatasetInfo, stats: Mapping[str, Any], settings: Settings) -> None:
+    def make_plan(cls, given: PlannerInput[SegmentationStats]) -> Plan:
+        _require_one_kind(given.all_stats)
+        return planner.make_plan(given)
+
+    def preprocess(self, scan: Scan) -> Preprocessed:
+        return self._preprocessor(scan)
+
+    def sample(self, case: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
+        return PatchSampler(self.recipe)(case, rng)
+
+    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        patch = batch["wanted"]["patch"][0].tolist()
+        image, label = augment(batch["image"], batch["label"], batch["augmentation"], patch)
+        return image, label.float()
+
+    def loss(self) -> nn.Module:
+        labels = self.recipe.labels
+        return SegmentationLoss(self.recipe.loss, labels.activation, labels.ignore is not None)
+
+    def predict(self, case: Preprocessed, network: DeviceNetwork) -> Segmented:
+        return self.predict_together([(self, case, network)])
+
+    @classmethod
+    def score(cls, prediction: HasMasks, reference: ReferenceLabels) -> list[Row]:
+        return all_scores(prediction, reference)
+
+    def write(self, prediction: Segmented, case: Case, folder: Path) -> None:
+        self._files.write(prediction, case, folder)
+
+    # Reading and planning
+
+    @property
+    def long_side(self) -> int | None:
+        return self.recipe.long_side
+
+    @classmethod
+    def needs_full_size(cls, scan: Scan, stats: SegmentationStats, info: DatasetInfo) -> bool:
+        return scan.is_shrunk and is_too_fine(stats, info.ignore)
+
+    @classmethod
+    def check_data(cls, info: DatasetInfo, stats: Mapping[str, SegmentationStats], settings: Settings) -> None:
         require_all(
             lambda: _require_one_kind(stats),
             lambda: require_channels(len(choose_channels(info, list(stats.values()))), stats),
             lambda: None if settings.soft_labels else check_hard_labels(info, stats),
         )
 
-    @classmethod
-    def refuse_strangers(cls, info: DatasetInfo, stats: Mapping[str, Any]) -> None:
-        require_all(lambda: refuse_wrong_spacings(stats), lambda: refuse_other_units(info, stats))
-
-    @classmethod
-    def make_plan(cls, planner_input: PlannerInput) -> Plan:
-        _require_one_kind({**planner_input.train, **planner_input.validation})
-        return planner.make_plan(planner_input)
-
-    def check(self, planner_input: PlannerInput) -> None:
-        recipe, stats = self.recipe, {**planner_input.train, **planner_input.validation}
+    def check(self, given: PlannerInput[SegmentationStats]) -> None:
+        recipe, stats, steps = self.recipe, given.all_stats, self._preprocessor
         _require_one_kind(stats)
-        self._check_scans(stats)
-        self._check_settings(planner_input.settings)
-        self.require_fitting(planner_input.info)
-        check_labels(recipe.labels, planner_input.info, stats)
+        require_channels(len(recipe.channels), stats)
+        for name, scan in stats.items():
+            steps.require_sane(name, scan.shape, steps.prepared_shape(scan.shape, scan), scan.spacing_mm)
+        check_labels(recipe.labels, given.info, stats)
         self.loss()
         for patch in filter(None, (recipe.patch, recipe.early_patch)):
             if reason := misfit(self.plan.network, patch, len(recipe.channels), recipe.labels.out_channels):
@@ -100,70 +171,12 @@ class Segmentation(Task):
                     f"{counted(len(recipe.channels), 'channel')} in and {recipe.labels.out_channels} out: {reason}"
                 )
 
-    def describe(self) -> list[str]:
-        recipe, labels = self.recipe, self.recipe.labels
-        slices = "3D" if recipe.slice_axis is None else f"2D, on {planner.AXIS_NAMES[recipe.slice_axis]} slices"
-        kind = "soft" if labels.soft else "exclusive" if labels.exclusive else "overlapping"
-        unit = "mm" if recipe.typical_spacing_mm else "of the pictures' pixels"
-        seen = f"{slices}; patches of {times(recipe.patch)} at a spacing of {times(recipe.spacing_mm)} {unit}"
-        if recipe.framing == "whole":
-            seen = f"2D; each whole picture at low resolution, within {times(recipe.patch)} (or --framing patches)"
-        elif not recipe.typical_spacing_mm:
-            seen += " (or --framing whole)"
-        elif recipe.early_patch:
-            seen += f"; at first of {times(recipe.early_patch)}"
-        return [
-            seen,
-            "channels: " + ", ".join(f"{one.name} ({one.normalization})" for one in recipe.channels),
-            f"{kind} classes: {', '.join(one.name for one in labels.classes)}; loss {recipe.loss}",
-            f"mirrored axes: {', '.join(map(str, recipe.augmentation.mirror_axes)) or 'none'}",
-        ]
+    def as_planned(self, name: str, value: Any) -> Any:
+        return planner.slice_axis_number(value) if name == "slice_axis" else value
 
     def with_augmentation(self, factor: float) -> Plan:
         augmentation = to_plain(self.recipe.augmentation.scaled(factor))
         return replace(self.plan, recipe={**self.plan.recipe, "augmentation": augmentation})
-
-    def classes(self) -> Any:
-        return [one.name for one in self.recipe.labels.classes], self.recipe.labels.exclusive
-
-    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return overview.class_frequencies(self.recipe.labels, list(stats.values()))
-
-    def panels(self, item: Item, entry: Preprocessed) -> list[Panel]:
-        return overview.label_panels(self.recipe, item, entry)
-
-    def items(self, cases: Sequence[Case], stats: Mapping[str, Any], training: bool) -> list[Item]:
-        preprocess = Preprocess.of(self.recipe)
-        items = [Item(case, None, stats[case.name], preprocess.entry_bytes(stats[case.name])) for case in cases]
-        if training and self.recipe.spatial_dims == 2 and self.recipe.slice_filter in ("empty_mask", "absent_class"):
-            return [item for item in items if item.stats.structures]
-        return items
-
-    def preprocess(self, disk: DiskCache | None) -> Preprocess:
-        return Preprocess.of(self.recipe, disk)
-
-    def cut(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
-        recipe, share = self.recipe, 0.5 / _labelled_weight(items) if balance_by == "label" else None
-        if not recipe.early_patch:
-            return PatchSampler(recipe, share)
-        early = PatchSampler(replace(recipe, patch=recipe.early_patch), share)
-        return Curriculum(early, EARLY_SHARE, PatchSampler(recipe, share))
-
-    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
-        return _weigh_by_label if balance_by == "label" else super().weigh(items, balance_by)
-
-    def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
-        patch = batch["wanted"]["patch"][0].tolist()
-        image, label = augment(batch["image"], batch["label"], batch["augmentation"], patch)
-        return image, label.float()
-
-    def blank_batch(self, samples: int, stats: Sequence[Any]) -> tuple[Any, ...]:
-        recipe, labels = self.recipe, self.recipe.labels
-        planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
-        return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
-
-    def sample_view(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
-        return overview.sample_view(self.recipe, image, target)
 
     def network(self) -> nn.Module:
         network, shares = super().network(), self.recipe.class_shares
@@ -171,135 +184,191 @@ class Segmentation(Task):
             network.start_from([1 - sum(shares), *shares])
         return network
 
-    def loss(self) -> nn.Module:
-        labels = self.recipe.labels
-        return SegmentationLoss(self.recipe.loss, labels.activation, labels.ignore is not None)
+    @property
+    def classes(self) -> Any:
+        return self._names, self.recipe.labels.exclusive
 
-    def validation(self, items: Sequence[Item]) -> Procedure:
-        return Validation(self.recipe, self.plan.defaults.get("threshold"), items)
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        return self.recipe.patch
 
-    def tuning(self, validation: Assignment, trained_on: Sequence[Case]) -> Procedure | None:
-        settings, cases = validation.settings, len(validation.cohort.cases) + len(trained_on)
-        is_given = settings.keep_largest is not None or settings.remove_small_mm3 is not None
-        if is_given or not self.recipe.tunes_cleanup or cases < LEAST_LABELS:
-            return None
-        sized = self.recipe.typical_spacing_mm is not None
-        return CleanupTuning(self._segmenter(settings), validation, trained_on, sized)
+    # Training
 
-    def tuned_in_words(self) -> str:
-        return in_words(self.tuned.cleanup)
+    def items(self, cases: Sequence[Case], stats: Mapping[str, SegmentationStats], training: bool) -> list[Item]:
+        items = [Item(case, None, stats[case.name], self._preprocessor.entry_bytes(stats[case.name])) for case in cases]
+        if training and self.recipe.spatial_dims == 2 and self.recipe.slice_filter in ("empty_mask", "absent_class"):
+            return [item for item in items if item.stats.structures]
+        return items
 
-    def final_validation(self, validation: Assignment) -> Procedure:
-        return NativeValidation(self._segmenter(validation.settings), validation)
+    @property
+    def preprocessing_key(self) -> str:
+        return f"{self.revision} {self._preprocessor}"
+
+    def sampler(self, items: Sequence[Item], balance_by: str | None) -> DrawSample:
+        return patch_sampler(self.recipe, items, balance_by == "label")
+
+    def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
+        return weigh_by_label if balance_by == "label" else super().weigh(items, balance_by)
+
+    def blank_batch(self, samples: int, stats: Sequence[SegmentationStats]) -> tuple[Any, ...]:
+        recipe, labels = self.recipe, self.recipe.labels
+        planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
+        return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
+
+    @classmethod
+    def validation_score(cls, prediction: HasMasks, reference: ReferenceLabels) -> list[Row]:
+        return dice_scores(prediction, reference)
+
+    def validation_metrics(self, results: Results) -> dict[str, float]:
+        return mean_dice(results)
+
+    def tune(self, predict: Callable[..., Results], train: Sequence[Case], val: Sequence[Case], group: Group) -> Any:
+        is_given = self.settings.keep_largest is not None or self.settings.remove_small_mm3 is not None
+        if is_given or not self.recipe.tunes_cleanup or len(train) + len(val) < LEAST_LABELS:
+            return {}
+        tuned = tune_cleanup(self.recipe, predict, train, val, group)
+        return to_plain(tuned) if tuned.cleanup else {}
 
     def shortcomings(self, scores: Mapping[str, float | None]) -> list[str]:
-        names = [one.name for one in self.recipe.labels.classes]
-        each = {name: scores.get(f"dice_{name}" if len(names) > 1 else "dice") for name in names}
-        missed = [name for name, dice in each.items() if dice is not None and dice < UNLEARNED_DICE]
-        if not missed:
+        each = {name: scores.get(f"dice_{name}" if len(self._names) > 1 else "dice") for name in self._names}
+        if not (missed := [name for name, dice in each.items() if dice is not None and dice < UNLEARNED_DICE]):
             return []
         return [
-            f"The model has not learned {len(missed)} of {counted(len(names), 'class', 'classes')}, "
-            f"with a validation Dice under {UNLEARNED_DICE}: "
-            f"{', '.join(missed)}. A longer run usually helps, or a finer --spacing for thin ones. If not, look at "
-            "their labels with: tachyvox check DATA --output_dir LOOK"
+            f"The model has not learned {len(missed)} of {counted(len(each), 'class', 'classes')}, with a validation "
+            f"Dice under {UNLEARNED_DICE}: {', '.join(missed)}. A longer run usually helps, or a finer --spacing for "
+            "thin ones. If not, look at their labels with: tachyvox check DATA --output_dir LOOK"
         ]
+
+    # Predicting
 
     def query(self, query: Query) -> Query:
         recipe = self.recipe
-        return replace(
-            super().query(query),
-            channels=len(recipe.channels),
-            soft_labels=recipe.labels.soft,
-            model_labels=recipe.info,
-            stack_sidecars=recipe.stack_sidecars,
-        )
+        reading: dict[str, Any] = {"soft_labels": recipe.labels.soft, "stack_sidecars": recipe.stack_sidecars}
+        return replace(query, channels=len(recipe.channels), model_labels=recipe.info, **reading)
 
     def require_fitting(self, info: DatasetInfo) -> None:
         require_same_channels(self.recipe.channels, info)
 
-    def inferer(self, settings: Settings | None = None) -> Callable:
-        return planned_windows(self.recipe, self.plan.network, settings.overlap if settings else VALIDATION_OVERLAP)
+    def scan_from(self, given: GivenImage) -> Scan:
+        recipe, axis = self.recipe, self.recipe.slice_axis
+        spacing = list(recipe.typical_spacing_mm or middle_spacing(self.plan.traits))
+        if axis is not None:
+            across, *spacing = [1.0, *spacing][-3:]
+            spacing.insert(axis, across)
+        return scan_of(volume_of(given, len(recipe.channels), axis == 2, spacing), IN_MEMORY, self.long_side)
 
-    def join(self, other: Task) -> None:
+    def preprocess_input(self, scan: Scan) -> PreprocessedScan:
+        recipe, settings = self.recipe, self.settings
+        if not scan.sized and recipe.typical_spacing_mm and recipe.framing == "patches":
+            logger.warning("%s has no pixel size, and is taken to have that of the training pictures.", scan.case.name)
+        image, geometry = self._preprocessor.image(scan)
+        writes_maps = (settings.probabilities or recipe.labels.soft) and not scan.labels  # else it is being scored
+        return PreprocessedScan(
+            {"image": image},
+            geometry=geometry,
+            backdrop=Backdrop.of_scan(scan, image, geometry) if settings.contact_sheet else None,
+            probabilities_in=settings.output_dir if writes_maps else None,
+        )
+
+    def inferer(self, quick: bool = False) -> Callable:
+        return planned_windows(self.recipe, self.plan.network, VALIDATION_OVERLAP if quick else self.settings.overlap)
+
+    @property
+    def mirrored_axes(self) -> tuple[int, ...]:
+        return self.recipe.augmentation.mirror_axes if self.recipe.augmentation.mirror_probability else ()
+
+    def joined(self, other: Task) -> Task:
         assert isinstance(other, Segmentation)
         if other.recipe.slice_axis != self.recipe.slice_axis or other.recipe.framing != self.recipe.framing:
             raise UserError("they differ in spatial_dims, slice_axis or framing.")
         self.require_fitting(DatasetInfo(tuple(channel.name for channel in other.recipe.channels)))
         if other.recipe.labels.classes != self.recipe.labels.classes:
             raise UserError("their classes or label values differ.")
-        super().join(other)
+        plan = replace(super().joined(other).plan, tuned=to_plain(self.tuned.shared_with(other.tuned)))
+        return Segmentation(plan, self.settings, self.info)
 
-    def inference(self, assignment: Assignment) -> Procedure:
-        cohort, settings = assignment.cohort, assignment.settings
-        writer = SegmentationWriter(self._segmenter(settings), cohort, settings)
-        return Inference(writer, cohort.cases, settings.output, assignment.origins, assignment.group)
+    def predict_together(self, members: Sequence[tuple[Any, Preprocessed, DeviceNetwork]]) -> Segmented:
+        return segment([(task.recipe, case, network) for task, case, network in members], self.settings)
 
-    def evaluation(self, assignment: Assignment) -> Procedure:
-        return ModelScoring(self._segmenter(assignment.settings), assignment)
+    def postprocess(self, prediction: Segmented) -> Segmented:
+        assert prediction.geometry is not None
+        masks = prediction.volumes.masks.cleaned(self._cleanups, prediction.geometry.grid.voxel_volume)
+        return replace(prediction, volumes=replace(prediction.volumes, masks=masks))
+
+    def output_names(self, case: Case) -> list[str]:
+        return self._files.names(case)
+
+    def destination(self, cases: Sequence[Case], origins: Origins, group: Group) -> Destination:
+        files = cast(PredictionFiles, super().destination(cases, origins, group))
+        group.on_rank_zero(lambda: self._files.describe_folder(files.outputs))
+        return replace(files, facts={"labels": self.recipe.labels.info.labels})
+
+    def result(self, prediction: Segmented, scan: Scan, given: GivenImage) -> Any:
+        assert prediction.geometry is not None
+        return labels_as_given(prediction.geometry.in_file_order(prediction.volumes.masks.painted()), scan, given)
+
+    # Scoring
+
+    def test_items(self, cohort: Cohort, group: Group) -> list[Item]:
+        check_names(self.recipe.labels, cohort.info)
+        return super().test_items(cohort, group)
+
+    def reference(self, item: Item, case: Preprocessed, scan: Scan | None) -> ReferenceLabels:
+        if scan is None or not isinstance(case, PreprocessedScan):
+            return ReferenceLabels.of_cached(self.recipe, item, case, self.settings)
+        labels, geometry = self.recipe.labels, case.geometry
+        files = reference_files(scan, labels, self.info, geometry.axes)
+        backdrop = Backdrop.of_scan(scan, case.arrays["image"], geometry)
+        return ReferenceLabels.of_files(labels, files, self.info, geometry.grid, backdrop, self.settings)
 
     @classmethod
-    def evaluation_of_files(cls, assignment: Assignment, plan: Plan | None) -> Procedure:
-        return FileScoring(assignment, cls(plan).recipe if plan else None)
+    def stored_predictions(
+        cls, cohort: Cohort, settings: Settings, plan: Plan | None, group: Group
+    ) -> StoredPredictions:
+        return find_masks(cohort, settings, cls(plan).recipe if plan else None, group)
+
+    @classmethod
+    def scoreboard(cls) -> Scoreboard:
+        return SCOREBOARD
+
+    @classmethod
+    def headline(cls, rows: Rows, cohort: Cohort, settings: Settings) -> dict[str, Any]:
+        return {"headline": headline_metrics(rows, cohort.cases[0]), "tolerance": settings.tolerance_mm}
+
+    # Showing and sharing
+
+    def describe(self) -> list[str]:
+        return interface.plan_in_words(self.recipe)
+
+    def describe_tuned(self) -> str:
+        return in_words(self.tuned.cleanup)
+
+    def class_frequencies(self, cases: Sequence[Case], stats: Mapping[str, SegmentationStats]) -> list[Row]:
+        return class_frequencies(self.recipe.labels, list(stats.values()))
+
+    def show_case(self, item: Item, case: Preprocessed) -> list[Panel]:
+        return pictures.label_panels(self.recipe, item, case)
+
+    def show_sample(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+        return pictures.sample_view(self.recipe, image, target)
+
+    def show_prediction(self, prediction: Segmented) -> Glance:
+        masks, backdrop = prediction.volumes.masks, cast(Backdrop, prediction.backdrop)
+        return Glance(0, "", lambda: prediction_panels(masks, backdrop), flags=() if masks.codes.any() else (EMPTY,))
+
+    @classmethod
+    def show_errors(cls, prediction: HasMasks, reference: ReferenceLabels, rows: Rows) -> Glance:
+        return worst_class(prediction, reference, rows)
 
     def interface(self) -> Interface:
-        names, settings = self.classes()[0], Settings().inheriting(self.plan.defaults)
-        cleanup = in_words(dict(zip(names, self._cleanups(settings), strict=True)))
-        return interface.describe(self.recipe, self.plan.network, settings.threshold, cleanup)
-
-    def _segmenter(self, settings: Settings) -> Segmenter:
-        return Segmenter([member.recipe for member in self.members], settings, self._cleanups(settings))
-
-    def _cleanups(self, settings: Settings) -> list[Cleanup]:
-        return cleanups(settings, self.classes()[0], [member.tuned for member in self.members])
-
-    def _check_scans(self, stats: Mapping[str, SegmentationStats]) -> None:
-        preprocess = Preprocess.of(self.recipe)
-        require_channels(len(self.recipe.channels), stats)
-        for name, found in stats.items():
-            preprocess.require_sane(name, found.shape, preprocess.prepared_shape(found.shape, found), found.spacing_mm)
-
-    def _check_settings(self, settings: Settings) -> None:
-        """A plan that was given, or a model to fine-tune, has already settled these."""
-        recipe = self.recipe
-        pairs: dict[str, tuple[Any, Any]] = {
-            "framing": (settings.framing, recipe.framing),
-            "pretrained": (settings.pretrained, self.plan.training.pretrained or "none"),
-            "spatial_dims": (settings.spatial_dims, recipe.spatial_dims),
-            "slice_axis": (planner.slice_axis_number(settings), recipe.slice_axis),
-            "soft_labels": (settings.soft_labels, recipe.labels.soft),
-            "architecture": (settings.architecture, self.plan.network.name),
-            "loss_name": (settings.loss_name, recipe.loss),
-            "slice_filter": (settings.given().get("slice_filter"), recipe.slice_filter),
-            "spacing": (settings.spacing, recipe.spacing_mm),
-            "patch_size": (settings.patch_size, recipe.patch),
-        }
-        for name, (asked, planned) in pairs.items():
-            if asked is not None and not _agree(asked, planned):
-                raise UserError(f"{name} is {asked}, but the plan has {planned}. Leave it out, or edit the plan.")
-
-
-def _agree(asked: Any, planned: Any) -> bool:
-    if isinstance(asked, tuple):
-        return len(asked) in (1, len(planned)) and bool(np.allclose(asked, planned, rtol=1e-4, atol=0))
-    return bool(asked == planned)
+        cleanup = in_words(dict(zip(self._names, self._cleanups, strict=True)))
+        return interface.describe(self.recipe, self.plan.network, self.settings.threshold, cleanup)
 
 
 def _require_one_kind(stats: Mapping[str, SegmentationStats]) -> None:
-    kinds = {(found.picture, found.sized): name for name, found in stats.items()}
+    kinds = {(scan.picture, scan.sized): name for name, scan in stats.items()}
     if len(kinds) > 1:
         examples = " and ".join(kinds.values())
         raise UserError(
             f"The data mixes volumes, pictures, or pictures with a pixel size, such as {examples}. Keep one kind."
         )
-
-
-def _labelled_weight(items: Sequence[Item]) -> float:
-    """The share of samples from cases with labels: at least the half that is to show a label."""
-    return max(0.5, sum(bool(item.stats.structures) for item in items) / len(items))
-
-
-def _weigh_by_label(items: Sequence[Item]) -> list[float]:
-    labelled = [bool(item.stats.structures) for item in items]
-    weight, count = _labelled_weight(items), sum(labelled)
-    return [weight / count if has_labels else (1 - weight) / (len(items) - count) for has_labels in labelled]

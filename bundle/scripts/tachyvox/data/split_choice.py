@@ -1,4 +1,4 @@
-"""Which split a training run uses."""
+"""Chooses a run's split: from a file, from the dataset's own sets, or by making folds."""
 
 import logging
 from collections import defaultdict
@@ -14,8 +14,7 @@ from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.layouts.columns import SETS
 from tachyvox.left_out import leave_out
-from tachyvox.settings import Settings
-from tachyvox.system.logs import log_levels
+from tachyvox.settings import Settings, refuse_idle
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +30,21 @@ def choose_split(
     duplicate_images: list[list[str]],
     settings: Settings,
     seen: AbstractSet[str] = frozenset(),
-    is_vetted: bool = False,
+    told: Container[str] = (),
 ) -> Split:
-    """From the file of splits; else the layout's own sets; else a new one. No case is `seen` and validated on."""
+    """Returns the split of the file of splits; else of the layout's own sets; else a new one.
+
+    No case that a model to fine-tune has `seen` is validated on. The settings in `told` must have an effect.
+    """
+    told = [name for name in settings.given() if name in told]
     if duplicate_images:
         logger.warning(listing("These cases hold the same image:", (" = ".join(names) for names in duplicate_images)))
     cases, test = hold_out(cohort.cases, settings.hold_out) if settings.hold_out else (cohort.cases, [])
     if file := split_file(cohort, settings):
         logger.info("The split is from %s.", file)
-        if not is_vetted:
-            _refuse_idle(settings, ("stratify_by",), f"the split is from {file}")
-            if "folds" in settings.given() and settings.folds != folds_in(file):
-                raise UserError(f"folds is {settings.folds}, but {file} lists {folds_in(file) or 1}. Leave folds out.")
+        refuse_idle(told, ["stratify_by"], f"the split is from {file}")
+        if "folds" in told and settings.folds != folds_in(file):
+            raise UserError(f"folds is {settings.folds}, but {file} lists {folds_in(file) or 1}. Leave folds out.")
         split = read_split(file, cohort.cases, settings.fold)
     else:
         stratify_by = settings.stratify_by or ("class" if cohort.info.classes else None)
@@ -60,39 +62,9 @@ def choose_split(
     return split
 
 
-def split_changes(stored: Split, left_out: Container[str], cohort: Cohort, settings: Settings) -> list[str]:
-    """Returns what keeps a run from continuing with its own split, which stands whatever is now known of subjects."""
-    known, names = {*stored.train, *stored.validation, *stored.test}, {case.name for case in cohort.cases}
-    if gone := sorted({*stored.train, *stored.validation} - names):
-        return [f"the case {name} is gone" for name in gone]
-    if file := split_file(cohort, settings):
-        strangers = [replace(case, subject=case.name) for case in cohort.cases]
-        with log_levels({"tachyvox": logging.ERROR}):
-            listed = read_split(file, strangers, settings.fold if folds_in(file) else 0)
-        used = {*listed.train, *listed.validation}
-        if not ({*stored.validation} <= {*listed.validation} and {*stored.train} <= used):
-            return ["split: the cases fall on other sides than in split.json"]
-    else:
-        has_sets = any(case.columns.get("set") == "validation" for case in cohort.cases) and stored.validation
-        used = {case.name for case in cohort.cases if not has_sets or case.columns.get("set") in SETS}
-    sides = [{case.subject for case in cohort.cases if case.name in side} for side in map(set, vars(stored).values())]
-    if parted := sorted(sides[0] & (sides[1] | sides[2])):
-        if settings.subject_pattern:
-            return [f"subject_pattern: the run's split has {parted[0]} on both sides"]
-        heading = "The run keeps its split, which has these subjects on both sides, so its validation flatters it:"
-        logger.warning(listing(heading, parted))
-    return [f"the case {name} is new" for name in sorted(used - known) if name not in left_out]
-
-
 def folds_in(file: Path) -> int:
     """Returns how many folds a file of splits lists; 0 for a run's own split.json."""
     return len(content) if isinstance(content := read_json(file), list) else 0
-
-
-def _refuse_idle(settings: Settings, names: Sequence[str], reason: str) -> None:
-    for name in names:
-        if name in settings.given():
-            raise UserError(f"{name} can have no effect, as {reason}. Leave it out.")
 
 
 def _validating_on_unseen(
@@ -140,7 +112,7 @@ def _own_or_new(
         logger.info("The dataset's own test set, of %s, is held out.", counted(len(test), "case"))
     if train and validation and settings.fold != "all":
         logger.info("The split is the dataset's own.")
-        _refuse_idle(settings, ("fold", "folds", "stratify_by"), "the dataset has its own validation set")
+        refuse_idle(settings.given(), ("fold", "folds", "stratify_by"), "the dataset has its own validation set")
         leave_out({case.name: "it is in none of the dataset's sets" for case in cases if case.name not in sets})
         return Split(train, validation, test)
     rest = [case for case in cases if not test or sets.get(case.name) != "test"]

@@ -1,0 +1,177 @@
+"""A folder of predictions: which cases still lack theirs, and writing each once without losing anyone's work."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from tachyvox.case import Case
+from tachyvox.data.prefetch import attempt
+from tachyvox.data.signatures import content_digest, file_signature
+from tachyvox.distributed import Group
+from tachyvox.draws import digest
+from tachyvox.errors import UserError, counted, listing
+from tachyvox.outputs import Outputs
+
+logger = logging.getLogger(__name__)
+
+
+def source_of(case: Case, folder: Path) -> dict[str, Any]:
+    """Returns what a prediction in `folder` notes of its scan. Call it before reading, so that no change is missed."""
+    now = _stamp(case)
+    return {"case": case.name, "source": _path_from(folder, case), "stamp": now, "scan": _content(case, now)}
+
+
+def is_unchanged(entry: Mapping[str, Any], case: Case) -> bool:
+    """Whether the case is the scan that a prediction was made from, even if it was copied or moved since."""
+    now = _stamp(case)
+    return entry["stamp"] == now or entry.get("scan", "") == _content(case, now)
+
+
+def is_same_scan(entry: Mapping[str, Any], case: Case, folder: Path) -> bool:
+    """Whether a prediction is of this scan, or of an earlier state of its file."""
+    return entry["source"] in (_path_from(folder, case), str(case.images[0].path)) or is_unchanged(entry, case)
+
+
+def require_same_scans(earlier: Iterable[tuple[str, Mapping[str, Any], Case]], folder: Path) -> None:
+    """Refuses to replace the predictions of other scans that have these cases' names."""
+    others = (
+        f"{name}: made from {os.path.normpath(folder.resolve() / entry['source'])}"
+        for name, entry, case in earlier
+        if "source" in entry and not is_same_scan(entry, case, folder)
+    )
+    if lines := list(others):
+        heading = (
+            f"{folder} holds predictions of other scans with the same names. Give each folder of scans its own "
+            "output_dir, or give the folder above them all:"
+        )
+        raise UserError(listing(heading, lines))
+
+
+def _stamp(case: Case) -> str:
+    return file_signature(replace(case, labels=(), classes=()))
+
+
+def _content(case: Case, file_signature: str) -> str | None:
+    return _content_at(Case(case.name, "", case.images), file_signature)
+
+
+@lru_cache(maxsize=2**16)
+def _content_at(case: Case, file_signature: str) -> str | None:
+    """Returns None for files that cannot be read. `stamp` only keys the cache."""
+    content, sizes = attempt(content_digest, case), [(one.pixel_size_mm, one.voxel_size_mm) for one in case.images]
+    return digest(content, sizes) if isinstance(content, str) else None
+
+
+def _path_from(folder: Path, case: Case) -> str:
+    return os.path.relpath(case.images[0].path.parent.resolve() / case.images[0].path.name, folder.resolve())
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Digests of a model with the settings that shape its predictions."""
+
+    model: str = ""  # of the model alone
+    now: str = ""
+    first: str = ""  # as 0.1.0 noted it, with the settings that only add files
+
+
+class Destination(Protocol):
+    """Where a command's predictions go."""
+
+    def remaining(self, shown: int) -> list[Case]:
+        """Returns the cases to predict: those not there yet, and as many more as a contact sheet of `shown` needs."""
+
+    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], flags: Sequence[str]) -> Any:
+        """Stores one prediction, in any process. `source` is from `source_of`. What it returns goes to `close`."""
+
+    def earlier_flags(self) -> dict[str, list[str]]:
+        """Returns the flags of the cases that were there already."""
+
+    def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+        """Ends the command on rank zero. Returns how many cases were predicted, how many kept, and where they are."""
+
+
+@dataclass(frozen=True)
+class PredictionFiles:
+    """The usual destination: files for each case. One that was edited, or is another scan's, is never replaced."""
+
+    outputs: Outputs
+    origins: Origins
+    cases: Mapping[str, Case]
+    names: Callable[[Case], list[str]]  # of the files that `write` makes, below the folder
+    write: Callable[[Any, Case, Path], None]
+    facts: dict[str, Any] = field(default_factory=dict)  # to note once, with the first case's files
+    current: frozenset[str] = frozenset()  # the files that are there, of this model and these scans
+
+    def opened(self, group: Group) -> "PredictionFiles":
+        """Returns these with the files that are current. Refuses to lose any other."""
+        return replace(self, current=group.on_rank_zero(self._find_current))
+
+    def remaining(self, shown: int) -> list[Case]:
+        flags = self.earlier_flags()
+        again = sorted(flags, key=lambda name: (not flags[name], name))[:shown]
+        return [*(case for case in self.cases.values() if not self._is_kept(case)), *map(self.cases.__getitem__, again)]
+
+    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], flags: Sequence[str]) -> None:
+        if not self._is_kept(case):
+            facts = {**self.facts, **source, "model": self.origins.model, "origin": self.origins.now, "flags": flags}
+            self.facts.clear()
+            with self.outputs.writing(lambda name: name not in self.current, **facts) as folder:
+                self.write(prediction, case, folder)
+
+    def earlier_flags(self) -> dict[str, list[str]]:
+        kept = filter(self._is_kept, self.cases.values())
+        return {case.name: list(self.outputs.entry(self.names(case)[0]).get("flags", ())) for case in kept}
+
+    def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+        kept = self.earlier_flags().keys()
+        if predicted := added.keys() - kept:  # what the new files did not replace would pass for theirs
+            outputs = Outputs(self.outputs.folder, "predict")
+            outputs.remove(name for name in outputs.names if self._is_stale(outputs.entry(name)))
+        return len(predicted), len(kept), self.outputs.folder
+
+    def _is_kept(self, case: Case) -> bool:
+        return bool(self.current) and self.current.issuperset(self.names(case))
+
+    def _find_current(self) -> frozenset[str]:
+        outputs = self.outputs
+        planned = [(name, case) for case in self.cases.values() for name in self.names(case)]
+        if clashes := [name for name, count in Counter(name for name, _ in planned).items() if count > 1]:
+            raise UserError(listing("Two inputs would write the same file; rename one of them:", clashes))
+        present = {name: case for name, case in planned if os.path.lexists(outputs.folder / name)}
+        require_same_scans(((name, outputs.entry(name), case) for name, case in present.items()), outputs.folder)
+        current = {name for name, case in present.items() if self._is_current(outputs.entry(name), case)}
+        entries = {
+            name: entry for name in outputs.names if name not in current and "origin" in (entry := outputs.entry(name))
+        }
+        others = (name for name, entry in entries.items() if entry.get("model") not in (None, self.origins.model))
+        if mixed := [name for name in others if not self._is_among(entries[name])]:
+            heading = (
+                f"{outputs.folder} holds predictions of another model, which these would not all replace. "
+                "Choose another output_dir:"
+            )
+            raise UserError(listing(heading, mixed))
+        outputs.require_free({*present.keys() - current, *(name for name in entries if self._is_stale(entries[name]))})
+        if stale := {case.name for name, case in present.items() if name not in current}:
+            replaced = counted(len(stale), "prediction")
+            logger.warning("Replacing %s of another model, other settings or changed scans.", replaced)
+        beside = (name for name, entry in entries.items() if self._is_among(entry) and not self._is_stale(entry))
+        return frozenset(current.union(beside))  # such as a detached header's voxels
+
+    def _is_current(self, entry: Mapping[str, Any], case: Case) -> bool:
+        if "case" not in entry:
+            return entry.get("origin") == digest(self.origins.first, file_signature(case))
+        return entry["origin"] == self.origins.now and is_unchanged(entry, case)
+
+    def _is_among(self, entry: Mapping[str, Any]) -> bool:
+        """Returns whether a file was made from one of this command's scans."""
+        case = self.cases.get(entry.get("case", ""))
+        return case is not None and is_same_scan(entry, case, self.outputs.folder)
+
+    def _is_stale(self, entry: Mapping[str, Any]) -> bool:
+        return self._is_among(entry) and not self._is_current(entry, self.cases[entry["case"]])

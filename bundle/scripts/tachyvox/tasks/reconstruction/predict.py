@@ -1,0 +1,47 @@
+"""Reconstructs a slice or a whole file, and writes it in fastMRI's submission format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tachyvox.data.prefetch import prefetched
+from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.engine.precision import DeviceNetwork
+from tachyvox.formats.fastmri import KspaceHeader, write_reconstruction
+from tachyvox.formats.nifti import write_with_affine
+from tachyvox.tasks.reconstruction.preprocess import KspaceScan
+from tachyvox.tasks.reconstruction.sample import Masking
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeVolume(Preprocessed):
+    """A volume to reconstruct. Its slices are read one by one, just ahead of the network."""
+
+    scan: KspaceScan
+
+
+@dataclass(frozen=True)
+class Reconstructed:
+    """A reconstruction's prediction."""
+
+    images: np.ndarray  # (slices, rows, columns)
+    header: KspaceHeader | None = None  # of a whole volume
+
+
+def reconstruct(case: Preprocessed, networks: Sequence[DeviceNetwork], masking: Masking) -> Reconstructed:
+    """Undersamples a slice or each slice of a volume, unless it is so already, and returns the networks' mean."""
+    if not isinstance(case, WholeVolume):
+        return Reconstructed(masking.measure(case).reconstructed_by(networks)[None])
+    scan = case.scan
+    slices = prefetched(lambda index: masking.measure(scan.preprocessed(index)), range(scan.header.slices), 1)
+    return Reconstructed(np.stack([one.reconstructed_by(networks) for one in slices]), scan.header)
+
+
+def write_volume(prediction: Reconstructed, submission: Path, nifti: Path | None = None) -> None:
+    """Writes the submission, and the same as NIfTI, which gets voxel sizes but no position in the patient."""
+    write_reconstruction(submission, prediction.images)
+    if nifti and (header := prediction.header):
+        spacing_mm = (*(header.pixel_size_mm or (1, 1)), header.slice_thickness_mm or 1)
+        write_with_affine(nifti, prediction.images.transpose(1, 2, 0), np.diag([*spacing_mm, 1]))
