@@ -2,13 +2,13 @@
 
 import re
 import zipfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from tachyvox.case import EACH_CASE, Cohort, Query
 from tachyvox.errors import UserError, listing
-from tachyvox.layouts.classes import Classes
 from tachyvox.layouts.file_index import FileIndex
 from tachyvox.layouts.sheet import PATIENT_COLUMN, UNKNOWN, Sheet, tables_in
 
@@ -22,12 +22,12 @@ def with_tables_beside(cohort: Cohort, folder: Path, query: Query) -> Cohort:
     if not (query.labelled and folder.is_dir()):
         return cohort
     index = FileIndex(folder, {case.name: case.images[0] for case in cohort.cases})
-    return described(cohort, Sheet(tables_in(folder), index), query)
+    return with_sheet(cohort, Sheet(tables_in(folder), index), query)
 
 
-def described(cohort: Cohort, sheet: Sheet, query: Query, classes: Classes | None = None) -> Cohort:
+def with_sheet(cohort: Cohort, sheet: Sheet, query: Query, class_columns: Sequence[str] = ()) -> Cohort:
     """Returns the collection with the sheet's columns, and its subjects."""
-    columns = [column for column in sheet.subject_columns() if not classes or column not in classes.columns]
+    columns = [column for column in sheet.subject_columns() if column not in class_columns]
     subjects: dict[str, str] = {}
     for column in reversed(columns):  # a patient's id replaces a lesion's
         prefix = "" if column == columns[0] else f"{column} "
@@ -42,8 +42,7 @@ def described(cohort: Cohort, sheet: Sheet, query: Query, classes: Classes | Non
     for case in cohort.cases:
         cells = {column: cell for row in reversed(sheet.rows.get(case.name, [])) for column, cell in row.items()}
         own = {column: cells[column] for column in sheet.columns if column in cells}
-        case = replace(case, subject=subjects.get(case.name, case.subject), columns={**own, **case.columns})
-        cases.append(classes.described(case) if classes else case)
+        cases.append(replace(case, subject=subjects.get(case.name, case.subject), columns={**own, **case.columns}))
     origin = f"the column {patients} of {' and '.join(path.name for path in sheet.tables)}" if patients else ""
     return replace(cohort, cases=tuple(cases), subjects_from=origin or cohort.subjects_from)
 

@@ -28,11 +28,11 @@ def file_names(name: str, group: Mapping[int, Source]) -> list[str]:
     return [f"{name}_{number:04d}" for number in group]
 
 
-def require_all_channels(root: Path, groups: Numbered, declared_count: int) -> None:
+def require_all_channels(root: Path, groups: Numbered, channel_count: int) -> None:
     """Refuses the cases whose files are not numbered like the others', or as dataset.json declares."""
     count = max((max(group) + 1 for group in groups.values()), default=0)
     colours_in_one_file = count == 1 and all(is_picture(group[0]) for group in groups.values())
-    expected = set(range(declared_count if declared_count and not colours_in_one_file else count))
+    expected = set(range(channel_count if channel_count and not colours_in_one_file else count))
     faults = [
         f"{name}_{number:04d} is {'missing' if number in expected else 'one too many'}"
         for name, group in groups.items()
@@ -42,11 +42,11 @@ def require_all_channels(root: Path, groups: Numbered, declared_count: int) -> N
         raise UserError(listing(f"Every case in {root} needs {counted(len(expected), 'channel file')}, but:", faults))
 
 
-def input_cases(images: Mapping[str, Source], query: Query, declared_count: int = 0) -> list[Case]:
+def input_cases(images: Mapping[str, Source], query: Query, channel_count: int = 0) -> list[Case]:
     """A classifier's cases are a file each, as they are where they have classes."""
     if query.task == "classification":
         return [Case(name, name, (source,)) for name, source in images.items()]
-    return unlabelled_cases(images, query.channels or declared_count or 1)
+    return unlabelled_cases(images, query.channels or channel_count or 1)
 
 
 def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:

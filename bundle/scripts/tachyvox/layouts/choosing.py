@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tachyvox.case import Case, Cohort, DatasetInfo, Query
 from tachyvox.errors import UserError
-from tachyvox.layouts.case_tables import described
-from tachyvox.layouts.class_columns import CLASS_COLUMN, read_classes
+from tachyvox.layouts.case_tables import with_sheet
+from tachyvox.layouts.class_columns import CLASS_COLUMN, classes_from_columns
 from tachyvox.layouts.classes import Classes
 from tachyvox.layouts.pairing import report_left_out
 from tachyvox.layouts.sheet import UNKNOWN, Sheet
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelSources:
     """Where a layout found labels. Only those of the chosen task have to be in order."""
 
     sheet: Sheet
@@ -26,13 +26,13 @@ class Labels:
     info: DatasetInfo = field(default_factory=DatasetInfo)  # of the masks
 
 
-def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Cohort | None:
+def choose_task(layout: str, root: Path, query: Query, labels: LabelSources) -> Cohort | None:
     """Segmentation where there are masks, unless classification is asked for. None if there are no labels."""
     sheet = labels.sheet
     if labels.with_masks is None or query.task == "classification":
         classes = _classes(labels, query)
         if classes is not None:
-            return described(_classification(layout, root, sheet, classes), sheet, query, classes)
+            return _with_columns(_classification(layout, root, sheet, classes), sheet, query, classes)
     if labels.with_masks is None:
         return None
     cases = labels.with_masks()
@@ -45,7 +45,7 @@ def choose_task(layout: str, root: Path, query: Query, labels: Labels) -> Cohort
         classes, origin = None, sheet.title
     if origin and not query.task:
         note_both_tasks(root, origin)
-    return described(Cohort(layout, "segmentation", (root,), tuple(cases), labels.info), sheet, query, classes)
+    return _with_columns(Cohort(layout, "segmentation", (root,), tuple(cases), labels.info), sheet, query, classes)
 
 
 def note_both_tasks(root: Path, origin: str) -> None:
@@ -53,13 +53,18 @@ def note_both_tasks(root: Path, origin: str) -> None:
     logger.info("%s has masks, and also classes (%s). %s", root, origin, advice)
 
 
-def _classes(labels: Labels, query: Query) -> Classes | None:
+def _with_columns(cohort: Cohort, sheet: Sheet, query: Query, classes: Classes | None) -> Cohort:
+    cohort = with_sheet(cohort, sheet, query, classes.columns if classes else ())
+    return replace(cohort, cases=tuple(map(classes.with_class_column, cohort.cases))) if classes else cohort
+
+
+def _classes(labels: LabelSources, query: Query) -> Classes | None:
     """A table's before the folders', unless only the table leaves doubt. Doubtful folders must be asked for."""
-    folders = labels.folder_classes if query.is_continued else _without_unknown(labels.folder_classes)
+    folders = labels.folder_classes if query.is_continued else _without_unknown_folders(labels.folder_classes)
     fallback = folders if folders and not folders.is_doubtful else None
     try:
         labels.sheet.require_readable()
-        listed = read_classes(labels.sheet, query)
+        listed = classes_from_columns(labels.sheet, query)
     except UserError:
         if fallback is None or query.class_column or any(map(CLASS_COLUMN.fullmatch, labels.sheet.columns)):
             raise
@@ -69,7 +74,7 @@ def _classes(labels: Labels, query: Query) -> Classes | None:
     return listed or (folders if query.task == "classification" else None)
 
 
-def _without_unknown(folders: Classes | None) -> Classes | None:
+def _without_unknown_folders(folders: Classes | None) -> Classes | None:
     """A folder such as unlabeled/ is no class, unless it is one of only two."""
     names = tuple(name for name in folders.names if not UNKNOWN.fullmatch(name)) if folders else ()
     if folders is None or len(names) < 2:

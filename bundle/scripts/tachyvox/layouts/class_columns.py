@@ -22,7 +22,7 @@ NUMBERS_FOR_UNKNOWN = {-1, -9, -99, -999, 99, 999, 9999}
 FRACTION = re.compile(r"-?\d*[.]\d+")
 
 
-def read_classes(sheet: Sheet, query: Query) -> Classes | None:
+def classes_from_columns(sheet: Sheet, query: Query) -> Classes | None:
     """None if the sheet has no column that could hold classes."""
     if not sheet.tables:
         return None
@@ -79,7 +79,7 @@ def _most_flags_in_a_row(sheet: Sheet, columns: Sequence[str]) -> int:
 
 
 def _named(sheet: Sheet, column: str, origin: str, query: Query) -> Classes:
-    cells = sheet.column(column) if query.is_continued else _without_unknown(sheet.column(column))
+    cells = sheet.column(column) if query.is_continued else _without_unknown_cells(sheet.column(column))
     separators = "[;|,]" if _commas_separate(set(cells.values())) else "[;|]"
     of = {name: class_names([_parts(cell, separators)]) for name, cell in cells.items()}
     multi_label = query.multi_label or any(len(classes) != 1 for classes in of.values())
@@ -92,7 +92,7 @@ def _named(sheet: Sheet, column: str, origin: str, query: Query) -> Classes:
     return Classes(origin, of, names, multi_label, (column,))
 
 
-def _without_unknown(cells: dict[str, str]) -> dict[str, str]:
+def _without_unknown_cells(cells: dict[str, str]) -> dict[str, str]:
     """Drops the marks for missing and uncertain, such as NA, or -1 beside 0 and 1. Beside 1 alone, -1 is a class."""
     cells = {name: cell for name, cell in cells.items() if not UNKNOWN.fullmatch(cell)}
     numbers = {cell: float(cell) for cell in set(cells.values()) if is_number(cell)}

@@ -19,7 +19,7 @@ OTHER_FOLDER = re.compile(
 )
 
 
-def read_classes(folder: Path, images: Mapping[str, Source], doubtful: bool) -> Classes | None:
+def classes_from_folders(folder: Path, images: Mapping[str, Source], doubtful: bool) -> Classes | None:
     """Folders that look like patients, or like half a segmentation dataset, are doubtful whatever the caller thinks."""
     of, sets = {}, {}
     for name, source in images.items():

@@ -17,7 +17,7 @@ class Classes:
     sets: Mapping[str, str] = field(default_factory=dict)  # by case name, where the same place states these too
     is_doubtful: bool = False  # nothing but the lack of anything better says that these are the classes
 
-    def described(self, case: Case) -> Case:
+    def with_class_column(self, case: Case) -> Case:
         """The case with its classes as a column, by which it can be split, drawn and grouped."""
         if case.name not in self.of:
             return case

@@ -16,7 +16,7 @@ FILE_NAME = "dataset.json"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedCase:
     """A case that dataset.json lists."""
 
     name: str | None
@@ -27,7 +27,7 @@ class Entry:
 @dataclass(frozen=True)
 class Description:
     info: DatasetInfo = field(default_factory=DatasetInfo)
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[ListedCase, ...] = ()
 
 
 def read_description(root: Path) -> Description:
@@ -40,7 +40,7 @@ def read_description(root: Path) -> Description:
     try:
         if not isinstance(content, dict):
             raise ValueError("expected an object with keys such as 'labels'")
-        return Description(_declared(content), _entries(root, content))
+        return Description(_dataset_info(content), _entries(root, content))
     except ValueError as error:
         raise UserError(f"{path}: {error}.") from error
 
@@ -59,7 +59,7 @@ def label_value(value: Any) -> int:
     return int(text)
 
 
-def _declared(content: dict[str, Any]) -> DatasetInfo:
+def _dataset_info(content: dict[str, Any]) -> DatasetInfo:
     pairs = _labels(content.get("labels") or {})
     if any(name.lower() == "background" and values != (0,) for name, values in pairs):
         raise ValueError("the label 'background' must be 0")
@@ -108,7 +108,7 @@ def _channels(names: Any) -> tuple[str, ...]:
     return tuple(by_number[number] for number in range(len(names)))
 
 
-def _entries(root: Path, content: dict[str, Any]) -> tuple[Entry, ...]:
+def _entries(root: Path, content: dict[str, Any]) -> tuple[ListedCase, ...]:
     if isinstance(content.get("dataset"), dict):
         return tuple(_entry(root, name, entry, "images") for name, entry in content["dataset"].items())
     if isinstance(content.get("training"), list):
@@ -116,14 +116,14 @@ def _entries(root: Path, content: dict[str, Any]) -> tuple[Entry, ...]:
     return ()
 
 
-def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> Entry:
+def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> ListedCase:
     fields = entry if isinstance(entry, dict) else {}
     images, label = _as_list(fields.get(images_key)), fields.get("label")
     if not all(isinstance(path, str) for path in [*images, label or ""]):
         raise ValueError(f"each case that it lists needs paths under '{images_key}' and 'label', unlike {entry!r:.80}")
     if name is not None and {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
         raise ValueError(f"the case name '{name}' cannot name an output file")
-    return Entry(name, tuple(_path(root, path) for path in images), _path(root, label) if label else None)
+    return ListedCase(name, tuple(_path(root, path) for path in images), _path(root, label) if label else None)
 
 
 def _path(root: Path, text: str) -> Path:

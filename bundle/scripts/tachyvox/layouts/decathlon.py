@@ -12,7 +12,7 @@ from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts.case_tables import with_tables_beside
 from tachyvox.layouts.channels import unlabelled_cases
-from tachyvox.layouts.dataset_json import FILE_NAME, Description, Entry, read_description
+from tachyvox.layouts.dataset_json import FILE_NAME, Description, ListedCase, read_description
 from tachyvox.layouts.file_index import only_image
 from tachyvox.layouts.folders import subfolder
 from tachyvox.layouts.pairing import pair, report_left_out
@@ -58,7 +58,7 @@ def _images(root: Path, name: str) -> dict[str, Source]:
     return {name: source for name, source in found.items() if not source.path.name.startswith("_")}
 
 
-def _listed(root: Path, entries: Sequence[Entry], labelled: bool) -> list[Case]:
+def _listed(root: Path, entries: Sequence[ListedCase], labelled: bool) -> list[Case]:
     cases, left_out = [], {}
     for entry in entries:
         absent = [str(path) for path in entry.images if not os.path.lexists(path)]
@@ -80,7 +80,7 @@ def _listed(root: Path, entries: Sequence[Entry], labelled: bool) -> list[Case]:
     return cases
 
 
-def _name(root: Path, entry: Entry) -> str:
+def _name(root: Path, entry: ListedCase) -> str:
     """The path below the images' folder. A file from outside the dataset keeps its own folder's name."""
     image = entry.images[0]
     stem = image_stem(image) or image.name

@@ -14,7 +14,7 @@ from tachyvox.layouts.case_tables import with_tables_beside
 from tachyvox.layouts.choosing import note_both_tasks
 from tachyvox.layouts.classes import Classes
 from tachyvox.layouts.columns import SETS
-from tachyvox.layouts.deephealth_yaml import Sample, read_samples
+from tachyvox.layouts.deephealth_yaml import ListedImage, read_samples
 from tachyvox.layouts.file_index import FileIndex
 from tachyvox.layouts.pairing import report_left_out
 from tachyvox.layouts.sheet import BLANKS, PATIENT_COLUMN, SUBJECT_COLUMNS
@@ -55,7 +55,7 @@ def read(root: Path, query: Query) -> Cohort:
         return with_tables_beside(cohort, path.parent, query)
     classes = Classes(str(path), {case.name: case.classes for case in found}, names)
     info = DatasetInfo(classes=names, multi_label=query.multi_label or any(len(c.classes) != 1 for c in found))
-    cohort = replace(cohort, task=task, cases=tuple(map(classes.described, found)), info=info)
+    cohort = replace(cohort, task=task, cases=tuple(map(classes.with_class_column, found)), info=info)
     return with_tables_beside(cohort, path.parent, query)
 
 
@@ -93,7 +93,7 @@ def _choose(root: Path, query: Query) -> Path:
     return fitting[0]
 
 
-def _case(path: Path, sample: Sample, images: FileIndex, masks: FileIndex | None) -> Case | str:
+def _case(path: Path, sample: ListedImage, images: FileIndex, masks: FileIndex | None) -> Case | str:
     """The case, or why there is none. Without `masks` no label is needed."""
     names = [images.at(plane) for plane in sample.planes]
     if not any(names):

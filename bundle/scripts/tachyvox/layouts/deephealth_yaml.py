@@ -18,7 +18,7 @@ Lookup = dict[str, str]  # a name, or its index -> the name
 
 
 @dataclass(frozen=True)
-class Sample:
+class ListedImage:
     planes: tuple[str, ...]
     mask: str | None
     classes: tuple[str, ...] | None  # None where it states none; an empty list is a statement
@@ -26,7 +26,7 @@ class Sample:
     sets: tuple[str, ...]
 
 
-def read_samples(path: Path) -> tuple[list[Sample], tuple[str, ...]]:
+def read_samples(path: Path) -> tuple[list[ListedImage], tuple[str, ...]]:
     """The listed images, and the declared classes."""
     content = read_yaml(path)
     try:
@@ -79,7 +79,9 @@ def _class_lookup(classes: tuple[str, ...], labels: set[str]) -> Lookup:
     return {name: name for name in classes} if are_names else _lookup(classes)
 
 
-def _sample(number: int, fields: dict[str, Any], classes: Lookup, features: Lookup, sets: tuple[str, ...]) -> Sample:
+def _sample(
+    number: int, fields: dict[str, Any], classes: Lookup, features: Lookup, sets: tuple[str, ...]
+) -> ListedImage:
     planes, labels = _texts(fields.get("location")), _texts(fields.get("label"))
     if not planes or not all(planes):
         unknown = next((str(key) for key in fields if key not in KEYS), None)
@@ -87,12 +89,12 @@ def _sample(number: int, fields: dict[str, Any], classes: Lookup, features: Look
         raise ValueError(f"image {number} needs a location{hint}")
     columns = _columns(fields.get("values"), features)
     if fields.get("label") in (None, ""):
-        return Sample(planes, None, None, columns, sets)
+        return ListedImage(planes, None, None, columns, sets)
     unknown_labels = [label for label in labels if label not in classes]
     if not unknown_labels:
-        return Sample(planes, None, class_names([tuple(classes[label] for label in labels)]), columns, sets)
+        return ListedImage(planes, None, class_names([tuple(classes[label] for label in labels)]), columns, sets)
     if len(labels) == 1 and (image_extension(labels[0]) or not classes):
-        return Sample(planes, labels[0], None, columns, sets)
+        return ListedImage(planes, labels[0], None, columns, sets)
     raise ValueError(
         f"the label '{unknown_labels[0]}' of {planes[0]} is neither one mask nor, by name or by number from 0, "
         f"one of the classes ({', '.join(dict.fromkeys(classes.values())) or 'none is info'})"

@@ -7,9 +7,10 @@ from tachyvox.case import Cohort, Query, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
-from tachyvox.layouts import class_folders, loose
+from tachyvox.layouts import loose
 from tachyvox.layouts.channels import input_cases
-from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts.choosing import LabelSources, choose_task
+from tachyvox.layouts.class_folders import classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.file_index import FileIndex
 from tachyvox.layouts.masks import separate, without_superpixels
@@ -49,10 +50,10 @@ def read(root: Path, query: Query) -> Cohort | None:
         cases = input_cases(sheet.index.images, query, len(info.channels))
         return Cohort("folders", "segmentation", (root,), tuple(cases), info)
     masks = _masks(root) or beside
-    labels = Labels(
+    labels = LabelSources(
         sheet,
         partial(pair, root, images, masks, len(info.channels)) if masks else None,
-        class_folders.read_classes(folder, images, doubtful=True),
+        classes_from_folders(folder, images, doubtful=True),
         info,
     )
     if cohort := choose_task("folders", root, query, labels):

@@ -8,7 +8,7 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, Query
 from tachyvox.errors import UserError
 from tachyvox.formats.listing import find_images, walk
-from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts.choosing import LabelSources, choose_task
 from tachyvox.layouts.file_index import FileIndex
 from tachyvox.layouts.masks import Images, without_superpixels
 from tachyvox.layouts.pairing import pair
@@ -40,7 +40,7 @@ def read(root: Path, query: Query) -> Cohort:
         return Cohort("isic", "segmentation", (root,), cases)
     _name_diagnoses(sheet)
     with_masks = partial(pair, root, images, masks, 0) if masks and root.is_dir() else None
-    cohort = choose_task("isic", root, query, Labels(sheet, with_masks))
+    cohort = choose_task("isic", root, query, LabelSources(sheet, with_masks))
     if cohort is None:
         raise UserError(
             f"{root} has ISIC's photographs, but no masks and no diagnoses. "

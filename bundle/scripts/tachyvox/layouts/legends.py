@@ -36,7 +36,7 @@ def _by_names(
         return {}, info
     known = {meaning(name): own[0] for name, own in (info.labels or model.labels).items() if len(own) == 1}
     if info.labels:  # a name that it lacks keeps its value, unless another segment is moved there
-        return {source: _as_declared(source, names, known) for source, names in named.items()}, info
+        return {source: _as_in_dataset(source, names, known) for source, names in named.items()}, info
 
     uses = Counter((meaning(name), value) for names in named.values() for value, name in names.items())
     spellings = {meaning(name): name for names in reversed(named.values()) for name in names.values()}
@@ -63,7 +63,7 @@ def _by_names(
     return renumbered, replace(info, labels=labels)
 
 
-def _as_declared(source: Source, names: Mapping[int, str], known: Mapping[str, int]) -> Renumbering:
+def _as_in_dataset(source: Source, names: Mapping[int, str], known: Mapping[str, int]) -> Renumbering:
     moved = {old: known[meaning(name)] for old, name in names.items() if meaning(name) in known}
     if clashes := [name for old, name in names.items() if old not in moved and old in moved.values()]:
         raise UserError(f"{source.path} has the segment '{clashes[0]}', which dataset.json does not declare.")

@@ -7,10 +7,10 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, DatasetInfo, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
-from tachyvox.layouts import class_folders
 from tachyvox.layouts.bids.tree import NEVER_INPUT
 from tachyvox.layouts.channels import input_cases
-from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts.choosing import LabelSources, choose_task
+from tachyvox.layouts.class_folders import classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.file_index import FileIndex
 from tachyvox.layouts.masks import Images, in_mask_folder, separate
@@ -43,11 +43,11 @@ def read(root: Path, query: Query) -> Cohort | None:
         return _unlabelled(root, query, sheet, others)
     if sheet.mask_column:
         with_masks = partial(with_listed_masks, root, sheet, listed)
-        return choose_task("table", root, query, Labels(sheet, with_masks, None, read_description(folder).info))
-    labels = Labels(sheet)
+        return choose_task("table", root, query, LabelSources(sheet, with_masks, None, read_description(folder).info))
+    labels = LabelSources(sheet)
     if root.is_dir():
-        classes = class_folders.read_classes(top, inputs, doubtful=any(map(in_mask_folder, others)))
-        labels = Labels(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
+        classes = classes_from_folders(top, inputs, doubtful=any(map(in_mask_folder, others)))
+        labels = LabelSources(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
     is_segmented = labels.with_masks and query.task != "classification"
     layout = "images with masks" if is_segmented else "table" if sheet.tables else "class folders"
     cohort = choose_task(layout, root, query, labels)

@@ -18,13 +18,15 @@ def merge(parts: Sequence[Cohort]) -> Cohort:
     cases = [case for part in parts for case in part.cases]
     if len(parts) > 1 and len({case.name for case in cases}) < len(cases):
         prefixes = _distinct_tails([Path(os.path.normpath(part.roots[0].absolute())) for part in parts])
-        cases = [_below(prefix, case) for prefix, part in zip(prefixes, parts, strict=True) for case in part.cases]
+        cases = [
+            _with_prefix(prefix, case) for prefix, part in zip(prefixes, parts, strict=True) for case in part.cases
+        ]
     return Cohort(
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
         task=task,
         roots=tuple(root for part in parts for root in part.roots),
         cases=tuple(sorted(cases, key=lambda case: case.name)),
-        info=_declared(parts),
+        info=_merged_info(parts),
         subjects_from="; ".join(dict.fromkeys(part.subjects_from for part in parts if part.subjects_from)),
     )
 
@@ -38,13 +40,13 @@ def _distinct_tails(roots: Sequence[Path]) -> list[str]:
     return [str(number) for number in range(1, len(roots) + 1)]  # they differ only in their drive
 
 
-def _below(prefix: str, case: Case) -> Case:
+def _with_prefix(prefix: str, case: Case) -> Case:
     name = f"{prefix}/{case.name}"
     # A real subject id means the same person in every root; a subject that is only the case's name does not.
     return replace(case, name=name, subject=name if case.subject == case.name else case.subject)
 
 
-def _declared(parts: Sequence[Cohort]) -> DatasetInfo:
+def _merged_info(parts: Sequence[Cohort]) -> DatasetInfo:
     each = [part.info for part in parts]
     channels = [tuple(name.lower() for name in info.channels) for info in each]
     if any(len(names) > 1 for names in channels):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-SAMPLED_SIDE = 32
+EXTREMES_SAMPLED_SIDE = 32
 MOST_PERCENT = 1
 LEAST_FILL = 9999  # in size; tools mark missing voxels, however many, with -9999, -32768, 65535 and the like
 # The gap that sets them apart, in ranges of the other voxels. A lesion or a hot spot fades into its surroundings.
@@ -11,7 +11,7 @@ SCATTERED_GAP, CLUSTERED_GAP = 2, 10
 
 def usual_range(channel: np.ndarray) -> list[float]:
     """Returns the lowest and the highest value to clip a channel to; nothing if no voxel is extreme."""
-    sample = channel[tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in channel.shape)]
+    sample = channel[tuple(slice(None, None, max(1, size // EXTREMES_SAMPLED_SIDE)) for size in channel.shape)]
     ends = [float(channel.min()), float(channel.max())]
     if without_fill := _without_fill(channel, sample, ends):
         return without_fill

@@ -8,7 +8,7 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import is_picture
-from tachyvox.layouts.bids.labels import Labels, Suffixes
+from tachyvox.layouts.bids.labels import LabelIndex, Suffixes
 from tachyvox.layouts.bids.metadata import PIXEL_SIZE_EXAMPLE, Metadata
 from tachyvox.layouts.bids.tree import File, raw_files
 from tachyvox.layouts.pairing import report_left_out
@@ -87,7 +87,7 @@ def _with_labels(
 ) -> tuple[dict[Channels, LabelFiles], Suffixes]:
     """The groups that have at least one rater of each class."""
     dataset = scans[0].root
-    labels = Labels(dataset, scans)
+    labels = LabelIndex(dataset, scans)
     suffixes = labels.choose(
         query.label_suffix, [scan for channels in groups for scan in channels], "label_suffix" in query.told
     )

@@ -17,7 +17,7 @@ LABEL_ENTITIES = frozenset({"space", "atlas", "seg", "scale", "res", "den", "lab
 Suffixes = tuple[tuple[str, ...], ...]  # [class][rater]
 
 
-class Labels:
+class LabelIndex:
     """A label's suffix is what its name adds to its image's. `PIPELINE/_suffix` takes it from that pipeline only."""
 
     def __init__(self, root: Path, scans: Sequence[File]) -> None:
