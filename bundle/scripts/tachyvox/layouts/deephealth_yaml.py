@@ -97,7 +97,7 @@ def _sample(
         return ListedImage(planes, labels[0], None, columns, sets)
     raise ValueError(
         f"the label '{unknown_labels[0]}' of {planes[0]} is neither one mask nor, by name or by number from 0, "
-        f"one of the classes ({', '.join(dict.fromkeys(classes.values())) or 'none is info'})"
+        f"one of the classes ({', '.join(dict.fromkeys(classes.values())) or 'none is declared'})"
     )
 
 
