@@ -1,4 +1,4 @@
-"""The values that a dataset's tables give its cases, such as site or sex."""
+"""Reads and compares the values in a case's columns, such as site, sex, or the set (train, test) that it is in."""
 
 import math
 import re
@@ -10,6 +10,12 @@ from tachyvox.errors import UserError
 
 MISSING = "n/a"
 SETS = ("train", "validation", "test")  # the values of the column "set", by which a dataset brings its own split
+
+SET_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 def column_value(case: Case, column: str) -> str:
@@ -48,3 +54,9 @@ def as_number(value: str) -> float:
     except ValueError:
         return math.inf
     return number if math.isfinite(number) else math.inf
+
+
+def set_in(name: str) -> str:
+    """The set that a word in a file's or folder's name stands for; empty if there is none, or several."""
+    sets = {SET_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SET_WORDS}
+    return sets.pop() if len(sets) == 1 else ""

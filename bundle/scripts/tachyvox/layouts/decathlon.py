@@ -10,12 +10,11 @@ from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
-from tachyvox.layouts.case_tables import with_tables_beside
-from tachyvox.layouts.channels import unlabelled_cases
 from tachyvox.layouts.dataset_json import FILE_NAME, Description, ListedCase, read_description
-from tachyvox.layouts.file_index import only_image
 from tachyvox.layouts.folders import subfolder
-from tachyvox.layouts.pairing import pair, report_left_out
+from tachyvox.layouts.pairing import pair, report_left_out, unlabelled_cases
+from tachyvox.layouts.sheet import only_image
+from tachyvox.layouts.subjects import with_tables_beside
 
 
 def recognises(root: Path) -> bool:

@@ -7,7 +7,7 @@ from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceLabels, read_labels
 from tachyvox.formats.listing import find_images, walk
-from tachyvox.layouts.case_tables import with_tables_beside
+from tachyvox.layouts.subjects import with_tables_beside
 from tachyvox.left_out import leave_out
 
 SETS = {"train": "train", "val": "validation", "validation": "validation", "test": "test", "challenge": "test"}

@@ -8,14 +8,10 @@ from tachyvox.errors import UserError
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts import loose
-from tachyvox.layouts.channels import input_cases
-from tachyvox.layouts.choosing import LabelSources, choose_task
-from tachyvox.layouts.class_folders import classes_from_folders
+from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
-from tachyvox.layouts.file_index import FileIndex
-from tachyvox.layouts.masks import separate, without_superpixels
-from tachyvox.layouts.pairing import pair
-from tachyvox.layouts.sheet import Sheet, tables_in
+from tachyvox.layouts.pairing import input_cases, pair, separate, without_superpixels
+from tachyvox.layouts.sheet import FileIndex, Sheet, tables_in
 
 LABEL_FOLDERS = ("labels", "masks")
 FOR_CLASSES = "Classes need a table that names the images, or a folder each in images/ and --task classification."

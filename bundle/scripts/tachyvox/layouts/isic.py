@@ -8,12 +8,10 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, Query
 from tachyvox.errors import UserError
 from tachyvox.formats.listing import find_images, walk
-from tachyvox.layouts.choosing import LabelSources, choose_task
-from tachyvox.layouts.file_index import FileIndex
-from tachyvox.layouts.masks import Images, without_superpixels
-from tachyvox.layouts.pairing import pair
-from tachyvox.layouts.sets import set_in
-from tachyvox.layouts.sheet import Sheet, is_table, tables_in
+from tachyvox.layouts.classes import LabelSources, choose_task
+from tachyvox.layouts.columns import set_in
+from tachyvox.layouts.pairing import Images, pair, without_superpixels
+from tachyvox.layouts.sheet import FileIndex, Sheet, is_table, tables_in
 
 DOWNLOAD = re.compile(r"(ISBI\d+_)?ISIC.*_(Training|Validation|Test)(_\w+)?_(Data|Input|GroundTruth).*", re.IGNORECASE)
 MASK = "_segmentation"

@@ -1,22 +1,18 @@
-"""Any folder of images, one image, or one table. Its labels are in a table, in folder names, or beside the images."""
+"""Reads any folder of images, one image, or one table. Labels are in a table, in folder names, or beside the images."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from tachyvox.case import Case, Cohort, DatasetInfo, Query
+from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts.bids.tree import NEVER_INPUT
-from tachyvox.layouts.channels import input_cases
-from tachyvox.layouts.choosing import LabelSources, choose_task
-from tachyvox.layouts.class_folders import classes_from_folders
+from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
-from tachyvox.layouts.file_index import FileIndex
-from tachyvox.layouts.masks import Images, in_mask_folder, separate
-from tachyvox.layouts.pairing import pair
-from tachyvox.layouts.sheet import Sheet, is_table, tables_in
-from tachyvox.layouts.table_masks import listed_masks, with_listed_masks
+from tachyvox.layouts.pairing import Images, in_mask_folder, input_cases, pair, report_left_out, separate
+from tachyvox.layouts.sheet import FileIndex, Sheet, is_table, tables_in
 from tachyvox.left_out import leave_out
 
 logger = logging.getLogger(__name__)
@@ -80,3 +76,29 @@ def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Cohor
     is_part = root.is_dir() and root.name.lower() in ("images", "imagestr", "imagests")
     info = read_description(root.parent).info if is_part else DatasetInfo()
     return Cohort("images", "segmentation", (root,), tuple(cases), info)
+
+
+def listed_masks(sheet: Sheet, others: Mapping[str, Source]) -> dict[str, Source]:
+    """Each case's mask. These are taken out of the sheet's images, so that none becomes an input."""
+    if sheet.mask_column is None:
+        return {}
+    unlisted = {name: source for name, source in sheet.index.images.items() if name not in sheet.rows}
+    index = FileIndex(sheet.index.folder, {**unlisted, **others})
+    masks = {}
+    for name, cell in sheet.column(sheet.mask_column).items():
+        found = index.find(cell)
+        if len(found) > 1:
+            raise UserError(f"In {sheet.title}, the mask {cell} fits {' and '.join(found[:2])}. Give its folder.")
+        if found:
+            masks[name] = index.images[found[0]]
+            if found[0] in unlisted:
+                sheet.index.images.pop(found[0], None)
+    return masks
+
+
+def with_listed_masks(root: Path, sheet: Sheet, masks: Mapping[str, Source]) -> list[Case]:
+    images = sheet.index.images
+    cases = [Case(name, name, (images[name],), ((mask,),)) for name, mask in masks.items()]
+    left_out = {str(source.path): "no mask" for name, source in images.items() if name not in masks}
+    report_left_out(root, cases, left_out | sheet.absent, "")
+    return cases

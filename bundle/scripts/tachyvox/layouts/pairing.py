@@ -1,19 +1,34 @@
-"""Pairs a folder of images with a folder of labels by name."""
+"""Groups files into cases by their names: tells masks from images, gathers channels, and pairs images with labels.
+
+Channels are stored as in nnU-Net: NAME_0000, NAME_0001 and so on, a file each.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Case, Source
-from tachyvox.errors import UserError, listing
-from tachyvox.layouts.channels import by_number, file_names, require_all_channels
+from tachyvox.case import Case, Query, Source
+from tachyvox.errors import UserError, counted, listing
+from tachyvox.formats.images import is_picture
 from tachyvox.left_out import in_lines, leave_out
 
 # A suffix starts with a letter: what follows case_1 in case_10 or case_1_2 is part of another case's name.
 SUFFIX_START = re.compile(r"(?<![-_. ])[-_. ]+(?=[^\W\d_][^/]*$)")
 LABEL_WORDS = re.compile(r"([-_. ]+(seg|segmentation|masks?|labels?|gt|manual|annotation))*")
 NAMING = ". A label needs its image's name, or that plus a suffix"
+
+NUMBERED = re.compile(r"(.*[^/])_([0-9]{4})")
+
+Numbered = dict[str, dict[int, Source]]  # name without the number -> number -> file
+
+MASK_WORD = "seg|segmentation|mask|label|gt|annotation"
+MASK_SUFFIX = re.compile(rf"(.*[^/_. -])([_. -]+(?:{MASK_WORD}))(?:_\d+)?", re.IGNORECASE)
+MASK_FOLDER = re.compile(r"masks|labels(tr|ts)?|annotations|segmentations|gt|ground[_ -]?truths?", re.IGNORECASE)
+NEITHER = "_superpixels"  # ISIC puts these beside its photographs
+
+Images = dict[str, Source]
 
 
 def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source], channels: int) -> list[Case]:
@@ -63,3 +78,89 @@ def _owner(label: str, names: Container[str]) -> str | None:
     """The longest name that is the label's own, with or without a suffix."""
     ends = [len(label), *reversed([match.start() for match in SUFFIX_START.finditer(label)])]
     return next((label[:end] for end in ends if label[:end] in names), None)
+
+
+def by_number(images: Mapping[str, Source]) -> Numbered:
+    """The files whose names end in four digits. They may be channels, or cases that happen to be numbered so."""
+    groups: Numbered = defaultdict(dict)
+    for name, source in sorted(images.items()):
+        if match := NUMBERED.fullmatch(name):
+            groups[match[1]][int(match[2])] = source
+    return dict(groups)
+
+
+def file_names(name: str, group: Mapping[int, Source]) -> list[str]:
+    return [f"{name}_{number:04d}" for number in group]
+
+
+def require_all_channels(root: Path, groups: Numbered, channel_count: int) -> None:
+    """Refuses the cases whose files are not numbered like the others', or as dataset.json declares."""
+    count = max((max(group) + 1 for group in groups.values()), default=0)
+    colours_in_one_file = count == 1 and all(is_picture(group[0]) for group in groups.values())
+    expected = set(range(channel_count if channel_count and not colours_in_one_file else count))
+    faults = [
+        f"{name}_{number:04d} is {'missing' if number in expected else 'one too many'}"
+        for name, group in groups.items()
+        for number in sorted(expected ^ group.keys())
+    ]
+    if faults:
+        raise UserError(listing(f"Every case in {root} needs {counted(len(expected), 'channel file')}, but:", faults))
+
+
+def input_cases(images: Mapping[str, Source], query: Query, channel_count: int = 0) -> list[Case]:
+    """A classifier's cases are a file each, as they are where they have classes."""
+    if query.task == "classification":
+        return [Case(name, name, (source,)) for name, source in images.items()]
+    return unlabelled_cases(images, query.channels or channel_count or 1)
+
+
+def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:
+    """Cases for a model that takes so many channels.
+
+    Only numbers below `channels` are ever grouped, so a case that lacks one has too few files and is refused
+    when it is read, without costing the other cases.
+    """
+    groups = {name: group for name, group in by_number(images).items() if max(group) < channels and name not in images}
+    if not any(0 in group for group in groups.values()) or (channels == 1 and len(groups) < len(images)):
+        groups = {}
+    grouped = {file for name, group in groups.items() for file in file_names(name, group)}
+    if any(len(group) == channels for group in groups.values()):
+        groups = {name: _with_absent_pictures(group, channels) for name, group in groups.items()}
+    return [
+        *(Case(name, name, tuple(group.values())) for name, group in groups.items()),
+        *(Case(name, name, (source,)) for name, source in images.items() if name not in grouped),
+    ]
+
+
+def _with_absent_pictures(group: dict[int, Source], channels: int) -> dict[int, Source]:
+    """A lone picture can be read as any number of colours, so its case names the files that it lacks."""
+    number, source = next(iter(group.items()))
+    if not is_picture(source):
+        return group
+    before, _, after = source.path.name.rpartition(f"_{number:04d}")
+    return {
+        n: group.get(n) or replace(source, path=source.path.with_name(f"{before}_{n:04d}{after}"))
+        for n in range(channels)
+    }
+
+
+def without_superpixels(images: Mapping[str, Source]) -> Images:
+    return {name: source for name, source in images.items() if not name.lower().endswith(NEITHER)}
+
+
+def separate(images: Mapping[str, Source]) -> tuple[Images, Images]:
+    """(inputs, the masks that lie beside them). A suffix marks masks once any image has a namesake with it."""
+    images = without_superpixels(images)
+    suffixed = {name: match for name in images if (match := MASK_SUFFIX.fullmatch(name))}
+    suffixes = {match[2].lower() for match in suffixed.values() if match[1] in images}
+    masks = {name: images[name] for name, match in suffixed.items() if match[2].lower() in suffixes}
+    return {name: source for name, source in images.items() if name not in masks}, masks
+
+
+def in_mask_folder(name: str) -> bool:
+    return any(map(MASK_FOLDER.fullmatch, name.split("/")[:-1]))
+
+
+def is_named_as_mask(name: str) -> bool:
+    """Weaker evidence than `separate` asks for: no namesake is needed."""
+    return bool(MASK_SUFFIX.fullmatch("any_" + name.rpartition("/")[2]))

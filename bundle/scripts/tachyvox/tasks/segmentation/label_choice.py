@@ -8,7 +8,7 @@ from dataclasses import replace
 from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError, counted, listing, require_all
 from tachyvox.formats.pictures import COLOUR
-from tachyvox.layouts.legends import LEAST_SHADE
+from tachyvox.layouts.sources import LEAST_SHADE
 from tachyvox.meanings import are_alike, says_nothing
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats

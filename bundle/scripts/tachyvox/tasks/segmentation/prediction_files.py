@@ -17,7 +17,7 @@ from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem, mask_colours
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts.dataset_json import read_description
-from tachyvox.layouts.legends import harmonized
+from tachyvox.layouts.sources import harmonized
 from tachyvox.outputs import Outputs
 from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import VoxelGrid, label_values, read_aloud
