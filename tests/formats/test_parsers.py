@@ -26,7 +26,7 @@ from tachyvox.formats.listing import find_images
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.ivadomed import import_configuration
-from tachyvox.layouts.bids import names
+from tachyvox.layouts.bids.files import compose, parse
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.plan import Plan
 from tachyvox.records import convert, field_types
@@ -208,8 +208,8 @@ def test_damaged_ismrmrd_headers(tmp_path):
 @seeded
 @given(st.text("sub-_1T.", max_size=20))
 def test_any_bids_name_is_parsed_and_comes_back(stem):
-    name = names.parse(stem)
-    assert names.parse(names.compose(name.entities, name.suffix)) == name
+    name = parse(stem)
+    assert parse(compose(name.entities, name.suffix)) == name
 
 
 @seeded

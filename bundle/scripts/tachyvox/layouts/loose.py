@@ -8,7 +8,7 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
-from tachyvox.layouts.bids.tree import NEVER_INPUT
+from tachyvox.layouts.bids.files import NEVER_INPUT
 from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.pairing import Images, in_mask_folder, input_cases, pair, report_left_out, separate

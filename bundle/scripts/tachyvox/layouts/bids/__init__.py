@@ -8,9 +8,8 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import is_picture
-from tachyvox.layouts.bids.labels import LabelIndex, Suffixes
-from tachyvox.layouts.bids.metadata import PIXEL_SIZE_EXAMPLE, Metadata
-from tachyvox.layouts.bids.tree import File, raw_files
+from tachyvox.layouts.bids.derivatives import LabelIndex, Suffixes
+from tachyvox.layouts.bids.files import PIXEL_SIZE_EXAMPLE, File, Metadata, raw_files
 from tachyvox.layouts.pairing import report_left_out
 
 logger = logging.getLogger(__name__)
