@@ -11,7 +11,7 @@ from scipy import ndimage
 from commands import column, evaluate, predict, refusal, run, train
 from phantoms import SHAPE, save, voxels, write_dataset
 from tachyvox.phantom import make_phantom
-from tachyvox.scans.extremes import usual_range
+from tachyvox.scans.normalization import usual_range
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,8 @@ from tachyvox.formats.ordering import copy_into, ordered
 from tachyvox.formats.volume import Volume
 from tachyvox.scans.alignment import aligned
 from tachyvox.scans.edge_shades import without_edge_shades
-from tachyvox.scans.extremes import usual_range
-from tachyvox.scans.pictures import shrunk, shrunk_shape
-from tachyvox.scans.resampling import nearest
+from tachyvox.scans.normalization import usual_range
+from tachyvox.scans.resampling import nearest, shrunk, shrunk_shape
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from tachyvox.data.disk_cache import DiskCache
 from tachyvox.draws import digest
 from tachyvox.planning.channels import ImageStats
 from tachyvox.planning.fingerprint import Surveyor, image_hash, value_hash
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import Scan, read_scan
+from tachyvox.scans.resampling import PREVIEW_SIDE
 
 SAMPLED_SIDE = 32
 SAMPLED_INTENSITIES = 100

@@ -7,7 +7,7 @@ from tachyvox.augment.recipe import Augmentation
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Positive, Range
 from tachyvox.scans.normalization import Channel
-from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.resampling import PREVIEW_SIDE
 
 
 @dataclass(frozen=True)

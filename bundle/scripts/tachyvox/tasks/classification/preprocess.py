@@ -13,9 +13,8 @@ from tachyvox.errors import UserError, counted
 from tachyvox.metrics.classification import membership
 from tachyvox.planning.traits import HIGH, LOW
 from tachyvox.scans.normalization import Channel, least_white, normalized, with_channels
-from tachyvox.scans.pictures import PREVIEW_SIDE, fitted
 from tachyvox.scans.reading import Scan, read_scan
-from tachyvox.scans.resampling import resize
+from tachyvox.scans.resampling import PREVIEW_SIDE, fitted, resize
 from tachyvox.tasks.classification.fingerprint import spread_axes
 from tachyvox.tasks.classification.plan import ClassificationPlan
 

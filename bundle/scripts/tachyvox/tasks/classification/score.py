@@ -14,8 +14,8 @@ from tachyvox.errors import UserError, listing
 from tachyvox.metrics.classification import Outcomes, membership
 from tachyvox.report.pictures import Example, Panel
 from tachyvox.report.scores import ScoreSheet
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import read_scan
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.tasks.base import Assignment
 from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Classifier, Decision, probabilities

@@ -14,8 +14,8 @@ from tachyvox.metrics.overlap import bounding_box
 from tachyvox.planning.channels import ImageStats
 from tachyvox.planning.fingerprint import Surveyor, image_hash, value_hash
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values, read_scan
+from tachyvox.scans.resampling import PREVIEW_SIDE
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100

@@ -8,7 +8,7 @@ from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range, convert
 from tachyvox.scans.normalization import Channel
-from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Framing, SliceFilter
 from tachyvox.tasks.segmentation.labels import Labels
 

@@ -19,8 +19,8 @@ from tachyvox.formats.listing import find_images
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.sources import harmonized
 from tachyvox.outputs import Outputs
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import VoxelGrid, label_values, read_aloud
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.tasks.base import Assignment
 from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
 from tachyvox.tasks.segmentation.label_choice import check_names, classes_of

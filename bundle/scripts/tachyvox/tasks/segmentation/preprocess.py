@@ -15,9 +15,8 @@ from tachyvox.errors import UserError, counted
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
 from tachyvox.scans.normalization import Channel, normalized, with_channels
-from tachyvox.scans.pictures import fitted
 from tachyvox.scans.reading import Scan, VoxelGrid, surveyed_scan
-from tachyvox.scans.resampling import resize, resize_indices
+from tachyvox.scans.resampling import fitted, resize, resize_indices
 from tachyvox.tasks.segmentation.fingerprint import (
     SAMPLED_VOXELS,
     SegmentationStats,
