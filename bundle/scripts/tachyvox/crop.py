@@ -1,4 +1,4 @@
-"""Centre crops of the last two axes, placed as fastMRI places them, for arrays and tensors alike."""
+"""Crops the centre of the last two axes, as fastMRI does, for arrays and tensors alike."""
 
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ Images = TypeVar("Images", bound=Any)
 
 
 def centre_crop(images: Images, shape: tuple[int, int]) -> Images:
-    """A view of the middle `shape`. Where an odd number of pixels must go, the extra one goes at the end."""
+    """Returns a view of the middle `shape`. Where an odd number of pixels must go, the extra one goes at the end."""
     top, left = (images.shape[-2] - shape[0]) // 2, (images.shape[-1] - shape[1]) // 2
     if top < 0 or left < 0:
         raise ValueError(f"Cannot crop {tuple(images.shape[-2:])} to {tuple(shape)}.")
@@ -16,6 +16,6 @@ def centre_crop(images: Images, shape: tuple[int, int]) -> Images:
 
 
 def square_crop(images: Images) -> Images:
-    """The largest centred square, which is the part of a reconstruction that is scored."""
+    """Returns the largest centred square, which is the part of a reconstruction that is scored."""
     side = min(images.shape[-2:])
     return centre_crop(images, (side, side))

@@ -1,4 +1,4 @@
-"""Randomness as a pure function of a counter, so that workers, processes and restarts cannot change a sample."""
+"""Makes random numbers from a counter, so that workers, processes and restarts cannot change a sample; and hashes."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Purpose(IntEnum):
-    """Keeps the streams apart. The numbers decide what a stored run draws next, so they never change."""
+    """What a random stream is for. The numbers decide what a stored run draws next, so they never change."""
 
     ORDER = 1
     BALANCE = 2
@@ -23,11 +23,12 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, *counter: int) -> np.random.Generator:
+    """Returns a random generator that depends only on the seed, the purpose and the counter."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *counter)))
 
 
 def digest(*parts: Any) -> str:
-    """A short name for arrays and plain values, the same on every machine."""
+    """Returns a short hash of arrays and plain values, the same on every machine."""
     hashed = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -39,7 +40,7 @@ def digest(*parts: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """The file's SHA-256."""
+    """Returns the file's SHA-256."""
     hashed = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):

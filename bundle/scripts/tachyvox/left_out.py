@@ -36,8 +36,10 @@ def leave_out(reasons: Mapping[str, str]) -> None:
 
 
 def in_lines(reasons: Mapping[str, str]) -> list[str]:
+    """Returns each name and its reason as a line of a message."""
     return [f"{name}: {why}" for name, why in reasons.items()]
 
 
 def in_rows(reasons: Mapping[str, str]) -> list[dict[str, str]]:
+    """Returns each name and its reason as a row of a table, sorted by name."""
     return [{"name": name, "reason": why} for name, why in sorted(reasons.items())]

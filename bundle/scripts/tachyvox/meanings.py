@@ -17,10 +17,11 @@ def meaning(name: str) -> str:
 
 
 def says_nothing(name: str) -> bool:
-    """Whether a name, such as `2`, `Segment_1` or `#ff0000`, could stand for any structure or channel."""
+    """Returns whether a name, such as `2`, `Segment_1` or `#ff0000`, could stand for any structure or channel."""
     return name.startswith("#") or bool(GENERIC.fullmatch(meaning(name)))
 
 
 def are_alike(one: str, other: str) -> bool:
+    """Returns whether two names mean the same, or differ only in capitals and separators."""
     letters = (re.sub(r"[\s_-]", "", name).casefold() for name in (one, other))
     return meaning(one) == meaning(other) or len(set(letters)) == 1

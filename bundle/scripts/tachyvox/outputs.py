@@ -42,6 +42,7 @@ class FolderLock:
         self._lock = FileLock(folder / LOCK, timeout=LOCK_SECONDS)
 
     def take(self) -> None:
+        """Creates and locks the folder, and deletes what a killed command was writing. Refuses one that is in use."""
         if self._lock.is_locked:
             return
         try:
@@ -57,6 +58,7 @@ class FolderLock:
             shutil.rmtree(stage, ignore_errors=True)
 
     def release(self) -> None:
+        """Unlocks the folder, and removes it if it holds nothing else."""
         if self._lock.is_locked:
             if [path.name for path in self._folder.iterdir()] == [LOCK]:  # a refused command leaves nothing
                 with suppress(OSError):
@@ -75,7 +77,7 @@ class Outputs:
 
     @property
     def names(self) -> list[str]:
-        """Those of the command's files that are still there, edited or not."""
+        """The names of the command's files that are still there, edited or not."""
         return [name for name in self._entries if self.entry(name) and (self.folder / name).exists()]
 
     @property
@@ -88,7 +90,7 @@ class Outputs:
         return latest if latest.get("command") == self._command else {}
 
     def is_ours(self, name: str) -> bool:
-        """Whether the file still holds what the command wrote."""
+        """Returns whether the file still holds what the command wrote."""
         own = (entry for entry in self._entries.get(name, ()) if entry["command"] == self._command)
         return _holds_one_of(self.folder / name, own)
 
@@ -122,7 +124,7 @@ class Outputs:
             self._note(name, file_digest(self.folder / name), {})
 
     def remove(self, names: Iterable[str]) -> None:
-        """Deletes those that are ours."""
+        """Deletes those of the files that still hold what the command wrote."""
         for name in filter(self.is_ours, names):
             (self.folder / name).unlink()
 
@@ -152,7 +154,7 @@ class Outputs:
 
 
 def own_results(folder: Path) -> Callable[[str], bool]:
-    """Returns whether a file, by its path below `folder`, is a result of tachyvox that nobody has edited."""
+    """Returns a test of whether a file, by its path below `folder`, is a result of tachyvox that nobody has edited."""
     real = folder.resolve()
     ledgers = [
         (f"{real.relative_to(top).as_posix()}/".removeprefix("./"), _ledger_of(top, state))
@@ -193,7 +195,7 @@ def _state(path: str) -> tuple[int, int] | None:
 
 @lru_cache(maxsize=16)
 def _ledger_of(folder: Path, state: object) -> _Results:
-    """`state` only keys the cache, so that a ledger that has grown is read again."""
+    """Reads a folder's ledger. `state` only keys the cache, so that a ledger that has grown is read again."""
     return _Results(folder)
 
 
@@ -210,13 +212,16 @@ def _read_entries(folder: Path) -> dict[str, list[LedgerEntry]]:
 
 @dataclass(frozen=True)
 class Journal:
+    """A file of JSON lines that all processes add to, and that a run killed at any moment leaves readable."""
+
     path: Path
 
     def add(self, **content: Any) -> None:
-        """Begins with a line break, which ends a line that was cut short."""
+        """Appends an entry. A line break comes first, to end a line that was cut short."""
         append_line(self.path, "\n" + json.dumps({"format_version": FORMAT_VERSION, **content}))
 
     def entries(self) -> list[dict[str, Any]]:
+        """Returns the entries in order, without damaged lines; none if the file cannot be read."""
         entries = []
         for line in self.path.read_bytes().splitlines() if os.access(self.path, os.R_OK) else []:
             with suppress(ValueError):  # empty, or cut short by a full disk

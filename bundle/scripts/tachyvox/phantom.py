@@ -1,4 +1,4 @@
-"""Small generated datasets to try things on: `python -m tachyvox.phantom FOLDER [--kind KIND]`."""
+"""Generates small datasets to try things on: `python -m tachyvox.phantom FOLDER [--kind KIND]`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ FIGURES = ("cross", "ring", "round")
 
 
 def make_phantom(seed: int, shape: Sequence[int] = (48, 48, 32)) -> tuple[np.ndarray, np.ndarray]:
-    """An image and its labels: a bright organ (1) with a dark lesion (2), in uneven and noisy tissue."""
+    """Returns an image and its labels: a bright organ (1) with a dark lesion (2), in uneven and noisy tissue."""
     rng = np.random.default_rng(seed)
     axes = np.ix_(*((np.arange(size, dtype=np.float32) + 0.5) / size for size in shape))
 
@@ -35,13 +35,14 @@ def make_phantom(seed: int, shape: Sequence[int] = (48, 48, 32)) -> tuple[np.nda
 
 
 def write_phantoms(folder: Path, seeds: Sequence[int], shape: Sequence[int] = (48, 48, 32)) -> None:
+    """Writes a volume for each seed to images/, and its labels to labels/."""
     for seed in seeds:
         for kind, voxels in zip(("images", "labels"), make_phantom(seed, shape), strict=True):
             write_with_affine(folder / kind / f"phantom_{seed:03}.nii.gz", voxels, np.diag([*SPACING_MM, 1]))
 
 
 def make_picture(seed: int, shape: Sequence[int] = (192, 256)) -> tuple[np.ndarray, np.ndarray]:
-    """(rows, columns, 3) bytes and their mask: a darker spot with an uneven edge, on mottled skin."""
+    """Returns (rows, columns, 3) bytes and their mask: a darker spot with an uneven edge, on mottled skin."""
     rng = np.random.default_rng(seed)
     down, across = _offsets(shape, rng.uniform(-0.12, 0.12, 2))
     angle, waves = np.arctan2(down, across), rng.uniform(0, 2 * np.pi, 4)
@@ -52,6 +53,7 @@ def make_picture(seed: int, shape: Sequence[int] = (192, 256)) -> tuple[np.ndarr
 
 
 def write_pictures(folder: Path, seeds: Sequence[int], shape: Sequence[int] = (192, 256)) -> None:
+    """Writes a picture for each seed to images/, and its mask to masks/."""
     for seed in seeds:
         picture, mask = make_picture(seed, shape)
         _save(folder / "images" / f"spot_{seed:03}.jpg", picture)
@@ -59,7 +61,7 @@ def write_pictures(folder: Path, seeds: Sequence[int], shape: Sequence[int] = (1
 
 
 def make_figures(seed: int, names: Sequence[str], shape: Sequence[int]) -> np.ndarray:
-    """A colour picture or a volume that shows these of the FIGURES, side by side.
+    """Returns a colour picture or a volume that shows these of the FIGURES, side by side.
 
     Only form tells them apart: all are about as large, and lighter or darker than their ground by chance.
     """
@@ -78,14 +80,14 @@ def make_figures(seed: int, names: Sequence[str], shape: Sequence[int]) -> np.nd
 
 
 def write_classes(folder: Path, seeds: Sequence[int], shape: Sequence[int] = (64, 64)) -> None:
-    """A folder for each of the FIGURES, which take turns. Two sizes in `shape` give pictures, and three volumes."""
+    """Writes a folder for each of the FIGURES, which take turns. Two sizes in `shape` give pictures, three volumes."""
     for seed in seeds:
         name = FIGURES[seed % len(FIGURES)]
         _write_figures(folder / name, seed, [name], shape)
 
 
 def write_multi_label(folder: Path, seeds: Sequence[int], shape: Sequence[int] = (48, 112)) -> None:
-    """images/, each with any number of the FIGURES, and classes.csv with a column of 0 and 1 for each figure."""
+    """Writes images/, each with any number of the FIGURES, and classes.csv with a column of 0 and 1 for each."""
     rows = []
     for seed in seeds:
         has = {name: seed >> bit & 1 for bit, name in enumerate(FIGURES)}
@@ -104,7 +106,7 @@ def _write_figures(folder: Path, seed: int, names: Sequence[str], shape: Sequenc
 
 
 def _figure(name: str, points: np.ndarray) -> np.ndarray:
-    """Which of the (axes, ...) points lie in the figure, which reaches to about 1 from the middle."""
+    """Returns which of the (axes, ...) points lie in the figure, which reaches to about 1 from the middle."""
     thickness = {2: 0.2, 3: 0.27}[len(points)]
     if name == "ring":
         return (np.hypot(*points[:2]) - 0.7) ** 2 + (points[2:] ** 2).sum(axis=0) < (0.85 * thickness) ** 2
@@ -115,7 +117,7 @@ def _figure(name: str, points: np.ndarray) -> np.ndarray:
 
 
 def _offsets(shape: Sequence[int], centre: np.ndarray) -> np.ndarray:
-    """(axes, *shape), from a point near the middle, in lengths of the shortest side."""
+    """Returns each voxel's offset from a point near the middle, as (axes, *shape), in lengths of the shortest side."""
     axes = ((np.arange(size) + 0.5 - size / 2) / min(shape) - at for size, at in zip(shape, centre, strict=True))
     return np.array(np.meshgrid(*axes, indexing="ij"), np.float32)
 

@@ -32,11 +32,14 @@ SCALAR_NAMES = {
 
 @dataclass(frozen=True)
 class Range:
+    """The limits of a number, for use in an `Annotated` type."""
+
     low: float
     high: float = math.inf
     includes_low: bool = True
 
     def holds(self, value: float) -> bool:
+        """Returns whether the value lies within the limits."""
         return (value >= self.low if self.includes_low else value > self.low) and value <= self.high
 
     def __str__(self) -> str:
@@ -52,7 +55,7 @@ Fraction = Annotated[float, Range(0, 1)]
 
 
 def convert(value: Any, kind: Any, name: str) -> Any:
-    """`value` as the type `kind`, or a UserError that gives `name` and what is valid."""
+    """Returns `value` as the type `kind`, or raises a UserError that gives `name` and what is valid."""
     try:
         return _convert(value, kind, name)
     except (ValueError, TypeError, OverflowError, OSError, RuntimeError, yaml.YAMLError):
@@ -60,7 +63,7 @@ def convert(value: Any, kind: Any, name: str) -> Any:
 
 
 def convert_given(value: Any, kind: Any, name: str) -> Any:
-    """As `convert`, for what a user typed. An empty value is refused, since a script's unset variable leaves one."""
+    """Converts what a user typed, and refuses an empty value, since a script's unset variable leaves one."""
     is_bare = value is True and bool not in (kind, *get_args(kind))  # a flag without its value
     if is_bare or _is_blank(value) or _is_blank(converted := convert(value, kind, name)):
         raise UserError(f"{name} has no value. It must be {describe(kind)}; for its default, leave it out.")
@@ -75,11 +78,13 @@ def _is_blank(value: Any) -> bool:
 
 @cache
 def field_types(record: type) -> dict[str, Any]:
+    """Returns the type of each field of a dataclass, with its annotations."""
     hints = get_type_hints(record, include_extras=True)
     return {field.name: hints[field.name] for field in fields(record)}
 
 
 def describe(kind: Any) -> str:
+    """Returns in words what a type accepts, such as "a whole number from 1"."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return f"{describe(arguments[0])} {arguments[1]}"
@@ -93,11 +98,12 @@ def describe(kind: Any) -> str:
 
 
 def home_expanded(path: str | os.PathLike) -> Path:
+    """Returns the path with a leading ~ replaced by the home folder."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path raises for a name such as ~a.png
 
 
 def to_plain(value: Any) -> Any:
-    """Only dicts, lists, text, numbers and None, as YAML and JSON hold them."""
+    """Returns the value as only dicts, lists, text, numbers and None, which YAML and JSON can hold."""
     if is_dataclass(value):
         return {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
@@ -161,7 +167,7 @@ def _pairs(value: Any) -> Mapping[str, Any]:
 
 
 def _parsed(text: str) -> Any:
-    """Every item stays text, so 007 does. Aliases could stand for more values than memory holds."""
+    """Parses YAML with every item left as text, so 007 stays. Aliases, which could fill the memory, are refused."""
     depth = 0
     for event in yaml.parse(text):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -30,6 +30,8 @@ SMALLEST_SIZE = 16
 
 @dataclass(frozen=True)
 class Options:
+    """The choices that `simulate` offers."""
+
     coils: Count = 8  # 1 gives the single-coil layout
     size: Annotated[int, Range(SMALLEST_SIZE)] | None = None  # each slice's centre square is resampled to size×size
     slices: Count | None = None  # at most this many per volume, evenly spread; empty ones are always left out
@@ -93,7 +95,7 @@ def _magnitude(volume: Volume) -> np.ndarray:
 
 
 def _slices_of(volume: Volume, size: int | None, count: int | None) -> tuple[np.ndarray, tuple[float, float, float]]:
-    """Slices across the coarsest axis (or the shortest of equals), and their (slice, row, column) spacing."""
+    """Returns slices across the coarsest axis (or the shortest of equals), and their (slice, row, column) spacing."""
     spacing, shape = volume.spacing_mm, volume.shape
     across = max(range(3), key=lambda axis: (shape[axis] == 1, round(spacing[axis] / max(spacing), 2), -shape[axis]))
     row_mm, column_mm = (spacing[axis] for axis in range(3) if axis != across)
@@ -146,7 +148,7 @@ def _write(
 
 
 def _sensitivities(y: np.ndarray, x: np.ndarray, coils: int, rng: np.random.Generator) -> np.ndarray:
-    """Loops on a ring around the slice, each fading with distance; their root sum of squares is 1."""
+    """Returns the maps of coils on a ring around the slice, each fading with distance, with a norm of 1."""
     angles = 2 * np.pi * (np.arange(coils) + rng.uniform(0, coils) + rng.uniform(-0.15, 0.15, coils)) / coils
     centres = rng.uniform(1.2, 1.5, coils) * np.exp(1j * angles)
     offsets = x + 1j * y - centres[:, None, None]
@@ -156,6 +158,6 @@ def _sensitivities(y: np.ndarray, x: np.ndarray, coils: int, rng: np.random.Gene
 
 
 def _smooth_phase(y: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random quadratic in radians, as field inhomogeneity gives."""
+    """Returns a random quadratic in radians, as field inhomogeneity gives."""
     terms = (y, x, y * y, y * x, x * x)
     return sum((rng.normal(0, 0.7) * term for term in terms), start=rng.uniform(-np.pi, np.pi, (1, 1)))

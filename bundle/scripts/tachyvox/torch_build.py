@@ -16,6 +16,8 @@ QUERY = ("--query-gpu=driver_version,compute_cap,name", "--format=csv,noheader")
 
 @dataclass(frozen=True)
 class Card:
+    """An NVIDIA GPU, as its driver lists it."""
+
     name: str
     driver: int = 0  # its major version; 0 if it is too old to tell the capability
     capability: float = 0.0
@@ -23,12 +25,15 @@ class Card:
 
 @dataclass(frozen=True)
 class Build:
+    """A release of torch for one version of CUDA."""
+
     version: str
     cuda: str
     least_driver: int
     capabilities: tuple[float, float]  # the oldest and the newest that it has kernels for
 
     def runs_on(self, card: Card) -> bool:
+        """Returns whether the card's driver is new enough, and this build has kernels for the card."""
         return card.driver >= self.least_driver and self.capabilities[0] <= card.capability <= self.capabilities[1]
 
     @property
@@ -55,6 +60,7 @@ def nvidia_cards() -> list[Card]:
 
 
 def build_for(cards: Sequence[Card]) -> Build | None:
+    """Returns the first of BUILDS that runs on all the cards; None if none does."""
     return next((build for build in BUILDS if all(map(build.runs_on, cards))), None)
 
 

@@ -1,4 +1,4 @@
-"""Applying drawn augmentations to a batch, on the device that holds it."""
+"""Applies drawn augmentations to a batch, on the device that holds it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -17,7 +17,7 @@ Label = TypeVar("Label", Tensor, None)
 def augment(
     image: Tensor, label: Label, parameters: Mapping[str, Tensor], patch: Sequence[int]
 ) -> tuple[Tensor, Label]:
-    """Float32 (batch, channels, *patch) images and their labels, if any, from (batch, channels, *source) ones.
+    """Returns augmented float32 (batch, channels, *patch) images and their labels, if any, cut from larger sources.
 
     An integer label keeps its type and values. A floating one becomes float32 and keeps its fractions, and its negative
     (ignored) values never blend into them. An empty label stays empty. The inputs are not changed.

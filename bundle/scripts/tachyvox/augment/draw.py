@@ -1,4 +1,4 @@
-"""Drawing one sample's augmentation on the host, and the size of the crop that it needs."""
+"""Draws one sample's augmentation on the host, and finds the size of the crop that it needs."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ COLOURFUL, ABOUT_GREY = np.eye(3) - GREY, np.cross(np.eye(3), np.full(3, 3**-0.5
 def draw(
     recipe: Augmentation, rng: np.random.Generator, patch: Sequence[int], spacing_mm: Sequence[float], channels: int
 ) -> dict[str, np.ndarray]:
-    """One sample's parameters, which depend on `rng` alone.
+    """Draws the parameters of one sample's augmentation, which depend on `rng` alone.
 
     - `matrix` (axes, axes) takes a voxel's offset from the patch's centre to its offset from the source's centre.
     - `intensity` (channels, 5) holds noise, brightness, contrast, inverted gamma and gamma; 0, 1, 1, 1, 1 when off.
@@ -54,7 +54,7 @@ def draw(
 
 
 def source_shape(recipe: Augmentation, patch: Sequence[int], spacing_mm: Sequence[float]) -> tuple[int, ...]:
-    """The crop to cut around a patch's centre, so that a rotated or zoomed-out patch seldom reaches beyond it.
+    """Returns the shape to crop around a patch, so that a rotated or zoomed-out patch seldom reaches beyond it.
 
     The margins are equal on both sides, and absent along axes that are neither rotated nor scaled.
     """
@@ -70,7 +70,7 @@ def source_shape(recipe: Augmentation, patch: Sequence[int], spacing_mm: Sequenc
 
 
 def _draw_colour(recipe: Augmentation, rng: np.random.Generator) -> np.ndarray:
-    """Another camera and lamp: hue, saturation and contrast, then a gain and an offset for each colour."""
+    """Draws another camera and lamp: hue, saturation and contrast, then a gain and an offset for each colour."""
     strength = rng.uniform(*recipe.colour_range) * (rng.random() < recipe.colour_probability)
     hue, saturation, contrast, brightness = strength * rng.uniform(-1, 1, 4)
     gains, offsets = strength * rng.uniform(-0.5, 0.5, (2, 3))
@@ -91,7 +91,7 @@ def _draw_matrix(recipe: Augmentation, rng: np.random.Generator, spacing_mm: Seq
 
 
 def _matrix(recipe: Augmentation, degrees: Sequence[float], scale: float, spacing_mm: Sequence[float]) -> np.ndarray:
-    """Scaling, then a rotation that is rigid in millimetres, as a map between voxel offsets."""
+    """Returns a map between voxel offsets that scales, and then rotates rigidly in millimetres."""
     spacing = np.asarray(spacing_mm, dtype=float)
     matrix = np.diag(np.where(_fine_axes(recipe, len(spacing)), scale, 1.0))
     planes = [(1, 2), (2, 0), (0, 1)] if len(spacing) == 3 else [(0, 1)]

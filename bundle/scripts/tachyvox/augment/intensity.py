@@ -1,4 +1,4 @@
-"""Changes to the values of (count, ...) float32 planes, 2D or 3D, each by its own amount.
+"""Changes the values of (count, ...) float32 planes, 2D or 3D, each by its own amount.
 
 The amounts are on the host. Each function returns a new tensor, and none waits for the device.
 """
@@ -12,6 +12,7 @@ TINY = 1e-7
 
 
 def add_noise(planes: Tensor, deviations: Tensor, seeds: Tensor) -> Tensor:
+    """Adds Gaussian noise to each plane, from that plane's own seed."""
     noise, generator = torch.empty_like(planes), torch.Generator(planes.device)
     for plane, seed in zip(noise, seeds.tolist(), strict=True):
         plane.normal_(generator=generator.manual_seed(seed))
@@ -19,7 +20,7 @@ def add_noise(planes: Tensor, deviations: Tensor, seeds: Tensor) -> Tensor:
 
 
 def blur(planes: Tensor, sigmas_voxels: Tensor) -> Tensor:
-    """A Gaussian blur as sums of shifted views, which are quicker than a one-channel convolution and stay in fp32."""
+    """Blurs with a Gaussian. Sums of shifted views are quicker than a one-channel convolution, and stay in fp32."""
     for axis, sigmas in enumerate(sigmas_voxels.T, 1):
         reaches = (BLUR_REACH_SIGMAS * sigmas).round()
         if not (radius := int(reaches.max())):
@@ -34,18 +35,19 @@ def blur(planes: Tensor, sigmas_voxels: Tensor) -> Tensor:
 
 
 def change_brightness(planes: Tensor, factors: Tensor) -> Tensor:
+    """Multiplies each plane by its factor."""
     return planes * _for_each(planes, factors)
 
 
 def change_contrast(planes: Tensor, factors: Tensor) -> Tensor:
-    """Stretch about the mean, within the old range."""
+    """Stretches each plane's values about their mean, within the old range."""
     low, high = _range(planes)
     factors = _for_each(planes, factors)
     return (planes * factors).add_(_mean(planes) * (1 - factors)).clamp_(low, high)
 
 
 def lower_resolution(planes: Tensor, factors: Tensor) -> Tensor:
-    """Down to a coarser grid and back, linearly both ways so that nothing shifts against the label."""
+    """Resamples to a coarser grid and back, linearly both ways so that nothing shifts against the label."""
     shape, mode = planes.shape[1:], "trilinear" if planes.ndim == 4 else "bilinear"
     sizes = (factors * torch.tensor(shape)).round().clamp_min(1).int().tolist()
     small = (
@@ -55,7 +57,7 @@ def lower_resolution(planes: Tensor, factors: Tensor) -> Tensor:
 
 
 def change_gamma(planes: Tensor, gammas: Tensor) -> Tensor:
-    """A power curve over the range of values, which keeps their mean and deviation. A constant plane stays as it is."""
+    """Bends each plane's values by a power curve, and keeps their mean and deviation. A constant plane stays."""
     low, high = _range(planes)
     # Logarithm and exponential together cost the CPU less than `pow`.
     curved = (planes - low).div_(high - low + TINY).clamp_min_(TINY).log_().mul_(_for_each(planes, gammas)).exp_()
@@ -66,11 +68,12 @@ def change_gamma(planes: Tensor, gammas: Tensor) -> Tensor:
 
 
 def change_inverted_gamma(planes: Tensor, gammas: Tensor) -> Tensor:
+    """Applies `change_gamma` to the negated planes, so that the curve bends from the bright end."""
     return change_gamma(-planes, gammas).neg_()
 
 
 def change_colour(images: Tensor, maps: Tensor) -> Tensor:
-    """(count, 3, ...) images through a (count, 3, 4) affine map each. A matrix product would be coarse under TF32."""
+    """Applies a (3, 4) affine map to each of (count, 3, ...) images. A matrix product would be coarse under TF32."""
     *weights, offset = _for_each(images[:, 0], maps.permute(2, 0, 1))
     for channel, weight in zip(images.split(1, dim=1), weights, strict=True):
         offset = offset.addcmul(channel, weight)
@@ -78,7 +81,7 @@ def change_colour(images: Tensor, maps: Tensor) -> Tensor:
 
 
 def _for_each(planes: Tensor, amounts: Tensor) -> Tensor:
-    """On the planes' device, with an axis of length 1 for each of a plane's."""
+    """Returns the amounts on the planes' device, with an axis of length 1 for each of a plane's."""
     return amounts.to(planes.device, non_blocking=True)[(..., *[None] * (planes.ndim - 1))]
 
 

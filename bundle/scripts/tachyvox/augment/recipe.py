@@ -1,4 +1,4 @@
-"""How often, and how strongly, training patches are changed."""
+"""Says how often, and how strongly, training patches are changed."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -10,7 +10,7 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Probabilities are per sample, and values are drawn uniformly from ranges. Axes are those of the patch, from 0."""
+    """The probability per sample of each change, and the range that it is drawn from uniformly. Axes count from 0."""
 
     rotation_probability: float = 0.2
     rotation_degrees: tuple[float, ...] = (30.0, 30.0, 30.0)  # at most, either way, about each axis; one value in 2D
@@ -46,7 +46,7 @@ class Augmentation:
                 raise UserError(f"The augmentation's {field.name} must be {expected}, not {value!r}.")
 
     def scaled(self, strength: float) -> "Augmentation":
-        """The recipe with every probability multiplied by `strength`; 0 switches everything off."""
+        """Returns a copy with every probability multiplied by `strength`; 0 switches everything off."""
         names = [field.name for field in fields(self) if field.name.endswith("_probability")]
         changed: dict[str, Any] = {name: min(getattr(self, name) * strength, 1.0) for name in names}
         # Beyond one half, mirroring more often gives less variety.
@@ -54,7 +54,7 @@ class Augmentation:
         return replace(self, **changed)
 
     def check_dimensions(self, dimensions: int) -> None:
-        """Refuse a recipe that does not fit patches with so many axes."""
+        """Refuses angles or axes that do not fit patches with so many dimensions."""
         angles = 3 if dimensions == 3 else 1
         if len(self.rotation_degrees) != angles:
             raise UserError(f"The augmentation's rotation_degrees must list {angles} for {dimensions}D patches.")
@@ -64,7 +64,7 @@ class Augmentation:
 
     @staticmethod
     def _unmet(name: str, value: Any) -> str | None:
-        """What a field must be, when its value is not that."""
+        """Returns what a field must be, if its value is not that."""
         if name.endswith("_probability"):
             return None if _is_amount(value) and value <= 1 else "a number from 0 to 1"
         if not (isinstance(value, tuple) and all(map(_is_amount, value))):
@@ -79,7 +79,7 @@ class Augmentation:
 
 
 def for_whole_pictures(turnable: bool, colour: bool) -> Augmentation:
-    """A whole picture is one sample, not many patches, so nearly every one is changed.
+    """Returns the augmentation for whole pictures. Each is one sample, not many patches, so nearly all are changed.
 
     `turnable` pictures have no up and no left, as dermoscopy and microscopy have none.
     """

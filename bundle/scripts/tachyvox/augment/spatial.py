@@ -1,4 +1,4 @@
-"""Cutting (batch, channels, ...) patches and their labels out of larger sources, through an affine map each."""
+"""Cuts (batch, channels, ...) patches and their labels out of larger sources, through an affine map each."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ SLAB_VOXELS = 2**16
 
 
 def cut_patches(image: Tensor, label: Tensor, matrices: Tensor, patch: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Images and labels, perhaps as views. `matrices`, on the host, take offsets in a patch to those in its source."""
+    """Returns the patches and their labels, perhaps as views. `matrices`, on the host, map patch to source offsets."""
     if len(matrices) == 1 and torch.equal(matrices[0].abs(), torch.eye(len(patch))):
         mirrored = [axis for axis, sign in enumerate(matrices[0].diagonal().tolist(), 2) if sign < 0]
         return _centre(image, patch, mirrored), _centre(label, patch, mirrored)
@@ -30,7 +30,7 @@ def cut_patches(image: Tensor, label: Tensor, matrices: Tensor, patch: Sequence[
 
 
 def _among_counted(fractions: Tensor, counted: Tensor) -> Tensor:
-    """Fractions are interpolated among the counted voxels alone; where the ignored ones weigh more, none is given."""
+    """Returns the fractions as interpolated among counted voxels alone; IGNORED where the ignored ones weigh more."""
     return torch.where(counted >= 0.5, fractions / counted, IGNORED)
 
 
@@ -48,7 +48,7 @@ class _Sampler:
     """
 
     def __init__(self, matrices: Tensor, offsets: Sequence[Tensor], source: Sequence[int]) -> None:
-        """`offsets` from the patch's centre, along each of its axes."""
+        """Finds the positions. `offsets` count from the patch's centre, along each of its axes."""
         count, device, patch = len(matrices), matrices.device, [len(line) for line in offsets]
         self.shape = (count, *patch)
         index_type = torch.int32 if count * math.prod(source) < 2**31 else torch.int64

@@ -1,4 +1,4 @@
-"""Masks that choose which k-space columns are measured, equal to fastMRI's for the same generator state."""
+"""Draws the masks that choose which k-space columns are measured, equal to fastMRI's for the same generator state."""
 
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
@@ -18,13 +18,13 @@ def _equispaced(columns: int, acceleration: float, centre_lines: int, rng: Rando
 
 
 def _equispaced_fraction(columns: int, acceleration: float, centre_lines: int, rng: RandomState) -> np.ndarray:
-    """Spaced more widely than `equispaced`, to make up for the centre lines."""
+    """Returns lines spaced more widely than `equispaced`, to make up for the centre lines."""
     spacing = acceleration * (centre_lines - columns) / (centre_lines * acceleration - columns)
     return np.isin(np.arange(columns), np.arange(rng.randint(round(spacing)), columns - 1, spacing).round())
 
 
 def _magic(columns: int, acceleration: float, centre_lines: int, rng: RandomState) -> np.ndarray:
-    """Equispaced, with the two halves offset so that a line's mirror image is seldom measured too."""
+    """Returns equispaced lines, with the two halves offset so that a line's mirror image is seldom measured too."""
     step = int(acceleration)
     offset = rng.randint(step)
     first_positive, first_negative = (offset + 2, offset - 1) if offset % 2 else (offset + 1, offset + 2)
@@ -49,7 +49,7 @@ MASK_TYPES = tuple(_OUTER_LINES)
 
 
 def file_rng(file_name: str) -> RandomState:
-    """The generator of a file's mask outside training: seeded by its base name, extension included."""
+    """Returns the generator of a file's mask outside training: seeded by its base name, extension included."""
     return RandomState([ord(character) for character in PurePath(file_name).name])
 
 

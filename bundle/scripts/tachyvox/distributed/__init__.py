@@ -1,4 +1,4 @@
-"""The only package that asks how many processes there are. A single process is a group of one."""
+"""Lets processes work together. Only this package asks how many there are; a single one is a group of one."""
 
 from tachyvox.distributed.group import Group
 from tachyvox.distributed.startup import join

@@ -19,13 +19,14 @@ PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)  # a GPU that has on
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a device can do, or what every device of a group can."""
+    """The fastest number type and the memory of a device, or the least of these in a group."""
 
     fastest_dtype: torch.dtype
     memory_bytes: int | None  # None for a CPU
 
     @staticmethod
     def of(device: torch.device) -> "Hardware":
+        """Returns what one device can do."""
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
         return Hardware(fastest_dtype(device), memory)
 
@@ -99,6 +100,7 @@ def count_gpus() -> int:
 
 
 def require_gpus(gpu_ids: Sequence[int], visible: int) -> None:
+    """Refuses ids that repeat, or that none of the `visible` GPUs has."""
     if len(set(gpu_ids)) < len(gpu_ids):
         raise UserError(f"gpu_ids names a GPU twice: {list(gpu_ids)}.")
     missing = [gpu for gpu in gpu_ids if gpu >= visible]
@@ -126,6 +128,7 @@ def take(device: torch.device) -> torch.device:
 
 
 def describe_device(device: torch.device) -> str:
+    """Returns the device's name, its memory or threads, and its machine, for the log."""
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         return f"{device} ({card.name}, {card.total_memory / 2**30:.0f} GB, UUID {card.uuid}) on {platform.node()}"

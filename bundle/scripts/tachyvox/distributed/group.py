@@ -1,4 +1,4 @@
-"""What processes do together. They agree on things through gloo, which never waits for a GPU."""
+"""Lets processes share work and results. They agree on things through gloo, which never waits for a GPU."""
 
 import atexit
 import gc
@@ -27,6 +27,8 @@ MOST_SHARING = 16  # each reads the arrays of all, so more processes do better w
 
 @dataclass(frozen=True)
 class Group:
+    """This process's view of all that run a command together. Each must make the same exchanges, in one order."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -49,7 +51,7 @@ class Group:
 
     @cached_property
     def shared_memory(self) -> SharedMemory | None:
-        """For several processes that are all on one machine. All must first use it at once."""
+        """The exchange through memory, if a few processes are all on one machine. All must first use it at once."""
         return (
             SharedMemory(self.rank, self.size, self.gather)
             if 1 < self.size <= min(self.local_size, MOST_SHARING)
@@ -66,24 +68,26 @@ class Group:
 
     @property
     def cores(self) -> int:
-        """This process's share of the machine."""
+        """This process's share of the machine's cores."""
         return max(1, usable_cores() // self.local_size)
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
+        """Returns this process's part of the items."""
         return items[self.rank :: self.size]
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in every process."""
+        """Returns every process's value, in every process."""
         values = [value] * self.size
         if not self.is_alone:
             dist.all_gather_object(values, value)
         return values
 
     def barrier(self) -> None:
+        """Waits until every process has come here."""
         self.gather(None)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Has the lead process do `work`. All get its result, or raise its UserError."""
+        """Runs `work` on rank zero alone. All processes get its result, or raise its UserError."""
         if self.is_alone:
             return work()
         outcome: list = [None, None]
@@ -100,7 +104,7 @@ class Group:
         return outcome[0]
 
     def largest(self, *values: float) -> list[float]:
-        """The largest of each value over the processes; cheap enough for every step."""
+        """Returns the largest of each value over the processes; cheap enough for every step."""
         array = np.array(values, np.float64)
         if self.shared_memory is not None:
             self.shared_memory.reduce(array, np.maximum)
@@ -109,7 +113,7 @@ class Group:
         return array.tolist()
 
     def adder(self) -> Callable[[torch.Tensor], None]:
-        """Returns what replaces a contiguous tensor on the device by its sum over the processes."""
+        """Returns a function that replaces a contiguous tensor on the device by its sum over the processes."""
         memory = self.shared_memory
         if memory is not None and self.device.type == "cpu":
             return lambda tensor: memory.reduce(tensor.view(-1).numpy(), np.add)
@@ -120,6 +124,7 @@ class Group:
         return nullcontext() if self.lifeline is None else self.lifeline.watching_exchange()
 
     def leave(self) -> None:
+        """Waits for the other processes, and then closes the connections to them."""
         if self.lifeline is not None:
             self.barrier()
             self.lifeline.release()

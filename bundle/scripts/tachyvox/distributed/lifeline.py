@@ -37,6 +37,8 @@ OUTCOME_VARIABLE = "TACHYVOX_OUTCOME_FILE"
 
 @dataclass(frozen=True)
 class Failure:
+    """The exit status and the message with which a run ends."""
+
     status: int
     message: str
 
@@ -49,6 +51,8 @@ STUCK_ADVICE = (
 
 
 class Lifeline:
+    """A thread that gives this process's pulse, watches the next one's, and exits when any process has failed."""
+
     def __init__(self, prefix: str, rank: int, size: int, one_machine: bool) -> None:
         # A connection of its own: the group's is blocked while it waits for the others.
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -63,11 +67,13 @@ class Lifeline:
         self._thread.start()
 
     def release(self) -> None:
+        """Stops the pulse and the watching, once the work is done."""
         self._released.set()
         self._thread.join()
 
     @contextmanager
     def watching_exchange(self) -> Iterator[None]:
+        """Ends all processes if the block, which waits for the others, takes too long."""
         self._pulses_in_exchange = itertools.count(1)
         try:
             yield
@@ -121,7 +127,7 @@ class Lifeline:
         return Failure(1, describe_death(rank, self._size, "stopped answering: it was killed, or its machine failed"))
 
     def _end(self, failure: Failure) -> NoReturn:
-        """The first failure that reaches the store is the one that all report."""
+        """Reports the failure and exits. The first failure that reaches the store is the one that all report."""
         self._ending.acquire()
         proposal = json.dumps([self._rank, asdict(failure)])
         try:
@@ -141,11 +147,12 @@ class Lifeline:
 
 
 def describe_death(rank: int, size: int, how: str) -> str:
+    """Returns the message for a process that died without giving a cause."""
     return f"Process {rank} of {size} {how}. Repeat the command to continue. If memory ran out: {MEMORY_ADVICE}"
 
 
 def record_outcome(failure: Failure) -> None:
-    """torchrun turns every status into 1, so the real one travels in a file, as does the cause for its summary."""
+    """Writes the failure to files for the launcher and for torchrun's summary, as torchrun turns any status into 1."""
     summary = {
         "message": failure.message,
         "extraInfo": {"py_callstack": failure.message, "timestamp": int(time.time())},

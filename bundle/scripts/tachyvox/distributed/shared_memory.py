@@ -24,13 +24,13 @@ POLLING_SECONDS = 0.005  # a core that has gone to sleep is slow to wake
 
 
 class SharedMemory:
-    """Each process writes into a slot of its own, says so through a pipe to each other one, and reads all slots.
+    """Combines arrays: each process writes its own slot, tells the others through pipes, and reads all slots.
 
     Two sets of slots take turns, since a quick process may write its next array while a slow one still reads.
     """
 
     def __init__(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:
-        """Every process must make one at the same time."""
+        """Connects to the others. Every process must make one at the same time."""
         self._rank, self._turn = rank, 0
         others = [other for other in range(size) if other != rank]
         folder = gather(None if rank else _make_files(size))[0]

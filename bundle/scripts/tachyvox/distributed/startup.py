@@ -20,6 +20,7 @@ STARTUP_PATIENCE = timedelta(minutes=15)
 
 
 def own_rank() -> int:
+    """Returns this process's number, as torchrun set it; 0 without torchrun."""
     return int(os.environ.get("RANK", 0))
 
 
@@ -40,6 +41,7 @@ def join(gpu_ids: Sequence[int] | None = None, device: str | None = None, runs_n
 
 
 def require_platform_for(processes: int) -> None:
+    """Refuses more than one process on Windows."""
     if processes > 1 and sys.platform == "win32":
         raise UserError(
             "Several processes cannot work together on Windows, where torch has no NCCL. Use one process, or run "

@@ -68,7 +68,7 @@ REASONS = {
 
 
 def import_configuration(source: Path, output: Path) -> str:
-    """Writes the settings file, and gives what the user should read."""
+    """Writes the settings file for an ivadomed configuration, and returns the report for the user."""
     if output.suffix not in (".yaml", ".yml"):
         raise UserError(f"output must end in .yaml, or MONAI will not read it: {output}")
     translation = Translation(source)
@@ -110,7 +110,7 @@ def _section(heading: str, keys_by_text: dict[str, list[str]]) -> list[str]:
 
 
 def _require_text(value: Any, source: Path) -> None:
-    """MONAI runs or resolves such text, and has no way to escape it."""
+    """Refuses text that MONAI would run or resolve, since it has no way to escape it."""
     if isinstance(value, str) and (value.startswith(("$", "@", "%")) or value == "_target_"):
         raise UserError(f"{source}: MONAI would read {value!r} as code, not as text. Rename it.")
     if isinstance(value, list | dict):
@@ -119,6 +119,7 @@ def _require_text(value: Any, source: Path) -> None:
 
 
 def reason_for(key: str, value: Any) -> str:
+    """Returns why a key that no rule has used has no equal here, and what to do instead."""
     if value in EMPTY:
         return "Empty, so nothing is lost."
     fitting = (text for patterns, text in REASONS.items() if any(fnmatchcase(key, one) for one in patterns.split()))

@@ -38,7 +38,7 @@ WANDB_VARIABLES = {"project_name": "WANDB_PROJECT", "group_name": "WANDB_RUN_GRO
 
 
 class Translation:
-    """A key is a path with dots. An empty value counts as omitted."""
+    """An ivadomed configuration, which of its keys were used, and the settings made so far. Keys are dotted paths."""
 
     def __init__(self, source: Path) -> None:
         self._source, self._content = source, read_json(source)
@@ -50,37 +50,47 @@ class Translation:
         self.remarks: dict[str, list[str]] = defaultdict(list)  # the keys that each applies to
 
     def has(self, key: str) -> bool:
+        """Returns whether the key has a value. An empty one counts as omitted."""
         return self._find(key) not in EMPTY
 
     def spelling(self, key: str, older: str) -> str:
+        """Returns `key`, or its older name if the configuration has only that."""
         return older if self.has(older) and not self.has(key) else key
 
     def peek(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Returns the key's value as the type `kind`, or the default, without marking the key as used."""
         return convert(self._find(key), kind, f"{self._source}: {key}") if self.has(key) else default
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Returns what `peek` does, and marks the key as used."""
         self.use(key)
         return self.peek(key, kind, default)
 
     def use(self, key: str) -> None:
+        """Marks the key as used, so that it is reported as translated."""
         self._used.add(tuple(key.split(".")))
 
     def copy(self, key: str, setting: str, default: Any = None, remark: str = "") -> None:
+        """Gives a setting the key's value, or else the default, if there is either."""
         if (value := self.take(key, field_types(Settings)[setting], default)) is not None:
             self.settings[setting] = value
             if remark:
                 self.remark(key, remark)
 
     def remark(self, key: str, text: str) -> None:
+        """Notes for the report how the key's translation differs from ivadomed."""
         self.remarks[text].append(key)
 
     def refusal(self, cause: str) -> UserError:
+        """Returns an error that names the configuration's file."""
         return UserError(f"{self._source}: {cause}")
 
     def used_keys(self) -> list[str]:
+        """Returns the configuration's keys that were translated."""
         return [".".join(path) for path, _ in _leaves(self._content) if path in self._used]
 
     def unused_leaves(self) -> list[tuple[str, Any]]:
+        """Returns the keys that no rule has used, each with its value."""
         return [(".".join(path), value) for path, value in _leaves(self._content) if path not in self._used]
 
     def _find(self, key: str) -> Any:
@@ -95,7 +105,7 @@ class Translation:
 
 
 def printable(text: str) -> str:
-    """With line breaks and other controls escaped, so that a comment stays one."""
+    """Returns the text with line breaks and other controls escaped, so that a comment stays one."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
@@ -108,6 +118,7 @@ def _leaves(node: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tup
 
 
 def data(config: Translation) -> None:
+    """Translates the paths, the contrasts and the labels' suffixes."""
     config.copy(config.spelling(f"{LOADER}.path_data", f"{LOADER}.bids_path"), "dataset_dir")
     config.copy(config.spelling("path_output", "log_directory"), "output_dir")
     config.copy(f"{LOADER}.contrast_params.training_validation", "contrasts")
@@ -120,6 +131,7 @@ def data(config: Translation) -> None:
 
 
 def geometry(config: Translation) -> None:
+    """Translates the choice of 2D or 3D, the slices' axis and filter, the patch and the spacing."""
     unet = config.spelling("Modified3DUNet", "UNet3D")
     is_2d, in_blocks = config.take("default_model.is_2d", bool, True), config.take(f"{unet}.applied", bool, False)
     dims = config.settings["spatial_dims"] = 2 if is_2d and not in_blocks else 3
@@ -145,6 +157,7 @@ def geometry(config: Translation) -> None:
 
 
 def split(config: Translation) -> None:
+    """Translates the seed, the held-out subjects, and the fractions, which become a number of folds."""
     seed = config.spelling(f"{SPLIT}.random_seed", "random_seed")
     config.copy(seed, "seed", 6, "The same seed gives another split than in ivadomed; here it also seeds training.")
     config.copy(f"{SPLIT}.balance", "stratify_by")
@@ -168,6 +181,7 @@ def split(config: Translation) -> None:
 
 
 def training(config: Translation) -> None:
+    """Translates the batch, epochs, early stopping, learning rate, balancing and the model to start from."""
     time = f"{TRAINING}.training_time"
     config.copy(f"{TRAINING}.batch_size", "batch_size", 18)
     epoch = (
@@ -192,6 +206,7 @@ def training(config: Translation) -> None:
 
 
 def loss(config: Translation) -> None:
+    """Translates the loss into the same one here, or the nearest."""
     key = f"{TRAINING}.loss.name"
     name = config.peek(key, str, "DiceLoss")
     if ours := LOSSES.get(name) or NEAREST_LOSSES.get(name):
@@ -202,6 +217,7 @@ def loss(config: Translation) -> None:
 
 
 def postprocessing(config: Translation) -> None:
+    """Translates the threshold and the clean-ups of a prediction."""
     threshold = "postprocessing.binarize_prediction.thr"
     if config.peek(threshold, float, 0) > 0:
         config.copy(threshold, "threshold")
@@ -217,6 +233,7 @@ def postprocessing(config: Translation) -> None:
 
 
 def machine(config: Translation) -> None:
+    """Explains why the GPUs' ids are left out, and accepts the command `train`."""
     if gpus := config.peek("gpu_ids", tuple[Index, ...]):
         config.reasons["gpu_ids"] = (
             f"Left out, so that the file runs on any machine. To choose, add --gpu_ids {','.join(map(str, gpus))}"
@@ -226,6 +243,7 @@ def machine(config: Translation) -> None:
 
 
 def tracking(config: Translation) -> None:
+    """Switches on the wandb tracker if there is a key, and names the environment variables for its options."""
     if config.has("wandb.wandb_api_key"):
         config.settings["trackers"] = ["wandb"]
         config.reasons["wandb.wandb_api_key"] = (

@@ -19,10 +19,13 @@ Value = TypeVar("Value")
 
 
 class Layout(Protocol):
-    def recognises(self, root: Path) -> bool: ...
+    """A module that reads one way of arranging a dataset's files."""
+
+    def recognises(self, root: Path) -> bool:
+        """Returns whether the folder or file looks like this layout."""
 
     def read(self, root: Path, query: Query) -> Cohort | None:
-        """None if labels are asked for and it finds none."""
+        """Returns the dataset's cases; None if labels are asked for and it finds none."""
 
 
 # The first that recognises a folder reads it. The text tells the user what was looked for.
@@ -38,7 +41,7 @@ LAYOUTS: tuple[tuple[Layout, str], ...] = (
 
 
 def find_cases(roots: Sequence[Path], query: Query) -> Cohort:
-    """The cases of one or several datasets, as one collection. No image's voxels are read."""
+    """Returns the cases of one or several datasets, as one cohort. No image's voxels are read."""
     if not roots:
         raise UserError("dataset_dir names no folder.")
     distinct = {root.resolve(): root for root in roots}
@@ -58,7 +61,7 @@ def find_cases(roots: Sequence[Path], query: Query) -> Cohort:
 
 
 def _below_its_root(name: str, roots: Sequence[Path]) -> str:
-    """Results are passed on, so they name no folder above the dataset."""
+    """Returns a path relative to its dataset. Results are passed on, so they name no folder above that."""
     path = Path(name)
     root = next((root for root in roots if root in path.parents), path.parent if path.is_absolute() else None)
     return name if root is None else path.relative_to(root.parent if len(roots) > 1 else root).as_posix()
@@ -80,7 +83,7 @@ def _read(root: Path, query: Query) -> Cohort:
 
 
 def merge(parts: Sequence[Cohort]) -> Cohort:
-    """When two roots use one case name, every name starts with its root's folder."""
+    """Joins the cohorts of several roots. If two use one case name, every name starts with its root's folder."""
     task = _agreed(parts, "tasks", [part.task for part in parts])
     cases = [case for part in parts for case in part.cases]
     if len(parts) > 1 and len({case.name for case in cases}) < len(cases):
@@ -99,7 +102,7 @@ def merge(parts: Sequence[Cohort]) -> Cohort:
 
 
 def _distinct_tails(roots: Sequence[Path]) -> list[str]:
-    """The last folders of each root: as few as tell them apart."""
+    """Returns the last folders of each root: as few as tell them apart."""
     for depth in range(1, max(len(root.parts) for root in roots)):
         tails = ["/".join(root.parts[1:][-depth:]) for root in roots]
         if len(set(tails)) == len(roots):
@@ -131,7 +134,7 @@ def _merged_info(parts: Sequence[Cohort]) -> DatasetInfo:
 
 
 def _agreed(parts: Sequence[Cohort], what: str, values: Sequence[Value]) -> Value:
-    """The one value that the roots state. A root that states none agrees with any."""
+    """Returns the one value that the roots state. A root that states none agrees with any."""
     stated = [(part.roots[0], value) for part, value in zip(parts, values, strict=True) if value]
     if any(value != stated[0][1] for _, value in stated):
         lines = (f"{root}: {value}" for root, value in stated)

@@ -38,6 +38,8 @@ FRACTION = re.compile(r"-?\d*[.]\d+")
 
 @dataclass(frozen=True)
 class Classes:
+    """The classes of a dataset's images, and where they are stated."""
+
     origin: str  # for the log
     of: Mapping[str, tuple[str, ...]]  # by case name; a case whose class is not stated is absent
     names: tuple[str, ...]
@@ -47,7 +49,7 @@ class Classes:
     is_doubtful: bool = False  # nothing but the lack of anything better says that these are the classes
 
     def with_class_column(self, case: Case) -> Case:
-        """The case with its classes as a column, by which it can be split, drawn and grouped."""
+        """Returns the case with its classes as a column, by which it can be split, drawn and grouped."""
         if case.name not in self.of:
             return case
         own = {"set": self.sets[case.name]} if case.name in self.sets else {}
@@ -55,13 +57,13 @@ class Classes:
 
 
 def class_names(classes: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    """All that occur: numbers by their value, then text."""
+    """Returns every class that occurs, sorted: numbers by their value, then text."""
     return tuple(sorted({name for names in classes for name in names}, key=value_order))
 
 
 @dataclass(frozen=True)
 class LabelSources:
-    """Where a layout found labels. Only those of the chosen task have to be in order."""
+    """The places where a layout found labels. Only those of the chosen task have to be valid."""
 
     sheet: Sheet
     with_masks: Callable[[], list[Case]] | None = None
@@ -70,7 +72,7 @@ class LabelSources:
 
 
 def choose_task(layout: str, root: Path, query: Query, labels: LabelSources) -> Cohort | None:
-    """Segmentation where there are masks, unless classification is asked for. None if there are no labels."""
+    """Returns a cohort to segment if it has masks and no classes are asked for, else to classify; None if no labels."""
     sheet = labels.sheet
     if labels.with_masks is None or query.task == "classification":
         classes = _classes(labels, query)
@@ -92,6 +94,7 @@ def choose_task(layout: str, root: Path, query: Query, labels: LabelSources) -> 
 
 
 def note_both_tasks(root: Path, origin: str) -> None:
+    """Logs that the dataset has classes as well as masks, and how to choose them."""
     advice = "task auto takes segmentation; for the classes, add --task classification."
     logger.info("%s has masks, and also classes (%s). %s", root, origin, advice)
 
@@ -102,7 +105,7 @@ def _with_columns(cohort: Cohort, sheet: Sheet, query: Query, classes: Classes |
 
 
 def _classes(labels: LabelSources, query: Query) -> Classes | None:
-    """A table's before the folders', unless only the table leaves doubt. Doubtful folders must be asked for."""
+    """Returns a table's classes, or the folders' if the table leaves doubt. Doubtful folders must be asked for."""
     folders = labels.folder_classes if query.is_continued else _without_unknown_folders(labels.folder_classes)
     fallback = folders if folders and not folders.is_doubtful else None
     try:
@@ -118,7 +121,7 @@ def _classes(labels: LabelSources, query: Query) -> Classes | None:
 
 
 def _without_unknown_folders(folders: Classes | None) -> Classes | None:
-    """A folder such as unlabeled/ is no class, unless it is one of only two."""
+    """Drops the classes of folders such as unlabeled/, unless fewer than two would remain."""
     names = tuple(name for name in folders.names if not UNKNOWN.fullmatch(name)) if folders else ()
     if folders is None or len(names) < 2:
         return folders
@@ -137,7 +140,7 @@ def _classification(layout: str, root: Path, sheet: Sheet, classes: Classes) -> 
 
 
 def classes_from_folders(folder: Path, images: Mapping[str, Source], doubtful: bool) -> Classes | None:
-    """Folders that look like patients, or like half a segmentation dataset, are doubtful whatever the caller thinks."""
+    """Returns each image's folder as its class, also below train/ or test/; None if no image is in one."""
     of, sets = {}, {}
     for name, source in images.items():
         folders = list((source.series or (source.path,))[0].parent.relative_to(folder).parts)
@@ -153,12 +156,13 @@ def classes_from_folders(folder: Path, images: Mapping[str, Source], doubtful: b
 
 
 def _look_like_classes(names: tuple[str, ...], of: Mapping[str, tuple[str, ...]]) -> bool:
+    """Returns whether folders look like classes, and not like patients or half a segmentation dataset."""
     with_masks = sum(map(is_named_as_mask, of)) >= len(names)
     return 1 < len(names) < len(of) and not with_masks and not any(map(OTHER_FOLDER.fullmatch, names))
 
 
 def classes_from_columns(sheet: Sheet, query: Query) -> Classes | None:
-    """None if the sheet has no column that could hold classes."""
+    """Returns the classes in the sheet's columns; None if it has no column that could hold them."""
     if not sheet.tables:
         return None
     columns = _chosen(sheet, query.class_column) if query.class_column else _guessed(sheet)
@@ -200,7 +204,7 @@ def _guessed(sheet: Sheet) -> list[str]:
 
 
 def _could_be_classes(values: Sequence[str]) -> bool:
-    """Measurements cannot, and neither can values that never repeat."""
+    """Returns whether a column's values could be classes: they repeat, and are no measurements."""
     return (len(set(values)) < len(values) or len(values) <= 2) and not any(map(FRACTION.fullmatch, values))
 
 
@@ -246,7 +250,7 @@ def _parts(cell: str, separators: str) -> tuple[str, ...]:
 
 
 def _commas_separate(cells: set[str]) -> bool:
-    """A comma may be part of a name, as in "carcinoma, in situ". It separates names that also occur otherwise."""
+    """Returns whether commas separate classes, and are not part of a name as in "carcinoma, in situ"."""
     uses = Counter(part for cell in cells for part in set(_parts(cell, "[;|,]")))
     return any("," in cell and all(uses[part] > 1 for part in _parts(cell, "[;|,]")) for cell in cells) or any(
         re.search(r"\D,\S", cell) for cell in cells

@@ -26,12 +26,14 @@ class ListedCase:
 
 @dataclass(frozen=True)
 class Description:
+    """The content of a dataset.json: its channels and labels, and the cases that it lists."""
+
     info: DatasetInfo = field(default_factory=DatasetInfo)
     entries: tuple[ListedCase, ...] = ()
 
 
 def read_description(root: Path) -> Description:
-    """What the folder's dataset.json says; nothing when there is none."""
+    """Reads the folder's dataset.json. Without one, the description is empty."""
     namesakes = (path for path in root.glob("[Dd]*") if path.name.lower() == FILE_NAME)
     path = max(namesakes, default=root / FILE_NAME)  # in any letter case; all lower case sorts last
     if not path.exists() and not path.is_symlink():
@@ -46,13 +48,14 @@ def read_description(root: Path) -> Description:
 
 
 def foreground_names(named_values: Iterable[tuple[str, int]]) -> dict[str, tuple[int, ...]]:
-    """Name -> value, ordered by value and without the background. A repeated name gets its value appended."""
+    """Returns name -> value, ordered by value and without the background. A repeated name gets its value appended."""
     pairs = sorted((value, name) for name, value in named_values if value != 0)
     uses = Counter(name for _, name in pairs)
     return {name if uses[name] == 1 else f"{name} {value}": (value,) for value, name in pairs}
 
 
 def label_value(value: Any) -> int:
+    """Returns a label's value as an int. Raises ValueError unless it is a whole number from 0 up."""
     text = str(value).strip().removesuffix(".0")
     if not text.isdecimal():
         raise ValueError(f"a label value must be a whole number from 0 up, not {value!r}")
@@ -93,7 +96,7 @@ def _region_order(order: Any, regions: int) -> tuple[int, ...]:
 
 
 def _check_visible(regions: list[tuple[str, tuple[int, ...]]]) -> None:
-    """Regions are painted in the file's order, which a tool that sorts JSON keys destroys."""
+    """Refuses a region that a later one would paint over, as happens after a tool has sorted the JSON's keys."""
     for (first, inner), (later, outer) in combinations(regions, 2):
         if set(inner) <= set(outer):
             raise ValueError(f"the region '{later}' would be painted over all of '{first}'; list the larger one first")

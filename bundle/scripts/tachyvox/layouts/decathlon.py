@@ -1,4 +1,4 @@
-"""The layout of the Medical Segmentation Decathlon and of nnU-Net: imagesTr/, labelsTr/ and dataset.json."""
+"""Reads the layout of the Medical Segmentation Decathlon and of nnU-Net: imagesTr/, labelsTr/ and dataset.json."""
 
 import os
 from collections import Counter
@@ -18,12 +18,14 @@ from tachyvox.layouts.subjects import with_tables_beside
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether the folder has imagesTr/ or imagesTs/, or a dataset.json that lists cases and no images/."""
     if subfolder(root, "imagesTr") or subfolder(root, "imagesTs"):
         return True
     return root.is_dir() and not subfolder(root, "images") and bool(read_description(root).entries)
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns the cases that dataset.json lists or the folders hold. Without labels, those of imagesTs/ count too."""
     description = read_description(root)
     cases = _labelled(root, description) if query.labelled else _unlabelled(root, description, query)
     cohort = Cohort("decathlon", "segmentation", (root,), tuple(cases), description.info)
@@ -80,7 +82,7 @@ def _listed(root: Path, entries: Sequence[ListedCase], labelled: bool) -> list[C
 
 
 def _name(root: Path, entry: ListedCase) -> str:
-    """The path below the images' folder. A file from outside the dataset keeps its own folder's name."""
+    """Returns the image's path below the images' folder. A file from outside the dataset keeps its folder's name."""
     image = entry.images[0]
     stem = image_stem(image) or image.name
     if len(entry.images) > 1 or (entry.label and f"{image_stem(entry.label)}_0000" == stem):

@@ -31,6 +31,8 @@ Lookup = dict[str, str]  # a name, or its index -> the name
 
 @dataclass(frozen=True)
 class ListedImage:
+    """An entry under `images` in the YAML."""
+
     planes: tuple[str, ...]
     mask: str | None
     classes: tuple[str, ...] | None  # None where it states none; an empty list is a statement
@@ -39,10 +41,12 @@ class ListedImage:
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether `root` is a YAML file, or a folder that holds one that lists images."""
     return bool(_files(root))
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns the listed images as cases, with their masks or classes, their features and their sets."""
     path = _choose(root, query)
     samples, names = read_samples(path)
     has_masks = any(sample.mask for sample in samples)
@@ -92,7 +96,7 @@ def _files(root: Path) -> list[Path]:
 
 
 def _choose(root: Path, query: Query) -> Path:
-    """A folder may hold a file for each task."""
+    """Returns the YAML file to read. A folder may hold one for each task."""
     files = _files(root)
     if len(files) == 1:
         return files[0]
@@ -107,7 +111,7 @@ def _choose(root: Path, query: Query) -> Path:
 
 
 def _case(path: Path, sample: ListedImage, images: FileIndex, masks: FileIndex | None) -> Case | str:
-    """The case, or why there is none. Without `masks` no label is needed."""
+    """Returns the case, or why there is none. Without `masks` no label is needed."""
     names = [images.at(plane) for plane in sample.planes]
     if not any(names):
         return "listed, but absent"
@@ -135,7 +139,7 @@ def _in_sets(path: Path, cases: Sequence[Case], sets: dict[str, set[str]]) -> li
 
 
 def read_samples(path: Path) -> tuple[list[ListedImage], tuple[str, ...]]:
-    """The listed images, and the declared classes."""
+    """Reads the YAML file, and returns the images and the classes that it lists."""
     content = read_yaml(path)
     try:
         if not isinstance(content, dict) or not isinstance(content.get("images"), list) or not content["images"]:
@@ -177,12 +181,12 @@ def _sets(split: Any, count: int) -> list[tuple[str, ...]]:
 
 
 def _lookup(names: tuple[str, ...]) -> Lookup:
-    """A number is an index before it is a name, as in ECVL."""
+    """Returns each name under itself and under its index. A number is an index before it is a name, as in ECVL."""
     return {**{name: name for name in names}, **{str(index): name for index, name in enumerate(names)}}
 
 
 def _class_lookup(classes: tuple[str, ...], labels: set[str]) -> Lookup:
-    """Among the classes 1, 2 and 3, a label 3 shows that the labels 1 and 2 are names too."""
+    """Returns the class that each label means. Among the classes 1, 2 and 3, a label 3 shows that labels are names."""
     are_names = labels <= set(classes) and any(label.isdecimal() and int(label) >= len(classes) for label in labels)
     return {name: name for name in classes} if are_names else _lookup(classes)
 
@@ -210,7 +214,7 @@ def _sample(
 
 
 def _columns(values: Any, features: Lookup) -> dict[str, str]:
-    """Values follow the features' order, or are keyed by their names or numbers. Real files have surplus ones."""
+    """Returns the values by feature. They come in order, or keyed by name or number. Real files have surplus ones."""
     pairs = values.items() if isinstance(values, dict) else enumerate(values if isinstance(values, list) else [values])
     named = ((features.get(str(key)), value) for key, value in pairs)
     return {name.lower(): plain_value(str(value)) for name, value in named if name and value not in (None, "")}

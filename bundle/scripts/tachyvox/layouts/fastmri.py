@@ -1,4 +1,4 @@
-"""A folder of fastMRI HDF5 files, perhaps divided into `*_train`, `*_val` and `*_test` folders, or one such file."""
+"""Reads a folder of fastMRI files, perhaps divided into `*_train`, `*_val` and `*_test` folders, or one such file."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -16,12 +16,13 @@ COIL_KINDS = ("singlecoil", "multicoil")
 
 
 def recognises(root: Path) -> bool:
-    """HDF5 files count if one of them holds k-space, or if there is nothing else: they may all be damaged."""
+    """Returns whether an HDF5 file holds k-space, or there are such files and no images: all may be damaged."""
     files = _files(root)
     return bool(files) and (any(map(_labels, files.values())) or not find_images(root))
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns a case for each file. When labels are asked for, test folders are left out."""
     files = _files(root)
     if query.labelled:
         files = _without_test_folders(root, files)
@@ -59,7 +60,7 @@ def _case(name: str, path: Path) -> Case:
 
 
 def _set_of(name: str) -> str:
-    """From the innermost folder that names a set. The root's own name is not a choice between sets."""
+    """Returns the set of the innermost folder that names one. The root's own name is not a choice between sets."""
     matches = (SET_FOLDER.fullmatch(folder) for folder in reversed(PurePosixPath(name).parent.parts))
     return next((SETS[match[1].lower()] for match in matches if match), "")
 

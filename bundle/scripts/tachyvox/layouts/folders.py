@@ -1,4 +1,4 @@
-"""images/ beside labels/ or masks/, paired by name, with an optional dataset.json and optional tables."""
+"""Reads images/ beside labels/ or masks/, paired by name, with an optional dataset.json and optional tables."""
 
 from functools import partial
 from pathlib import Path
@@ -18,12 +18,13 @@ FOR_CLASSES = "Classes need a table that names the images, or a folder each in i
 
 
 def subfolder(root: Path, name: str) -> Path | None:
-    """The folder of that name, in any letter case."""
+    """Returns the folder of that name in `root`, in any letter case; None if there is none."""
     found = [path for path in root.iterdir() if path.name.lower() == name.lower()] if root.is_dir() else []
     return min((path for path in found if path.is_dir()), key=lambda path: (path.name != name, path), default=None)
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether the folder has images/, and either a label folder or no other folder or image."""
     images = subfolder(root, "images")
     if images is None:
         return False
@@ -34,6 +35,7 @@ def recognises(root: Path) -> bool:
 
 
 def read(root: Path, query: Query) -> Cohort | None:
+    """Returns the images as cases, with their masks or their classes if labels are asked for."""
     info = read_description(root).info
     folder = subfolder(root, "images") or root / "images"
     images, beside = separate(find_images(folder))

@@ -1,4 +1,4 @@
-"""The downloads of the ISIC challenges of 2016 to 2019, unpacked side by side."""
+"""Reads the downloads of the ISIC challenges of 2016 to 2019, unpacked side by side."""
 
 import re
 from dataclasses import replace
@@ -19,13 +19,14 @@ DIAGNOSES_OF_2016 = {"0": "benign", "1": "malignant"}  # its test table has numb
 
 
 def recognises(root: Path) -> bool:
-    """A download that was sorted into folders of its own, such as images/ and masks/, is read as those."""
+    """Returns whether `root` is or holds an ISIC download. One sorted into folders such as images/ does not count."""
     if _is_download(root) and root.is_dir():
         return all(_is_download(Path(prefix)) for _, prefix, _ in walk(root, "", frozenset()) if prefix)
     return bool(_downloads(_top(root)))
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns the photographs as cases, with their masks or their diagnoses if labels are asked for."""
     top = _top(root)
     images, masks, sets = _pictures([root] if root.is_dir() and _is_download(root) else _downloads(top))
     if not images:
@@ -53,7 +54,7 @@ def _is_download(path: Path) -> bool:
 
 
 def _top(root: Path) -> Path:
-    """The folder that the downloads lie in. `root` may be one of them."""
+    """Returns the folder that the downloads lie in. `root` may be one of them."""
     if not (_is_download(root) and (root.is_dir() or is_table(root))):
         return root
     return next(folder for folder in root.absolute().parents if not _is_download(folder))
@@ -64,7 +65,7 @@ def _downloads(top: Path) -> list[Path]:
 
 
 def _pictures(downloads: list[Path]) -> tuple[Images, Images, dict[str, str]]:
-    """(photographs, masks, each photograph's set), by ISIC's ids. The parts of a year repeat its photographs."""
+    """Returns the photographs, the masks and each photograph's set, by ISIC's ids, which a year's parts repeat."""
     images: Images = {}
     masks: Images = {}
     sets: dict[str, str] = {}

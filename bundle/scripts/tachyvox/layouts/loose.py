@@ -19,10 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def recognises(root: Path) -> bool:
+    """Accepts anything, so this layout is tried last."""
     return True
 
 
 def read(root: Path, query: Query) -> Cohort | None:
+    """Returns the images as cases; None if labels are asked for and there are none."""
     folder = root.parent if is_table(root) else root
     found = _without_derivatives(find_images(folder))
     inputs, masks = separate(found)
@@ -79,7 +81,7 @@ def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Cohor
 
 
 def listed_masks(sheet: Sheet, others: Mapping[str, Source]) -> dict[str, Source]:
-    """Each case's mask. These are taken out of the sheet's images, so that none becomes an input."""
+    """Returns the mask that the table lists for each case, and takes those out of the sheet's images."""
     if sheet.mask_column is None:
         return {}
     unlisted = {name: source for name, source in sheet.index.images.items() if name not in sheet.rows}
@@ -97,6 +99,7 @@ def listed_masks(sheet: Sheet, others: Mapping[str, Source]) -> dict[str, Source
 
 
 def with_listed_masks(root: Path, sheet: Sheet, masks: Mapping[str, Source]) -> list[Case]:
+    """Returns a case for each image that has a listed mask, and reports the others."""
     images = sheet.index.images
     cases = [Case(name, name, (images[name],), ((mask,),)) for name, mask in masks.items()]
     left_out = {str(source.path): "no mask" for name, source in images.items() if name not in masks}

@@ -32,7 +32,7 @@ Images = dict[str, Source]
 
 
 def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source], channels: int) -> list[Case]:
-    """The labelled cases. `channels` is the number that the dataset declares, or 0."""
+    """Returns a case for each image that a label's name fits. `channels` is the dataset's own count, or 0."""
     numbered = {name: group for name, group in by_number(images).items() if name not in images}
     label_of = _labels_by_owner(root, labels, images.keys() | numbered.keys())
     groups = {name: group for name, group in numbered.items() if name in label_of}
@@ -52,7 +52,7 @@ def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source],
 
 
 def report_left_out(root: Path, cases: Sequence[Case], left_out: Mapping[str, str], advice: str = NAMING) -> None:
-    """One warning for all that could not be used, or a refusal when nothing could."""
+    """Warns once of all the files that could not be used, or refuses the dataset if it has no case."""
     if not cases and not left_out:
         raise UserError(f"{root} has no usable case: found no images in it.")
     if not cases:
@@ -75,13 +75,13 @@ def _labels_by_owner(root: Path, labels: Mapping[str, Source], names: Container[
 
 
 def _owner(label: str, names: Container[str]) -> str | None:
-    """The longest name that is the label's own, with or without a suffix."""
+    """Returns the longest name that is the label's own, with or without a suffix."""
     ends = [len(label), *reversed([match.start() for match in SUFFIX_START.finditer(label)])]
     return next((label[:end] for end in ends if label[:end] in names), None)
 
 
 def by_number(images: Mapping[str, Source]) -> Numbered:
-    """The files whose names end in four digits. They may be channels, or cases that happen to be numbered so."""
+    """Groups the files whose names end in four digits. They may be channels, or cases that are numbered so."""
     groups: Numbered = defaultdict(dict)
     for name, source in sorted(images.items()):
         if match := NUMBERED.fullmatch(name):
@@ -90,6 +90,7 @@ def by_number(images: Mapping[str, Source]) -> Numbered:
 
 
 def file_names(name: str, group: Mapping[int, Source]) -> list[str]:
+    """Returns the names of a group's files, each with its four digits."""
     return [f"{name}_{number:04d}" for number in group]
 
 
@@ -108,14 +109,14 @@ def require_all_channels(root: Path, groups: Numbered, channel_count: int) -> No
 
 
 def input_cases(images: Mapping[str, Source], query: Query, channel_count: int = 0) -> list[Case]:
-    """A classifier's cases are a file each, as they are where they have classes."""
+    """Returns the cases to predict on, with their channels gathered. A classifier's are a file each, as in training."""
     if query.task == "classification":
         return [Case(name, name, (source,)) for name, source in images.items()]
     return unlabelled_cases(images, query.channels or channel_count or 1)
 
 
 def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:
-    """Cases for a model that takes so many channels.
+    """Groups the images into cases for a model that takes so many channels.
 
     Only numbers below `channels` are ever grouped, so a case that lacks one has too few files and is refused
     when it is read, without costing the other cases.
@@ -133,7 +134,7 @@ def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:
 
 
 def _with_absent_pictures(group: dict[int, Source], channels: int) -> dict[int, Source]:
-    """A lone picture can be read as any number of colours, so its case names the files that it lacks."""
+    """Adds the files that a case of pictures lacks, since a lone picture can be read as any number of colours."""
     number, source = next(iter(group.items()))
     if not is_picture(source):
         return group
@@ -145,11 +146,12 @@ def _with_absent_pictures(group: dict[int, Source], channels: int) -> dict[int, 
 
 
 def without_superpixels(images: Mapping[str, Source]) -> Images:
+    """Returns the images less ISIC's maps of superpixels."""
     return {name: source for name, source in images.items() if not name.lower().endswith(NEITHER)}
 
 
 def separate(images: Mapping[str, Source]) -> tuple[Images, Images]:
-    """(inputs, the masks that lie beside them). A suffix marks masks once any image has a namesake with it."""
+    """Returns the inputs, and the masks beside them. A suffix marks masks once any image has a namesake with it."""
     images = without_superpixels(images)
     suffixed = {name: match for name in images if (match := MASK_SUFFIX.fullmatch(name))}
     suffixes = {match[2].lower() for match in suffixed.values() if match[1] in images}
@@ -158,9 +160,10 @@ def separate(images: Mapping[str, Source]) -> tuple[Images, Images]:
 
 
 def in_mask_folder(name: str) -> bool:
+    """Returns whether the file lies below a folder such as masks/ or labels/."""
     return any(map(MASK_FOLDER.fullmatch, name.split("/")[:-1]))
 
 
 def is_named_as_mask(name: str) -> bool:
-    """Weaker evidence than `separate` asks for: no namesake is needed."""
+    """Returns whether the name ends like a mask's. Unlike `separate`, it asks for no image of the same name."""
     return bool(MASK_SUFFIX.fullmatch("any_" + name.rpartition("/")[2]))

@@ -44,12 +44,12 @@ Row = dict[str, str]
 
 
 def normal_path(folder: Path, text: str = "") -> str:
-    """Absolute, with links left as they are. Lists are often written on Windows."""
+    """Returns a listed path as an absolute one, with links left as they are. Lists are often written on Windows."""
     return os.path.abspath(folder / home_expanded(text.replace("\\", "/")))  # noqa: PTH100
 
 
 def only_image(path: Path) -> Source:
-    """The one image that a listed file or folder is."""
+    """Returns the one image that a listed file or folder holds, and refuses any other number."""
     found = list(find_images(path).values())
     if len(found) != 1:
         raise UserError(f"{path} is listed as one image, but it holds {len(found)}.")
@@ -57,10 +57,11 @@ def only_image(path: Path) -> Source:
 
 
 class FileIndex:
+    """Finds the image that a list means by a path or a name, and names the listed files that lie elsewhere."""
+
     def __init__(self, folder: Path, images: Mapping[str, Source]) -> None:
-        """Relative paths start in `folder`. `images` are those known so far, by case name."""
-        self.folder = folder
-        self.images = dict(images)
+        self.folder = folder  # where relative paths start
+        self.images = dict(images)  # those known so far, by case name
         self._inside = normal_path(folder).rstrip("/") + "/"
         self._by_path: dict[str, list[str]] = defaultdict(list)
         self._by_tail: dict[str, list[str]] = defaultdict(list)
@@ -72,7 +73,7 @@ class FileIndex:
                 self._by_tail[tail.lower()].append(name)
 
     def known(self, text: str) -> list[str]:
-        """The names of the known images that fit: by their path, else by its end, in any case and extension."""
+        """Returns the names of the known images that fit: by their path, else by its end, in any case and extension."""
         if not text:
             return []
         tail = _stem(text.replace("\\", "/").removeprefix("./").rstrip("/")).lower()
@@ -86,17 +87,18 @@ class FileIndex:
         )
 
     def fits(self, text: str) -> bool:
+        """Returns whether the text names a known image, or a path that exists."""
         is_path = "/" in text or "\\" in text or image_extension(text)
         return bool(self.known(text) or (is_path and os.path.lexists(normal_path(self.folder, text))))
 
     def find(self, text: str) -> list[str]:
-        """As `known`, but a path that exists comes before a namesake."""
+        """Returns the names that fit, as `known` does, but a path that exists comes before a namesake."""
         known = self.known(text)
         name = self.at(text) if image_extension(text) or (text.strip("./") and not known) else None
         return [name] if name else known
 
     def at(self, text: str) -> str | None:
-        """The name of the image at exactly this path, which becomes known. None if nothing is there."""
+        """Returns the name of the image at exactly this path, which becomes known; None if nothing is there."""
         path = normal_path(self.folder, text)
         if len(self._by_path.get(path, ())) != 1:
             if not os.path.lexists(path):
@@ -106,7 +108,7 @@ class FileIndex:
         return self._by_path[path][0]
 
     def _add(self, path: str, source: Source) -> str:
-        """A name never leads upwards: a file from elsewhere keeps as few of its folders as tell it apart."""
+        """Adds an image and returns its name. One from elsewhere keeps as few folders as tell it apart, never `..`."""
         below = _stem(path.removeprefix(self._inside)).lstrip("/")
         if path.startswith(self._inside):
             choices = [below.removeprefix("images/"), below]
@@ -130,18 +132,21 @@ def _tails(path: str) -> Iterator[str]:
 
 
 def is_table(path: Path) -> bool:
+    """Returns whether the path is a CSV or TSV file."""
     return path.name.lower().endswith(EXTENSIONS) and not path.is_dir()
 
 
 def tables_in(folder: Path) -> list[Path]:
+    """Returns the tables in a folder, less hidden ones and those that hold results."""
     found = (path for path in folder.iterdir() if is_table(path) and not path.name.startswith((".", "~$")))
     is_result = own_results(folder)
     return sorted(path for path in found if not (RESULTS.fullmatch(path.stem) or is_result(path.name)))
 
 
 class Sheet:
+    """What several tables say of each image, joined. A table that names none of the images is passed over."""
+
     def __init__(self, tables: Iterable[Path], index: FileIndex) -> None:
-        """A table that names none of the images is passed over."""
         self.index = index
         self.tables: list[Path] = []
         self.rows: dict[str, list[Row]] = defaultdict(list)  # case name -> its rows, without their blank cells
@@ -160,42 +165,46 @@ class Sheet:
 
     @property
     def title(self) -> str:
+        """The tables' paths, for messages."""
         return " and ".join(map(str, self.tables))
 
     @property
     def lacks_labels(self) -> str:
+        """The message for tables that give neither masks nor classes."""
         return (
             f"{self.title} lists images, but no masks and no classes. If one of its columns holds the classes, "
             f"name it in class_column. It has: {', '.join(self.columns) or 'no other column'}."
         )
 
     def about(self, images: Mapping[str, Source]) -> "Sheet":
-        """The same tables, read for other images."""
+        """Returns a sheet of the same tables, read for other images."""
         return Sheet(self._given, FileIndex(self.index.folder, images))
 
     def require_readable(self) -> None:
+        """Raises the error of the first table that could not be used."""
         for problem in self.problems.values():
             raise problem
 
     def keep_listed(self) -> None:
-        """For a table that is the dataset: forgets the images that it does not list."""
+        """Forgets the images that have no row. This is for a table that is itself the dataset."""
         self.require_readable()
         if not self.rows:
             raise UserError(f"No column of {self._given[0]} names an image in or below its folder, or the path of one.")
         self.index.images = {name: source for name, source in self.index.images.items() if name in self.rows}
 
     def column(self, column: str) -> dict[str, str]:
-        """The value of each case that has one. Rows that disagree are refused."""
+        """Returns a column's value for each case that has one. Rows of one image that disagree are refused."""
         found = {name: {row[column] for row in rows if column in row} for name, rows in self.rows.items()}
         if faults := [f"{name}: {' and '.join(sorted(values))}" for name, values in found.items() if len(values) > 1]:
             raise UserError(listing(f"In {self.title}, rows of one image disagree on '{column}':", faults))
         return {name: values.pop() for name, values in found.items() if values}
 
     def values(self, column: str) -> list[str]:
+        """Returns every cell of a column that is not blank."""
         return [row[column] for rows in self.rows.values() for row in rows if column in row]
 
     def subject_columns(self) -> list[str]:
-        """Those that name a patient come first. One of only 0 and 1 tells whether there is a lesion, not which."""
+        """Returns the columns of subjects' ids, patients first. A `lesion` of only 0 and 1 is a flag, and no id."""
         found = [column for pattern in SUBJECT_COLUMNS for column in self.columns if pattern.fullmatch(column)]
         return [column for column in found if column != "lesion" or not set(self.values(column)) <= {"0", "1"}]
 
@@ -229,7 +238,7 @@ class Sheet:
         self.columns += [c for c in _columns(rows) if c not in (file_column, mask_column, *self.columns)]
 
     def _file_column(self, rows: Sequence[Row], mask_column: str | None) -> str | None:
-        """The one that names most images. A column of row numbers may fit too, so a telling name counts first."""
+        """Returns the column that names most images. Row numbers may fit too, so a telling name counts first."""
         columns = [column for column in _columns(rows) if column != mask_column]
         counts = {column: sum(map(self.index.fits, {row[column] for row in rows})) for column in columns}
         enough = [column for column, count in counts.items() if count and 2 * count >= max(counts.values())]
@@ -241,7 +250,7 @@ def _columns(rows: Sequence[Row]) -> list[str]:
 
 
 def _is_measured(rows: Sequence[Row]) -> bool:
-    """Whether a column such as `volume` holds measurements, and so names no case."""
+    """Returns whether a column such as `volume` holds measurements, and so names no case."""
     return any(is_number(row[c]) and "." in row[c] for c in _columns(rows) if CASE_COLUMN.fullmatch(c) for row in rows)
 
 
@@ -250,13 +259,13 @@ def _holds_paths(rows: Sequence[Row], column: str) -> bool:
 
 
 def _starts_with_a_header(rows: Sequence[Row]) -> bool:
-    """Text above a column of numbers."""
+    """Returns whether the first row is a second header: text above a column of numbers."""
     texts = (column for column, cell in rows[0].items() if cell.lower() not in BLANKS and not is_number(cell))
     return any(all(is_number(row[column]) for row in rows[1:]) for column in texts)
 
 
 def _with_header_as_row(rows: Sequence[Row], file_column: str) -> list[Row]:
-    """For a table without a header. Its first row came in lower case, and takes the others' spelling."""
+    """Restores the first row of a table with no header. It came in lower case, and takes the others' spelling."""
     others = [column for column in rows[0] if column != file_column]
     names = {
         file_column: "file",

@@ -24,6 +24,7 @@ Renumbering = dict[int, int]
 
 
 def with_reading(cohort: Cohort, query: Query) -> Cohort:
+    """Returns the cohort with each file told how to be read: its alpha, its voxel size, and its labels' values."""
     if cohort.task == "reconstruction":
         return cohort
     info = cohort.info
@@ -55,7 +56,7 @@ def with_reading(cohort: Cohort, query: Query) -> Cohort:
 
 
 def _voxel_size(source: Source) -> tuple[float, ...]:
-    """nnU-Net keeps a TIFF stack's spacing in a JSON file that has the case's name, the slices' distance first."""
+    """Reads a TIFF stack's spacing from nnU-Net's JSON file of the case's name, where the slices' distance is first."""
     if source.path.suffix.lower() not in stacks.EXTENSIONS:
         return ()
     stem = image_stem(source.path) or ""
@@ -128,7 +129,7 @@ def _as_in_dataset(source: Source, names: Mapping[int, str], known: Mapping[str,
 def _by_colours(
     sources: list[Source], info: DatasetInfo, model: DatasetInfo
 ) -> tuple[dict[Source, Renumbering], DatasetInfo]:
-    """Palettes that agree keep their indices. Else a class is a colour, as in a mask without a palette."""
+    """Renumbers masks by their palettes. If these agree, indices stay; else a class is a colour, as without one."""
     palettes = {source: own for source in sources if (own := mask_colours(source)) is not None}
     values = [value for own in model.labels.values() for value in own]
     known = {colour: value for value, colour in model.colours.items()} or {value: value for value in values}
@@ -141,7 +142,7 @@ def _by_colours(
 
 
 def _as_in_model(palette: list[int], known: Mapping[int, int]) -> Renumbering:
-    """A palette with none of the model's colours says nothing, and keeps its indices."""
+    """Maps a palette's indices to the model's values. One with none of the model's colours keeps its indices."""
     if not palette:
         return dict(known)
     if all(known.get(colour, 0) == 0 for colour in palette):

@@ -55,7 +55,7 @@ GLANCED_BYTES, WORKBOOK_BYTES = 2**10, 2**22
 
 
 def with_subjects(cohort: Cohort, query: Query) -> Cohort:
-    """Returns the collection with a subject for each case, and `subjects_from`."""
+    """Returns the cohort with a subject for each case, and with `subjects_from` saying how they were found."""
     cases = cohort.cases
     found = _by_pattern(cases, query)
     if cohort.subjects_from and query.subject_pattern != EACH_CASE:
@@ -85,7 +85,7 @@ def person_in(name: str) -> str:
 
 
 def _by_patient_ids(cases: Sequence[Case], named: dict[str, str]) -> dict[str, str]:
-    """One id for many cases, or for several names' patients, is an anonymizer's."""
+    """Returns each case's DICOM PatientID. One id for many cases or patients is an anonymizer's, and is dropped."""
     ids = {case.name: id for case in cases if not PLACEHOLDER_ID.fullmatch(id := patient_id(case.images[0]))}
     return {} if _is_one_for_many(ids) or len(set(ids.values())) == 1 < len(set(named.values())) else ids
 
@@ -95,7 +95,7 @@ def _is_one_for_many(subjects: dict[str, str]) -> bool:
 
 
 def _by_pattern(cases: Sequence[Case], query: Query) -> dict[str, str]:
-    """A pattern that comes from a model's plan is passed over where the names are of another kind."""
+    """Returns each case's subject by subject_pattern. A plan's pattern is passed over if it misses a name."""
     if not query.subject_pattern:
         return {}
     try:
@@ -140,7 +140,7 @@ def _start(case: Case, rule: Callable) -> str:
 
 
 def with_tables_beside(cohort: Cohort, folder: Path, query: Query) -> Cohort:
-    """For a layout that takes no labels from tables."""
+    """Returns the cohort with the subjects and columns of the folder's tables, which give it no labels."""
     if not (query.labelled and folder.is_dir()):
         return cohort
     index = FileIndex(folder, {case.name: case.images[0] for case in cohort.cases})
@@ -148,7 +148,7 @@ def with_tables_beside(cohort: Cohort, folder: Path, query: Query) -> Cohort:
 
 
 def with_sheet(cohort: Cohort, sheet: Sheet, query: Query, class_columns: Sequence[str] = ()) -> Cohort:
-    """Returns the collection with the sheet's columns, and its subjects."""
+    """Returns the cohort with the sheet's columns and subjects. `class_columns` are never taken for subjects."""
     columns = [column for column in sheet.subject_columns() if column not in class_columns]
     subjects: dict[str, str] = {}
     for column in reversed(columns):  # a patient's id replaces a lesion's

@@ -1,0 +1,1 @@
+"""Computes scores from arrays, and the intervals of their means."""

@@ -1,4 +1,4 @@
-"""A mean over cases, with an interval that treats the subject as the unit of sampling."""
+"""Computes a mean over cases, with an interval that treats the subject as the unit of sampling."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ DRAWS_AT_ONCE = 250_000
 
 
 def defined_mean(values: Sequence[float]) -> float:
-    """Of the finite values; NaN if there is none."""
+    """Returns the mean of the finite values; NaN if there is none."""
     defined = [value for value in values if math.isfinite(value)]
     return math.fsum(defined) / len(defined) if defined else math.nan
 
@@ -19,7 +19,7 @@ def defined_mean(values: Sequence[float]) -> float:
 def mean_with_interval(
     values: Sequence[float] | Sequence[Sequence[float]] | np.ndarray, subjects: Sequence[str]
 ) -> dict[str, float | None]:
-    """The `mean` of the values that are not NaN, and the `low` and `high` ends of its 95% percentile bootstrap.
+    """Returns the `mean` of the values that are not NaN, and `low` and `high` of its 95% percentile bootstrap.
 
     A table of cases × classes is averaged over cases and then over classes. The order of the cases does not matter.
     Without any value (NaN is what two empty masks score) all three are None; with one subject all three are equal.
@@ -34,7 +34,7 @@ def mean_with_interval(
 
 
 def _subject_totals(table: np.ndarray, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Per subject that has a value, and per class: the sum of the values and their number."""
+    """Returns the sum of the values and their number, per class and per subject that has a value."""
     order = np.lexsort([*table.T, subjects])  # Sorting the values too makes even the rounding repeatable.
     table, starts = table[order], np.unique(subjects[order], return_index=True)[1]
     known = ~np.isnan(table)
@@ -44,7 +44,7 @@ def _subject_totals(table: np.ndarray, subjects: np.ndarray) -> tuple[np.ndarray
 
 
 def _resamples(subjects: int) -> Iterator[np.ndarray]:
-    """Tables of resamples × subjects: how many times each is drawn."""
+    """Yields tables of resamples × subjects: how many times each subject is drawn."""
     rng, step = np.random.default_rng(SEED), max(1, DRAWS_AT_ONCE // subjects)
     for first in range(0, RESAMPLES, step):
         rows = min(step, RESAMPLES - first)
@@ -53,7 +53,7 @@ def _resamples(subjects: int) -> Iterator[np.ndarray]:
 
 
 def _means(sums: np.ndarray, counts: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """For each resample, the mean over classes of the mean over cases, when each subject is taken so many `times`."""
+    """Returns each resample's mean over classes of the mean over cases, with each subject taken so many `times`."""
     finite = np.isfinite(sums)  # An infinite score, such as a perfect PSNR, times 0 would be NaN.
     total, number = (np.einsum("rs,sc->rc", times, table) for table in (np.where(finite, sums, 0), counts))
     for subject, column in zip(*np.nonzero(~finite), strict=True):

@@ -1,4 +1,4 @@
-"""Scores of a classifier, as scikit-learn defines them. Cases may have weights, which is how a bootstrap draws them."""
+"""Scores a classifier, as scikit-learn does. Cases may have weights, which is how a bootstrap draws them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ Summary = dict[str, dict[str, float | None]]
 
 
 def positive_class(classes: Sequence[str], name: str | None = None) -> int | None:
-    """Of two: the named one, else the one beside a word such as `normal`. None where the names do not tell."""
+    """Returns which of two classes is positive: the named one, else the one beside a word like `normal`, or None."""
     if name is not None:
         merits = [one.lower() == name.lower() for one in classes]
     else:
@@ -36,7 +36,7 @@ def positive_class(classes: Sequence[str], name: str | None = None) -> int | Non
 
 
 def membership(named: Sequence[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
-    """(cases, classes): whether each case names each class, whatever the letter case."""
+    """Returns a (cases, classes) table of whether each case names each class, whatever the letter case."""
     wanted = [name.lower() for name in classes]
     sets = ({name.lower() for name in names} for names in named)
     return np.array([[name in has for name in wanted] for has in sets], bool).reshape(len(named), len(classes))
@@ -44,7 +44,7 @@ def membership(named: Sequence[Sequence[str]], classes: Sequence[str]) -> np.nda
 
 @dataclass(frozen=True)
 class Outcomes:
-    """What is true of some cases and what was predicted. The arrays are (cases, classes)."""
+    """The true and the predicted classes of some cases. The arrays are (cases, classes)."""
 
     classes: tuple[str, ...]
     multi_label: bool
@@ -55,7 +55,7 @@ class Outcomes:
 
     @staticmethod
     def of_rows(rows: Sequence[Mapping[str, Any]]) -> "Outcomes":
-        """The reverse of `rows`, also after they were read back from metrics.csv as text."""
+        """Returns the outcomes that `rows` gave, also after they were read back from metrics.csv as text."""
         classes = tuple(name.removeprefix(PROBABILITY) for name in rows[0] if name.startswith(PROBABILITY))
 
         def numbers(prefix: str) -> np.ndarray:
@@ -68,6 +68,7 @@ class Outcomes:
         return Outcomes(classes, False, true, predicted, numbers(PROBABILITY), rows[0].get(POSITIVE))
 
     def rows(self) -> list[dict[str, Any]]:
+        """Returns a row of metrics.csv for each case."""
         marks = {"true_": self.true.astype(int), "predicted_": self.predicted.astype(int)} if self.multi_label else {}
         columns = {
             "true": joined(self.true, self.classes),
@@ -84,6 +85,7 @@ class Outcomes:
         return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
     def among(self, cases: Sequence[int] | np.ndarray) -> "Outcomes":
+        """Returns the outcomes of only these cases."""
         return replace(
             self, true=self.true[cases], predicted=self.predicted[cases], probabilities=self.probabilities[cases]
         )
@@ -99,7 +101,7 @@ class Outcomes:
 
     @property
     def log_loss(self) -> np.ndarray:
-        """Per case; a mean over the classes where a case may have several."""
+        """The cross-entropy of each case; a mean over the classes where a case may have several."""
         if self.multi_label:
             given = np.where(self.true, self.probabilities, 1 - self.probabilities)
             return np.log(1 / np.maximum(given, LEAST_PROBABILITY)).mean(axis=1)
@@ -107,18 +109,18 @@ class Outcomes:
         return np.log(1 / np.maximum((self.probabilities * self.true).sum(axis=1) / total, LEAST_PROBABILITY))
 
     def soft_balanced_accuracy(self) -> float:
-        """Balanced accuracy, with the probability of the right answer in place of 1 or 0."""
+        """Returns the balanced accuracy, with the probability of the right answer in place of 1 or 0."""
         means = [_ratio((self.probabilities * self.true).sum(axis=0), self.true.sum(axis=0))]
         if self.multi_label:
             means.append(_ratio(((1 - self.probabilities) * ~self.true).sum(axis=0), (~self.true).sum(axis=0)))
         return float(_mean_of_defined(np.concatenate(means)))
 
     def scores(self, weights: np.ndarray | None = None) -> Scores:
-        """For weights of (..., cases), each metric as (...). It is NaN where it is undefined."""
+        """Returns each metric, as (...) for weights of (..., cases). It is NaN where it is undefined."""
         return self.scores_and_by_class(np.ones(len(self.true)) if weights is None else weights)[0]
 
     def scores_and_by_class(self, weights: np.ndarray) -> tuple[Scores, Scores]:
-        """By class, each is set against the rest. The means leave out a class for which a score is undefined."""
+        """Returns the overall scores, and each class's against the rest. Means leave out undefined scores."""
         total = weights.sum(axis=-1, keepdims=True, dtype=float)
         present, found, false_alarms = np.split(weights @ self._counted, 3, axis=-1)
         sensitivity, specificity = _ratio(found, present), _ratio(total - present - false_alarms, total - present)
@@ -148,12 +150,12 @@ class Outcomes:
 
 
 def joined(marked: np.ndarray, classes: Sequence[str]) -> list[str]:
-    """For each case, the names of its marked classes in one cell."""
+    """Returns, for each case, the names of its marked classes in one cell."""
     return [SEPARATOR.join(classes[index] for index in np.flatnonzero(row).tolist()) for row in marked]
 
 
 def scores_with_intervals(outcomes: Outcomes, subjects: Sequence[str]) -> tuple[Summary, list[Summary]]:
-    """The whole's and each class's metrics, with 95% percentile bootstraps over subjects. Undefined ones are None."""
+    """Returns the overall and each class's metrics, with 95% percentile bootstraps over subjects; None if undefined."""
     names, subject_of = np.unique(subjects, return_inverse=True)
     rng, step = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // len(subject_of))
     parts = [outcomes.scores_and_by_class(np.ones((1, len(subject_of))))]
@@ -176,7 +178,7 @@ class _Ranking:
         self.not_above = np.searchsorted(scores[self.negatives], scores[self.positives], "right")
 
     def auc(self, weights: np.ndarray) -> np.ndarray:
-        """The share of (positive, negative) pairs that are in the right order; a tie counts as half."""
+        """Returns the share of (positive, negative) pairs that are in the right order; a tie counts as half."""
         running = np.zeros((*weights.shape[:-1], len(self.negatives) + 1))
         np.cumsum(weights.take(self.negatives, axis=-1), axis=-1, out=running[..., 1:])
         own = weights.take(self.positives, axis=-1)
@@ -193,7 +195,7 @@ def _mean_of_defined(values: np.ndarray) -> np.ndarray:
 
 
 def _interval(values: np.ndarray) -> dict[str, float | None]:
-    """From the score itself, followed by its resamples."""
+    """Returns the score and its interval, given the score followed by its resamples."""
     if np.isnan(values[0]):
         return {"mean": None, "low": None, "high": None}
     low, high = np.nanpercentile(values[1:], [2.5, 97.5], method="nearest")

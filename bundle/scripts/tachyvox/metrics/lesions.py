@@ -1,4 +1,4 @@
-"""Scores that count lesions, the 18-connected components of a boolean mask, by ivadomed's rules."""
+"""Counts found and false lesions, the 18-connected components of a boolean mask, by ivadomed's rules."""
 
 import numpy as np
 from scipy import ndimage
@@ -9,7 +9,7 @@ FACES_AND_EDGES = ndimage.generate_binary_structure(3, 2)
 
 
 def lesion_scores(predicted: np.ndarray, reference: np.ndarray, min_overlap_voxels: int) -> dict[str, float]:
-    """The detection rate TP/(TP+FN), the false discovery rate FP/(TP+FP), and the counts behind them.
+    """Returns the detection rate TP/(TP+FN), the false discovery rate FP/(TP+FP), and the counts behind them.
 
     A reference lesion is found (TP) when `min_overlap_voxels` of it are predicted, or all of it. A predicted lesion
     is false (FP) when it holds fewer reference voxels than that, and no whole reference lesion.
@@ -37,7 +37,7 @@ def lesion_scores(predicted: np.ndarray, reference: np.ndarray, min_overlap_voxe
 
 
 def components(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The component, from 0, of each voxel of `mask[mask]`, and each component's size. Empty for an empty mask."""
+    """Returns the component, from 0, of each voxel of `mask[mask]`, and each one's size. Empty for an empty mask."""
     box = bounding_box(mask)
     ids = ndimage.label(mask[box], FACES_AND_EDGES)[0][mask[box]] - 1
     return ids, np.bincount(ids)

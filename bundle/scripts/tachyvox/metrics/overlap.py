@@ -1,4 +1,4 @@
-"""Scores that count the voxels of two boolean masks, and the box that holds those voxels."""
+"""Scores the overlap of two boolean masks by counting voxels, and finds the box that holds those voxels."""
 
 import math
 
@@ -10,7 +10,7 @@ LEAST_JACCARD = 0.65  # ISIC counts a mask below this as a failure
 
 
 def overlap_scores(predicted: np.ndarray, reference: np.ndarray, voxel_mm3: float) -> dict[str, float]:
-    """Dice, Jaccard, precision, recall, the signed volume difference relative to the reference, and both volumes.
+    """Returns Dice, Jaccard, precision, recall, both volumes, and their signed difference relative to the reference.
 
     Dice and Jaccard are 0 when one mask is empty and NaN when both are. An empty prediction gives NaN precision;
     an empty reference gives NaN recall and volume difference.
@@ -32,17 +32,17 @@ def overlap_scores(predicted: np.ndarray, reference: np.ndarray, voxel_mm3: floa
 
 
 def dice(predicted: np.ndarray, reference: np.ndarray) -> float:
-    """Dice alone: 0 when one mask is empty, NaN when both are."""
+    """Returns Dice alone: 0 when one mask is empty, NaN when both are."""
     return overlap_scores(predicted, reference, voxel_mm3=1)["dice"]
 
 
 def ratio(part: int, whole: int) -> float:
-    """`part / whole`, or NaN when the whole is empty."""
+    """Returns `part / whole`, or NaN when the whole is empty."""
     return part / whole if whole else math.nan
 
 
 def bounding_box(*masks: np.ndarray) -> Box:
-    """The smallest box that holds every voxel of masks of one shape. Empty masks give a box without voxels."""
+    """Returns the smallest box that holds every voxel of masks of one shape. Empty masks give a box without voxels."""
     if len({mask.shape for mask in masks}) > 1:
         raise ValueError(f"Masks differ in shape: {[mask.shape for mask in masks]}")
     box = [slice(None)] * masks[0].ndim
@@ -56,5 +56,5 @@ def bounding_box(*masks: np.ndarray) -> Box:
 
 
 def memory_order(mask: np.ndarray) -> np.ndarray:
-    """The axes from outermost to innermost in memory. Transposed so, a NIfTI's array is many times quicker to scan."""
+    """Returns the axes from outermost to innermost in memory. So transposed, a NIfTI's array is far quicker to scan."""
     return np.argsort(np.abs(mask.strides))[::-1]

@@ -1,4 +1,4 @@
-"""NMSE, PSNR and SSIM of a volume as fastMRI's evaluation defines them, assembled from sums over single slices."""
+"""Computes a volume's NMSE, PSNR and SSIM as fastMRI's evaluation does, from sums over single slices."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def slice_sums(prediction: np.ndarray, target: np.ndarray, data_range: float) ->
 
 
 def volume_scores(sums: Sequence[SliceSums], data_range: float) -> dict[str, float]:
-    """Scores from each slice's sums, in any order. An empty target gives NaN, and a perfect match infinite PSNR."""
+    """Returns NMSE, PSNR and SSIM from the slices' sums. An empty target gives NaN, a perfect match infinite PSNR."""
     error = math.fsum(part.squared_error for part in sums)
     energy = math.fsum(part.squared_target for part in sums)
     if energy == 0 or data_range <= 0:
@@ -56,7 +56,7 @@ def volume_scores(sums: Sequence[SliceSums], data_range: float) -> dict[str, flo
 
 
 def _ssim(x: np.ndarray, y: np.ndarray) -> float:
-    """For a data range of 1: uniform windows that lie wholly inside, with sample (co)variances."""
+    """Returns SSIM for a data range of 1: uniform windows that lie wholly inside, with sample (co)variances."""
     inside = slice(SSIM_WINDOW // 2, -(SSIM_WINDOW // 2))
     means = uniform_filter(np.stack([x, y, x * y, x * x + y * y]), (1, SSIM_WINDOW, SSIM_WINDOW))
     mean_x, mean_y, mean_xy, mean_squares = means[:, inside, inside]

@@ -1,4 +1,4 @@
-"""Distances between the surfaces of two boolean masks, by MONAI's definitions.
+"""Measures distances between the surfaces of two boolean masks, by MONAI's definitions.
 
 MONAI runs a distance transform over the box around both masks, which takes gigabytes when a stray voxel lies far
 away. A k-d tree over the surface voxels gives the same distances at a cost that depends on the surfaces alone.
@@ -23,7 +23,7 @@ def surface_scores(
     tolerance_mm: float,
     directions: Sequence[Sequence[float]] = (),
 ) -> dict[str, float]:
-    """`hd95`, the larger directed 95th percentile in mm, and `surface_dice`, the share of both surfaces in tolerance.
+    """Returns `hd95`, the larger directed 95th percentile in mm, and `surface_dice`, both surfaces' share in tolerance.
 
     Two empty masks give NaN. One empty mask gives a surface Dice of 0 and the image's diagonal as its distance,
     so that a miss never improves a mean. An axis of length 1 has no surface, and adds nothing to the diagonal.
@@ -46,12 +46,12 @@ def surface_scores(
 
 
 def spanned_axes(shape: Sequence[int]) -> list[int]:
-    """The axes along which an image has two sides: those longer than 1, or all of them for a lone voxel."""
+    """Returns the axes along which an image has two sides: those longer than 1, or all of them for a lone voxel."""
     return [axis for axis, size in enumerate(shape) if size > 1] or list(range(len(shape)))
 
 
 def _surface_voxels(mask: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """The indices of the voxels that have background, or the array's border, next to them along one of `axes`."""
+    """Returns the indices of the voxels that have background, or the array's border, beside them along an axis."""
     if not mask.size:
         return np.empty((0, mask.ndim))
     inner = mask.copy(order="K")

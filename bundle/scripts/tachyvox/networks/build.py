@@ -14,6 +14,7 @@ TARGET = "_target_"
 
 
 def build_network(network: Network, architectures: Mapping[str, type[nn.Module]]) -> nn.Module:
+    """Returns a new network: one of the `architectures`, or any torch module that the plan names by its path."""
     kind = architectures.get(network.name) or _module_class(network.name, architectures)
     arguments = {name: _argument(value) for name, value in network.arguments.items()}
     try:
@@ -24,7 +25,7 @@ def build_network(network: Network, architectures: Mapping[str, type[nn.Module]]
 
 
 def full_name(name: str) -> str:
-    """MONAI's classes may be named without their module."""
+    """Returns a class's name with its module, which may be left out for MONAI's classes."""
     homes = None if "." in name else ComponentLocator().get_component_module_name(name)
     home = homes[0] if isinstance(homes, list) else homes
     return f"{home}.{name}" if home else name

@@ -1,4 +1,4 @@
-"""The sums that Dice and cross-entropy need of exclusive classes, in a third of autograd's passes over the logits.
+"""Computes the sums for Dice and cross-entropy of exclusive classes, in a third of autograd's passes over logits.
 
 It is for CPUs. A GPU's scattered sums are slow and differ from run to run, and there torch.compile fuses the passes.
 """
@@ -12,7 +12,7 @@ SMALLEST_PROBABILITY = 1e-30  # only the loss's value is capped by it, not its g
 
 
 class ClassSums(NamedTuple):
-    """Over the voxels that count, for each sample and class."""
+    """Sums over the voxels that count, for each sample and class."""
 
     shared: Tensor  # the probability given to the class where it is true
     claimed: Tensor  # the probability given to it anywhere
@@ -21,7 +21,7 @@ class ClassSums(NamedTuple):
 
 
 def class_sums(logits: Tensor, target: Tensor, ignore: bool) -> ClassSums:
-    """From (batch, classes, voxels) logits and (batch, 1, voxels) indices. `ignore` skips the index `classes`."""
+    """Sums (batch, classes, voxels) logits against (batch, 1, voxels) indices. `ignore` skips the index `classes`."""
     counted = (target < logits.shape[1]).float() if ignore else None
     indices = target.long()
     return ClassSums(*_Sums.apply(logits, indices.clamp_max(logits.shape[1] - 1) if ignore else indices, counted))
@@ -54,6 +54,6 @@ class _Sums(torch.autograd.Function):
 
 
 def _by_class(values: Tensor, indices: Tensor, classes: int) -> Tensor:
-    """In double precision, since these are added one after the other."""
+    """Sums the values of each class, in double precision, since they are added one after the other."""
     pairs = zip(indices[:, 0], values[:, 0].double(), strict=True)
     return torch.stack([torch.bincount(own, amounts, classes) for own, amounts in pairs]).float()

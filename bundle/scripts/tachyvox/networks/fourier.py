@@ -1,4 +1,4 @@
-"""From k-space to images, in single precision whatever the caller's autocast: it leaves complex tensors alone."""
+"""Turns k-space into images, in single precision whatever the caller's autocast: it leaves complex tensors alone."""
 
 import torch
 from torch import Tensor
@@ -7,17 +7,17 @@ PLANE = (-2, -1)
 
 
 def coil_images(kspace: Tensor) -> Tensor:
-    """The centred, orthonormal inverse FFT of the last two axes."""
+    """Returns the centred, orthonormal inverse FFT of the last two axes."""
     return torch.fft.fftshift(torch.fft.ifft2(torch.fft.ifftshift(kspace, dim=PLANE), norm="ortho"), dim=PLANE)
 
 
 def power(values: Tensor) -> Tensor:
-    """Squared magnitudes, without the square root that `abs` would take."""
+    """Returns squared magnitudes, without the square root that `abs` would take."""
     return (values * values.conj()).real
 
 
 def root_sum_of_squares(images: Tensor, floor: float = 1e-12) -> Tensor:
-    """(B, coils, H, W) to (B, H, W). The floor keeps the gradient finite where every coil is zero."""
+    """Combines (B, coils, H, W) images into (B, H, W). The floor keeps the gradient finite where all coils are zero."""
     return (power(images).sum(dim=1) + floor**2).sqrt()
 
 
@@ -39,7 +39,7 @@ def _nonzero(divisor: Tensor) -> Tensor:
 
 
 def measured_part(images: Tensor, unshifted_mask: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """What remains of images when only the frequencies in the mask are kept.
+    """Returns what remains of images when only the frequencies in the mask are kept.
 
     This is a circular convolution, so it commutes with the shifts of a centred FFT: only the mask is shifted, once.
     Along an axis on which the mask is constant, and which `dims` leaves out, the two transforms cancel.

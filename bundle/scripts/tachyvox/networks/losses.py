@@ -1,4 +1,4 @@
-"""Segmentation losses that are exactly a mean over samples, so that splitting a batch never changes a gradient.
+"""Computes segmentation losses as exact means over samples, so that splitting a batch never changes a gradient.
 
 MONAI's losses cannot ignore voxels in every variant, and their Dice has no gradient where a class is absent.
 Inside this module tensors are contiguous (batch, classes, voxels), on which the CPU's kernels are quickest.
@@ -25,7 +25,7 @@ WING_THETA, WING_ALPHA, WING_OMEGA = 0.5, 2.1, 14.0
 
 
 def activate(logits: Tensor, activation: str) -> Tensor:
-    """Probabilities in fp32 from (batch, classes, ...) logits.
+    """Returns probabilities in fp32 from (batch, classes, ...) logits.
 
     `relu` divides each sample by its own maximum over classes and voxels, where that is above 1. SoftSeg divides by
     any maximum, which in a patch without the structure turns the faintest response into a certain object.
@@ -74,7 +74,7 @@ class _Comparison:
 
     @property
     def cross_entropy(self) -> Tensor:
-        """Scaled so that its mean over classes and voxels is the usual loss."""
+        """The cross-entropy of each class and voxel, scaled so that their mean is the usual loss."""
         if self.activation == "softmax":
             return self.logits.log_softmax(1) * (self.truth * -self.logits.shape[1])
         logits = self.logits
@@ -89,11 +89,11 @@ class _Comparison:
         return count.expand(self.logits.shape[:2])
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over the voxels that count, per sample and class."""
+        """Returns the sum over the voxels that count, per sample and class."""
         return (values if self.counted is None else values * self.counted).sum(2)
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean over classes and the voxels that count, per sample; 0 when none does."""
+        """Returns the mean over classes and the voxels that count, per sample; 0 when none does."""
         return self.total(values).sum(1) / self.voxels.sum(1).clamp_min(1)
 
 
@@ -108,7 +108,7 @@ def _sums(pair: _Comparison) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _tversky(pair: _Comparison, miss_weight: float) -> Tensor:
-    """One minus the Tversky index, averaged over foreground classes. Equal weights give Dice."""
+    """Returns one minus the Tversky index, averaged over foreground classes. Equal weights give Dice."""
     return _tversky_of_sums(*_sums(pair), miss_weight)
 
 
@@ -125,7 +125,7 @@ def _present_dice(pair: _Comparison) -> Tensor:
 
 
 def _present_dice_of_sums(shared: Tensor, claimed: Tensor, true: Tensor) -> Tensor:
-    """Dice of the classes that a sample holds. A small patch lacks most, which would otherwise drown those it has."""
+    """Returns the Dice loss of the classes that a sample holds. A patch lacks most, which would drown those it has."""
     present = true >= 0.5
     return ((1 - 2 * shared / (claimed + true).clamp_min(0.5)) * present).sum(1) / present.sum(1).clamp_min(1)
 
@@ -135,12 +135,12 @@ def _cross_entropy(pair: _Comparison) -> Tensor:
 
 
 def _focal(pair: _Comparison) -> Tensor:
-    """Focal loss with γ = 2, weighted by the distance to the target so that it holds for fractions too."""
+    """Returns the focal loss with γ = 2, weighted by the distance to the target so that it holds for fractions too."""
     return pair.mean((pair.truth - pair.probabilities).square() * pair.cross_entropy)
 
 
 def _adaptive_wing(pair: _Comparison) -> Tensor:
-    """Adaptive Wing loss with ε = 1: a logarithm up to an error of θ, and its tangent beyond."""
+    """Returns the Adaptive Wing loss with ε = 1: a logarithm up to an error of θ, and its tangent beyond."""
     error, exponent = (pair.truth - pair.probabilities).abs(), WING_ALPHA - pair.truth
     at_theta = _power(error.new_full((), WING_THETA), exponent)
     slope = exponent * at_theta / (WING_THETA * (1 + at_theta))
@@ -149,7 +149,7 @@ def _adaptive_wing(pair: _Comparison) -> Tensor:
 
 
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    """Quicker than `pow` on the CPU, with a gradient of 0 at a base of 0."""
+    """Returns `base ** exponent`, sooner than `pow` on the CPU, and with a gradient of 0 at a base of 0."""
     return (base.clamp_min(SMALLEST_BASE).log() * exponent).exp()
 
 
@@ -169,7 +169,7 @@ LOSSES: dict[str, tuple[Callable[[_Comparison], Tensor], ...]] = {
 
 
 class SegmentationLoss(nn.Module):
-    """One of `LOSSES` on (batch, C, ...) logits, in fp32 and without waiting for the device.
+    """Computes one of `LOSSES` on (batch, C, ...) logits, in fp32 and without waiting for the device.
 
     With `softmax` the target is (batch, 1, ...) class indices, where 0 is background and, with `ignore`, C counts for
     nothing. With `sigmoid` or `relu` it is (batch, C, ...) fractions, where with `ignore` negative values count for
@@ -197,7 +197,7 @@ class SegmentationLoss(nn.Module):
         return self.fusable(logits, target)
 
     def _from_sums(self, logits: Tensor, target: Tensor) -> Tensor:
-        """The same as `fusable` gives, sooner."""
+        """Returns the same loss as `fusable`, sooner on a CPU."""
         shared, claimed, true, surprise = class_sums(logits, target, self.ignore)
         voxels = true.sum(1, keepdim=True)
         sums = shared[:, 1:], claimed[:, 1:], true[:, 1:]
@@ -205,6 +205,7 @@ class SegmentationLoss(nn.Module):
         return (dice + surprise / voxels[:, 0].clamp_min(1)).mean()
 
     def fusable(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Returns the loss by plain tensor operations, which torch.compile can fuse."""
         # Autocast narrows none of the operations that follow.
         pair = self._compare(logits.contiguous().float().flatten(2), target.contiguous().float().flatten(2))
         return torch.stack([term(pair) for term in LOSSES[self.name]]).sum(0).mean()

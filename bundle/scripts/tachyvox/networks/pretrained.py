@@ -1,4 +1,4 @@
-"""ImageNet weights for a ResNet encoder. They come as safetensors, which cannot hold code."""
+"""Loads ImageNet weights into a ResNet encoder. They come as safetensors, which cannot hold code."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ Weights = dict[str, torch.Tensor]
 
 
 def read_pretrained(name: str) -> Weights:
-    """`name` is a repository on Hugging Face, or a file. Gives the encoder's weights, without ImageNet's last layer."""
+    """Reads an encoder's weights from a repository on Hugging Face or a file, without ImageNet's last layer."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -33,13 +33,13 @@ def read_pretrained(name: str) -> Weights:
 
 
 def encoder_arguments(weights: Weights) -> dict[str, Any]:
-    """The `blocks`, `width` and `bottleneck` of the ResNet that these weights are for."""
+    """Returns the `blocks`, `width` and `bottleneck` of the ResNet that these weights are for."""
     blocks = [sum(bool(re.fullmatch(rf"layer{n}\.\d+\.conv1\.weight", key)) for key in weights) for n in range(1, 5)]
     return {"blocks": blocks, "width": len(weights["conv1.weight"]), "bottleneck": "layer1.0.conv3.weight" in weights}
 
 
 def load_encoder(network: nn.Module, weights: Weights) -> nn.Module:
-    """A grey image, or one of other channels, is seen as a grey picture would be."""
+    """Loads the weights into the network's encoder. An image without three channels is seen as a grey picture."""
     encoder = getattr(network, "encoder", None)
     if not isinstance(encoder, ResNetEncoder):
         raise UserError("pretrained needs the network that the plan chooses for it; leave network_def unset.")

@@ -11,7 +11,7 @@ from tachyvox.networks.reconstruction_unet import CorrectionUNet, set_smooth
 
 
 def _zero_filled(kspace: Tensor, crop: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The magnitude of standardized k-space, and the (B, 1, 1) factors that restore its units."""
+    """Returns the magnitude of standardized k-space, and the (B, 1, 1) factors that restore its units."""
     kspace, scale = standardize(kspace)
     return root_sum_of_squares(centre_crop(coil_images(kspace), crop)), scale[:, None, None]
 
@@ -46,7 +46,7 @@ class ReconstructionUNet(nn.Module):
 
 
 class SsimLoss(nn.Module):
-    """1 − fastMRI's SSIM, averaged over (B, h, w) images that were divided by their volume's maximum."""
+    """Computes 1 − fastMRI's SSIM, averaged over (B, h, w) images that were divided by their volume's maximum."""
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         if min(target.shape[-2:]) < SSIM_WINDOW:

@@ -10,6 +10,7 @@ NEGATIVE_SLOPE = 0.2
 
 
 def require_count(name: str, value: int, least: int) -> None:
+    """Refuses a network's argument that is not a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise UserError(f"The network's {name} must be a whole number of at least {least}, not {value!r}.")
 
@@ -25,7 +26,7 @@ class NormalizeAndActivate(nn.Module):
 
 
 def set_smooth(network: nn.Module, smooth: bool) -> None:
-    """SiLU in place of the published leaky ReLU, whose kink amplifies rounding differences between runs."""
+    """Chooses SiLU, or the published leaky ReLU, whose kink amplifies rounding differences between runs."""
     for module in network.modules():
         if isinstance(module, NormalizeAndActivate):
             module.smooth = smooth
@@ -41,6 +42,8 @@ def _convolutions(channels_in: int, channels_out: int) -> nn.Sequential:
 
 
 class UpLevel(nn.Module):
+    """A decoder level: doubles the size of the coarse features, and merges them with the skipped ones."""
+
     def __init__(self, filters: int) -> None:
         super().__init__()
         self.enlarge = nn.Sequential(
@@ -82,6 +85,6 @@ class CorrectionUNet(nn.Module):
         return self.head(features)[..., :height, :width].to(images.dtype)
 
     def _padded(self, images: Tensor) -> Tensor:
-        """Padded so that every pooling halves evenly and the coarsest level has several pixels to normalize."""
+        """Pads so that every pooling halves evenly and the coarsest level has several pixels to normalize."""
         below, right = (max(-size % self.stride, 2 * self.stride - size) for size in images.shape[-2:])
         return functional.pad(images, (0, right, 0, below)).contiguous()

@@ -12,6 +12,8 @@ BOTTLENECK_EXPANSION = 4
 
 
 class Block(nn.Module):
+    """A residual block of two convolutions, or of three with `bottleneck`."""
+
     def __init__(self, layers: Layers, inputs: int, width: int, stride: int, bottleneck: bool, smooth: bool) -> None:
         super().__init__()
         self.outputs = width * (BOTTLENECK_EXPANSION if bottleneck else 1)
@@ -94,7 +96,7 @@ class ResNet(nn.Module):
 
 
 class ResNetUNet(nn.Module):
-    """2D. Each side of the input must be a multiple of 32. The decoder is narrow, since the encoder knows the most."""
+    """A 2D U-Net whose decoder is narrow, as its ResNet encoder knows the most. Sides must be multiples of 32."""
 
     def __init__(
         self,

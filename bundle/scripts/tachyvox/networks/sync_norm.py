@@ -1,4 +1,4 @@
-"""Batch norm over the samples of all processes. torch's SyncBatchNorm refuses CPUs, and waits for the GPU."""
+"""Normalizes a batch over the samples of all processes. torch's SyncBatchNorm refuses CPUs, and waits for the GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,8 @@ AddUp = Callable[[Tensor], None]  # replaces a tensor by its sum over the proces
 
 
 class SyncNorm(_BatchNorm):
+    """A batch norm whose training statistics cover all processes. `synchronize_norms` makes them."""
+
     add_up: AddUp
     counted = True  # False while this process's samples are padding
 

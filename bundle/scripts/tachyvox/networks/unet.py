@@ -15,7 +15,7 @@ Norm = Literal["batch", "instance"]
 
 
 class Layers:
-    """Makes the layers of one dimensionality."""
+    """Makes convolutions and norms for either 2D or 3D."""
 
     def __init__(self, spatial_dims: int, norm: Norm) -> None:
         self.convolution: Callable[..., nn.Module] = {2: nn.Conv2d, 3: nn.Conv3d}[spatial_dims]
@@ -24,12 +24,14 @@ class Layers:
         self.dimensions, self._norm = spatial_dims, norm
 
     def normed(self, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> Any:
+        """Returns a convolution followed by its norm."""
         # No bias: the norm would cancel it, and Adam would then move it by rounding noise alone.
         padding = [size // 2 for size in kernel]
         norm = {"batch": self._batch_norm(outputs), "instance": nn.GroupNorm(outputs, outputs)}[self._norm]
         return nn.Sequential(self.convolution(inputs, outputs, tuple(kernel), stride, padding, bias=False), norm)
 
     def enlarging(self, inputs: int, outputs: int, stride: Sequence[int], bias: bool) -> nn.Module:
+        """Returns a layer that enlarges each axis by its stride, and changes the number of channels."""
         if max(stride) == 1:
             return self.convolution(inputs, outputs, 1, bias=bias)
         return self.transposed(inputs, outputs, tuple(stride), tuple(stride), bias=bias)
@@ -44,15 +46,20 @@ class Unit(nn.Sequential):
         return self.fusable(self[0](input), input if self.residual else None)
 
     def fusable(self, features: torch.Tensor, shortcut: torch.Tensor | None) -> torch.Tensor:
+        """Applies all that follows the convolution, which torch.compile can fuse."""
         features = self[1](features)
         return functional.silu(features if shortcut is None else features + shortcut)
 
 
 class ResidualUnit(Unit):
+    """A `Unit` that adds its input before the activation."""
+
     residual = True
 
 
 class Down(nn.Module):
+    """An encoder stage: a strided unit, and then `depth` residual ones."""
+
     def __init__(
         self, layers: Layers, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int], depth: int
     ) -> None:
@@ -68,6 +75,8 @@ class Down(nn.Module):
 
 
 class Up(nn.Module):
+    """A decoder stage: enlarges the features, adds the skipped ones, and refines the sum."""
+
     def __init__(self, layers: Layers, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int]) -> None:
         super().__init__()
         self.enlarge = layers.enlarging(inputs, outputs, stride, bias=False)
@@ -78,7 +87,7 @@ class Up(nn.Module):
 
 
 class ResidualUNet(nn.Module):
-    """Each axis of the input must be a multiple of the product of its strides."""
+    """The U-Net that segments. Each axis of the input must be a multiple of the product of its strides."""
 
     def __init__(
         self,

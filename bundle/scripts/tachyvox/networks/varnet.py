@@ -29,7 +29,7 @@ def centre_band(mask: Tensor, centre_lines: Tensor) -> Tensor:
 
 
 def calibration_region(mask: Tensor, centre_lines: Tensor) -> Tensor:
-    """The fully sampled middle of k-space, shaped to multiply (B, coils, H, W)."""
+    """Returns a mask of the fully sampled middle of k-space, shaped to multiply (B, coils, H, W)."""
     if mask.ndim == 2:
         return centre_band(mask, centre_lines)[:, None, None, :]
     height, width = mask.shape[-2:]
@@ -50,7 +50,7 @@ class ComplexUNet(CorrectionUNet):
 
 
 class Sensitivities(nn.Module):
-    """Refines each coil's low-resolution image alone, then scales all to a root sum of squares of 1."""
+    """Estimates the coils' maps: refines each blurred image alone, and scales all to a root sum of squares of 1."""
 
     def __init__(self, filters: int, poolings: int) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class Cascade(nn.Module):
 
 
 class VarNet(nn.Module):
-    """Called like `ZeroFilled`, which it equals before training. The defaults are the published sizes."""
+    """Reconstructs by cascades. It is called like `ZeroFilled`, and equals it untrained. Defaults are as published."""
 
     def __init__(
         self,

@@ -28,6 +28,7 @@ SPARE_OPERATIONS = 2000
 
 
 def require_vetted(network: Network, architectures: Mapping[str, type[nn.Module]]) -> None:
+    """Refuses a network that names a device, has huge arguments, or uses a class not known to be harmless."""
     nodes = list(_nodes(network.arguments))
     if len(nodes) > MAX_VALUES or any(isinstance(node, int | float) and abs(node) > MAX_NUMBER for node in nodes):
         raise UserError(f"its network has more than {MAX_VALUES:,} arguments, or one above {MAX_NUMBER:,}")
@@ -42,7 +43,7 @@ def require_vetted(network: Network, architectures: Mapping[str, type[nn.Module]
 
 
 def outline(network: Network, architectures: Mapping[str, type[nn.Module]], weights: int) -> nn.Module:
-    """The network with shapes but no values, given up as soon as it has far more layers than there are `weights`."""
+    """Builds the network with shapes but no values, and gives up once it has far more layers than `weights`."""
     with torch.device("meta"), _Budget(SPARE_OPERATIONS + MAX_OPERATIONS_PER_WEIGHT * weights):
         return build_network(network, architectures)
 

@@ -20,6 +20,7 @@ SAMPLED_VOXELS = 2000
 
 
 def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes: list[str]) -> np.ndarray:
+    """Returns the volume's voxels on `grid`. Resampling them adds to `notes`; a volume that does not fit is refused."""
     if is_label and volume.voxels.size == 1 and not volume.voxels.any():  # how Slicer saves an empty segmentation
         return np.zeros((1, *grid.shape), np.uint8)
     if volume.picture != grid.picture and _lies_across(volume, grid, source, notes):
@@ -66,7 +67,7 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
 
 
 def _require_same_voxels(label: Volume, grid: Volume, source: Source) -> None:
-    """A label without a position is paired voxel by voxel, unless its voxel size shows another order of the axes."""
+    """Refuses a label without a position, which is paired voxel by voxel, if its spacing shows other axes."""
     if label.picture or grid.picture or label.shape != grid.shape:
         return
     own, other = (np.divide(one.spacing_mm, max(one.spacing_mm)) for one in (label, grid))
@@ -78,14 +79,14 @@ def _require_same_voxels(label: Volume, grid: Volume, source: Source) -> None:
 
 
 def _has_default_affine(label: Volume, grid: Volume) -> bool:
-    """Whether a label was probably saved without its image's header, although it states a position."""
+    """Returns whether a label was probably saved without its image's header, although it states a position."""
     is_default = any(np.array_equal(label.affine, usual) for usual in (np.eye(4), LPS_TO_RAS))
     ends = [np.sort(apply_affine(one.affine, [(0, 0, 0), np.subtract(one.shape, 1)]), axis=0) for one in (label, grid)]
     return is_default and label.shape == grid.shape and not np.allclose(ends[0], ends[1], atol=SAME_GRID_VOXELS)
 
 
 def _lies_across(volume: Volume, grid: Volume, source: Source, notes: list[str]) -> bool:
-    """Of a picture and a one-slice volume. Viewers store such a volume columns first, and NumPy users rows first."""
+    """Returns whether a picture and a one-slice volume are transposed. Viewers store columns first, NumPy rows."""
     own, other = (np.sign(one.shape[0] - one.shape[1]) for one in (volume, grid))
     if own or other:
         return bool(own == -other)
@@ -97,14 +98,14 @@ def _lies_across(volume: Volume, grid: Volume, source: Source, notes: list[str])
 
 
 def _in_unit_of(grid: Volume, volume: Volume) -> Volume:
-    """A tool that ignores the unit of length saves the image's numbers without it."""
+    """Returns the volume in the grid's unit of length, if a tool saved the image's numbers without their unit."""
     factor = 10.0 ** round(math.log10(grid.spacing_mm[0] / volume.spacing_mm[0]))
     rescaled = replace(volume, affine=np.diag([factor, factor, factor, 1]) @ volume.affine)
     return rescaled if factor != 1 and _volume_map(rescaled, grid) is None else volume
 
 
 def _volume_map(volume: Volume, grid: Volume) -> np.ndarray | None:
-    """From the grid's voxel indices to the volume's; None if they are the same up to rounding."""
+    """Returns the affine from the grid's voxel indices to the volume's; None if they are the same up to rounding."""
     to_own = np.linalg.solve(volume.affine, grid.affine)
     corners = np.array(list(itertools.product(*((0, size - 1) for size in grid.shape))))
     coincide = np.abs(apply_affine(to_own, corners) - corners).max() < SAME_GRID_VOXELS
@@ -125,7 +126,7 @@ def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | N
 
 
 def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
-    """Of the class that loses most. Without a class: 1 if the whole volume lies outside, and else 0."""
+    """Returns the largest share of a class that lies outside the grid. Without a class: 1 if all does, else 0."""
     labels = volume.voxels[0] >= 0.5 if is_label and volume.voxels.dtype.kind == "f" else volume.voxels[0]
     flat = np.flatnonzero(labels) if is_label else np.empty(0, int)
     if not len(flat):

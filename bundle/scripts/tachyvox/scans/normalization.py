@@ -26,6 +26,8 @@ SCATTERED_GAP, CLUSTERED_GAP = 2, 10
 
 @dataclass(frozen=True)
 class Channel:
+    """A channel's name, and how the plan normalizes it."""
+
     name: str
     normalization: Literal[
         "zscore", "zscore_nonzero", "magnitude", "ct", "ct_asinh", "fixed", "colour", "rescale", "none"
@@ -44,7 +46,7 @@ class Channel:
 
 
 def normalized(voxels: np.ndarray, channel: Channel) -> np.ndarray:
-    """A contiguous float32 copy. A constant image gives zeros."""
+    """Returns a normalized, contiguous float32 copy of the voxels. A constant image gives zeros."""
     values = np.array(voxels, np.float32, order="C")
     if channel.normalization == "none":
         return values
@@ -91,7 +93,7 @@ def least_white(brightest: float) -> int:
 
 
 def in_own_colours(picture: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
-    """A normalized colour picture as bytes again, to be shown. Any other stays as it is."""
+    """Returns a normalized colour picture as bytes again, to be shown. Any other stays as it is."""
     if {channel.normalization for channel in channels} != {"colour"}:
         return picture
     shares = [plane * one.deviation + one.mean for plane, one in zip(picture, channels, strict=True)]
@@ -99,7 +101,7 @@ def in_own_colours(picture: np.ndarray, channels: Sequence[Channel]) -> np.ndarr
 
 
 def with_channels(picture: np.ndarray, channels: int) -> np.ndarray:
-    """A grey picture as a colour one, or the reverse. Any other stays as it is."""
+    """Returns a grey picture as a colour one, or the reverse. Any other stays as it is."""
     if (len(picture), channels) == (3, 1):
         return np.tensordot(GREY_WEIGHTS, picture, 1)[None]
     return np.broadcast_to(picture, (3, *picture.shape[1:])) if (len(picture), channels) == (1, 3) else picture
@@ -136,7 +138,7 @@ def _without_fill(channel: np.ndarray, sample: np.ndarray, ends: list[float]) ->
 
 
 def _highest_usual(channel: np.ndarray, sign: int, edge: float, far_edge: float) -> float:
-    """Looks at the values beyond `edge`, after multiplying them by `sign`."""
+    """Returns the value to clip to beyond `edge`, among the values multiplied by `sign`."""
     points = np.flatnonzero(channel > edge if sign > 0 else channel < -edge)
     values = sign * channel.ravel()[points].astype(float)
     tail = np.append(edge, np.unique(values))

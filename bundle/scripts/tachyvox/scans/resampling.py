@@ -15,7 +15,7 @@ PREVIEW_SIDE = 512  # an eighth of a JPEG, its quickest scale, is this long from
 
 
 def resize(values: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[int]) -> np.ndarray:
-    """Float32 in and out. Linear, averaging where it shrinks; nearest along `stepwise_axes`."""
+    """Resizes float32 values: linearly, averaging where it shrinks; by the nearest voxel along `stepwise_axes`."""
     tensor = torch.from_numpy(nearest(values, shape, stepwise_axes))
     for axis in sorted(range(3), key=lambda axis: shape[axis] / tensor.shape[axis]):  # shrinking first is least work
         size, before = shape[axis], tensor.shape
@@ -32,7 +32,7 @@ def resize(values: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[i
 
 
 def resize_indices(indices: np.ndarray, shape: Sequence[int], stepwise_axes: Collection[int]) -> np.ndarray:
-    """Each voxel takes the class that covers most of it. A class costs only the box around it."""
+    """Resizes a label map: each voxel takes the class that covers most of it. A class costs only its own box."""
     indices = nearest(indices, shape, stepwise_axes)
     if indices.shape == tuple(shape):
         return indices
@@ -63,6 +63,7 @@ def resize_indices(indices: np.ndarray, shape: Sequence[int], stepwise_axes: Col
 
 
 def nearest(values: np.ndarray, shape: Sequence[int], axes: Collection[int]) -> np.ndarray:
+    """Resizes along only these axes, by taking the nearest voxel."""
     for axis in axes:
         if values.shape[axis] != shape[axis]:
             centres = (np.arange(shape[axis]) + 0.5) * values.shape[axis] / shape[axis]
@@ -71,18 +72,18 @@ def nearest(values: np.ndarray, shape: Sequence[int], axes: Collection[int]) -> 
 
 
 def fitted(shape: Sequence[float], frame: Sequence[int]) -> tuple[int, ...]:
-    """The largest shape of the same proportions that lies within the frame."""
+    """Returns the largest shape of the same proportions that lies within the frame."""
     scale = min(room / size for room, size in zip(frame, shape, strict=True))
     return tuple(max(1, round(size * scale)) for size in shape)
 
 
 def shrunk_shape(shape: Sequence[int], long_side: int | None) -> tuple[int, ...]:
-    """Of (rows, columns, 1), which is never enlarged."""
+    """Returns a (rows, columns, 1) shape scaled down to fit `long_side`. It is never enlarged."""
     return (*fitted(shape[:2], (long_side, long_side)), 1) if long_side and max(shape) > long_side else tuple(shape)
 
 
 def shrunk(channel: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Averaging, in the channel's own type."""
+    """Shrinks a picture's channel to the shape by averaging, and keeps its type."""
     if channel.shape == tuple(shape):
         return channel
     pixels = channel[..., 0] if channel.dtype == np.uint8 else channel[..., 0].astype(np.float32)

@@ -35,12 +35,14 @@ def atomic_path(path: Path, durable: bool = False) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes UTF-8 text atomically, with its line ends as they are."""
     with atomic_path(path) as partial:
         # A file's name need not be valid Unicode. JSON reads the escape back as it was.
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Writes indented JSON atomically. NaN and infinity raise ValueError."""
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
@@ -50,7 +52,7 @@ def as_written(name: str) -> str:
 
 
 def require_writable(folder: Path) -> None:
-    """Before hours are spent on what is to go there. Creates nothing."""
+    """Refuses a folder that cannot be written to, before hours are spent on what is to go there. Creates nothing."""
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"Cannot write to {folder}: {nearest} is not a folder that may be written to.")

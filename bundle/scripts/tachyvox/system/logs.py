@@ -1,4 +1,4 @@
-"""What a user sees of a command: one log for all processes, one voice on screen, and progress bars."""
+"""Sets up what a user sees of a command: one log for all processes, one voice on screen, and progress bars."""
 
 import io
 import logging
@@ -27,12 +27,13 @@ CELL_DELAY_SECONDS = 0.5
 
 
 def in_notebook() -> bool:
+    """Returns whether this process is a notebook's kernel."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return getattr(shell, "kernel", None) is not None
 
 
 def append_line(path: Path, line: str) -> None:
-    """Safe from several processes and machines at once."""
+    """Adds a line to a file, safely even from several processes and machines at once."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
@@ -45,7 +46,7 @@ def append_line(path: Path, line: str) -> None:
 
 
 class Screen(logging.Handler):
-    """Prints around the progress bar. Processes other than the lead show only warnings and errors."""
+    """Prints the log around the progress bar. Processes other than rank zero show only warnings and errors."""
 
     def __init__(self, is_rank_zero: bool) -> None:
         super().__init__(logging.DEBUG if is_rank_zero else logging.WARNING)
@@ -62,7 +63,7 @@ class Screen(logging.Handler):
 
 
 class LogFile(logging.Handler):
-    """Holds its lines back until the run has the folder, so that a refused command leaves no trace."""
+    """Writes the log to a file, but only once the run has its folder, so that a refused command leaves no trace."""
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -71,6 +72,7 @@ class LogFile(logging.Handler):
         self._held: list[str] = []
 
     def open(self, path: Path) -> None:
+        """Starts writing to `path`, first the lines that were held back."""
         self._path = path
         self.flush()
 
@@ -87,6 +89,7 @@ class LogFile(logging.Handler):
 
 @contextmanager
 def logging_of_process(rank: int) -> Iterator[None]:
+    """Sends the package's log to the screen and to a `LogFile`, within the block."""
     handlers = [Screen(rank == 0), LogFile(rank)]
     earlier = package_logger.handlers, package_logger.propagate
     package_logger.handlers = [*(one for one in earlier[0] if not isinstance(one, Screen | LogFile)), *handlers]
@@ -100,6 +103,7 @@ def logging_of_process(rank: int) -> Iterator[None]:
 
 @contextmanager
 def log_levels(levels: Mapping[str, int | str]) -> Iterator[None]:
+    """Sets the named loggers' levels within the block."""
     earlier = {name: logging.getLogger(name).level for name in levels}
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
@@ -111,13 +115,14 @@ def log_levels(levels: Mapping[str, int | str]) -> Iterator[None]:
 
 
 def write_log_to(path: Path) -> None:
+    """Starts writing the log to this file, from its first line on."""
     for handler in package_logger.handlers:
         if isinstance(handler, LogFile):
             handler.open(path)
 
 
 def progress_bar(*arguments: Any, **options: Any) -> tqdm:
-    """Takes tqdm's arguments."""
+    """Returns a progress bar that suits a terminal or a notebook. It takes tqdm's arguments."""
     if not in_notebook() or options.get("disable"):
         return tqdm(*arguments, **options)
     # In a cell's text, tqdm's cursor movements would show, and every line of the log would leave a bar behind.

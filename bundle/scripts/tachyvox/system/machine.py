@@ -1,4 +1,4 @@
-"""The cores, memory and disk that this job may really use: containers and schedulers give less than the machine has."""
+"""Finds the cores, memory and disk that this job may really use, which containers and schedulers may limit."""
 
 import ctypes
 import math
@@ -20,6 +20,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 
 
 def usable_cores() -> int:
+    """Returns how many cores this process may use, by its affinity, SLURM and its control groups."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     limits += _from_environment("SLURM_CPUS_ON_NODE")
     for folder in _cgroups("cpu"):
@@ -33,6 +34,7 @@ def usable_cores() -> int:
 
 
 def available_memory_bytes() -> int:
+    """Returns the memory that is available, within the limits of SLURM and the control groups."""
     limits = [psutil.virtual_memory().available]
     limits += [megabytes * 2**20 for megabytes in _from_environment("SLURM_MEM_PER_NODE")]
     limits += [megabytes * 2**20 * usable_cores() for megabytes in _from_environment("SLURM_MEM_PER_CPU")]
@@ -54,16 +56,18 @@ def keep_freed_memory(keep: bool) -> None:
 
 
 def free_disk_bytes(folder: Path) -> int:
+    """Returns the free space on the folder's disk."""
     return shutil.disk_usage(folder).free
 
 
 def is_in_memory(folder: Path) -> bool:
-    """Whether files in this folder take RAM, as they do in /dev/shm and on many clusters' /tmp."""
+    """Returns whether files in this folder take RAM, as they do in /dev/shm and on many clusters' /tmp."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     return bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
 
 
 def default_cache_dir() -> Path:
+    """Returns a cache folder in the job's scratch space, or else the user's own."""
     in_job = any(name in os.environ for name in JOB_VARIABLES)
     for name in (*SCRATCH_VARIABLES, *(["TMPDIR"] if in_job else [])):
         if os.environ.get(name) and Path(os.environ[name]).is_dir():
@@ -72,11 +76,12 @@ def default_cache_dir() -> Path:
 
 
 def user_cache_dir() -> Path:
+    """Returns tachyvox's folder in XDG_CACHE_HOME, or in ~/.cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tachyvox")
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control groups and their parents, in version 1 and 2. A limit on any of them binds."""
+    """Yields this process's control groups and their parents, in version 1 and 2. A limit on any of them binds."""
     for line in _text(OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -13,7 +13,7 @@ URL = re.compile(rf"://((?!{REVISED_REPOSITORY})[^\s?]*@)?(?P<place>[^\s?]*)\S*"
 
 
 def without_secrets(value: Any) -> Any:
-    """Plain values, less the logins and queries of URLs, and whatever is named like a password."""
+    """Returns plain values less the logins and queries of URLs, and with whatever is named like a password hidden."""
     if isinstance(value, Mapping):
         return {key: HIDDEN if SECRET_NAME.search(str(key)) else without_secrets(one) for key, one in value.items()}
     if isinstance(value, list):

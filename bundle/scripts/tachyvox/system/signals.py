@@ -15,13 +15,14 @@ _deferring = threading.Lock()
 
 
 def raise_if_stop_requested() -> None:
+    """Raises Interrupted if a signal has asked the work to stop."""
     if stop_requested.is_set():
         raise Interrupted
 
 
 @contextmanager
 def deferring_signals() -> Iterator[None]:
-    """A second Ctrl-C stops at once. A request lasts until the outermost such block ends."""
+    """Turns signals into `stop_requested` until the outermost such block ends. A second Ctrl-C stops at once."""
 
     def request_stop(number: int, _frame: FrameType | None) -> None:
         if number in received and number == signal.SIGINT:

@@ -1,1 +1,1 @@
-"""Experiment trackers. Each runs in a process of its own, which imports neither torch nor MONAI."""
+"""Sends a run's progress to experiment trackers. Each has its own process, which imports neither torch nor MONAI."""

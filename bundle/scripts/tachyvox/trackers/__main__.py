@@ -1,4 +1,4 @@
-"""A tracker's process. It answers each line of JSON with one: null, or why it has failed."""
+"""Runs one tracker's process. It answers each line of JSON with one: null, or why it has failed."""
 
 import json
 import os
@@ -18,7 +18,7 @@ SHORTEST_SECRET = 4  # variables such as KEYTIMEOUT=1 are no secrets
 
 
 def without_credentials(text: str) -> str:
-    """Libraries quote addresses, and servers' replies, in their errors."""
+    """Returns an error's text with secrets and addresses hidden. Libraries quote those, and servers' replies."""
     secrets = [value for name, value in os.environ.items() if SECRET_NAME.search(name.upper())]
     for value in os.environ.values():
         if login := re.search("://(.+)@", value):
@@ -30,6 +30,7 @@ def without_credentials(text: str) -> str:
 
 
 def serve(name: str) -> NoReturn:
+    """Passes the messages on standard input to the named tracker, and exits after the last or on an error."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what the library prints is no answer
     messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()

@@ -29,7 +29,7 @@ HURRIED_WAIT_SECONDS = 3.0
 
 
 class Trackers:
-    """Attach it after the checkpointer: a tracker then never holds an epoch that a kill could take back."""
+    """The handler that sends each epoch's scores to the chosen trackers, from rank zero."""
 
     def __init__(self, settings: Settings, plan: Plan) -> None:
         self._names = list(dict.fromkeys(settings.trackers or ()))
@@ -40,6 +40,7 @@ class Trackers:
         self._epochs_sent = 0
 
     def attach(self, trainer: SupervisedTrainer) -> None:
+        """Hooks into the trainer. Call it after the checkpointer's, so no tracker holds an epoch that a kill undoes."""
         for name in self._names:
             trainer.group.on_rank_zero(lambda: require_installed(name))  # noqa: B023 (called at once)
         if self._names and trainer.group.is_rank_zero:
@@ -91,7 +92,7 @@ class Trackers:
 
 
 def _run_id(path: Path, continues: bool) -> str:
-    """One id for all trackers, saved before any of them hears of it."""
+    """Returns the run's one id for all trackers, which is saved before any of them hears of it."""
     if not (continues and path.exists()):
         write_json(path, {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]})
     content = read_json(path)
@@ -111,5 +112,5 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _plain_name(name: str) -> str:
-    """Names of classes and columns come from the data, and MLflow refuses most punctuation."""
+    """Returns a name without the punctuation that MLflow refuses. Names of classes and columns come from the data."""
     return re.sub(r"[^\w -]", "_", str(name))

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 class Relay:
+    """Starts one tracker's process, and feeds it messages from a thread."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -34,10 +36,11 @@ class Relay:
         return self._thread.is_alive()
 
     def send(self, **message: Any) -> None:
-        """One with an `ending` is the last."""
+        """Queues a message for the tracker. One with an `ending` is the last."""
         self._messages.put(message)
 
     def abandon(self) -> None:
+        """Kills the tracker's process, with a warning, if it has not finished."""
         if self.busy:
             self._note("it did not answer in time")
             if self._process is not None:
@@ -66,7 +69,7 @@ class Relay:
         )
 
     def _converse(self, process: "subprocess.Popen[str]") -> str | None:
-        """Gives the cause of a failure."""
+        """Sends the messages up to the last, and returns the cause of a failure, if there is one."""
         assert process.stdout is not None
         while True:
             message = self._messages.get()

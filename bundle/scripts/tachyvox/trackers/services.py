@@ -1,4 +1,4 @@
-"""TensorBoard, MLflow and Weights & Biases behind one protocol.
+"""Puts TensorBoard, MLflow and Weights & Biases behind one protocol.
 
 Each asks its own store which epochs it already holds, so a kill at any moment neither loses nor doubles one.
 """
@@ -22,23 +22,31 @@ Ending = Literal["FINISHED", "KILLED", "FAILED"]  # MLflow's words
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """What a tracker is told of a run when it opens."""
+
     id: str
     folder: Path
     parameters: dict[str, Any]
 
 
 class Service(Protocol):
+    """One tracker's record of a run, which the constructor starts or continues."""
+
     packages: tuple[str, ...]
     last_epoch: int  # that the store held on opening
 
     def __init__(self, run: TrackedRun) -> None: ...
 
-    def log(self, epoch: int, metrics: dict[str, float]) -> None: ...
+    def log(self, epoch: int, metrics: dict[str, float]) -> None:
+        """Records an epoch's metrics."""
 
-    def close(self, ending: Ending) -> None: ...
+    def close(self, ending: Ending) -> None:
+        """Ends the record, and says how the run ended if the tracker keeps that."""
 
 
 class TensorBoard:
+    """Writes event files below tensorboard/ in the run's folder."""
+
     packages: tuple[str, ...] = ("tensorboard",)
 
     def __init__(self, run: TrackedRun) -> None:
@@ -68,6 +76,8 @@ class TensorBoard:
 
 
 class MLflow:
+    """Logs to MLFLOW_TRACKING_URI, or else to mlflow.db in the run's folder."""
+
     packages: tuple[str, ...] = ("mlflow", "sqlalchemy", "alembic")
 
     def __init__(self, run: TrackedRun) -> None:
@@ -114,7 +124,7 @@ class MLflow:
         return f"sqlite:///{database.name}"
 
     def _find_or_create(self, run: TrackedRun) -> Any:
-        """By a tag, since MLflow chooses its own ids, and a kill could come before we had saved one."""
+        """Returns MLflow's run, found by a tag: it chooses its own ids, and a kill could come before we saved one."""
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
         experiment = self._client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name)
@@ -124,6 +134,8 @@ class MLflow:
 
 
 class WeightsAndBiases:
+    """Logs to Weights & Biases, online or offline, as the WANDB_* environment variables say."""
+
     packages: tuple[str, ...] = ("wandb",)
 
     def __init__(self, run: TrackedRun) -> None:
@@ -162,6 +174,7 @@ SERVICES: dict[str, type[Service]] = {"tensorboard": TensorBoard, "mlflow": MLfl
 
 
 def require_installed(name: str) -> None:
+    """Refuses a tracker whose packages are missing, without importing them."""
     for package in SERVICES[name].packages:
         found = find_spec(package)
         if found is None or found.origin is None:  # no origin: only a folder of that name, as wandb leaves them

@@ -1,4 +1,4 @@
-"""BIDS: images in the subjects' folders, labels under derivatives/. A subject's folder or one file works too."""
+"""Reads BIDS: images in the subjects' folders, labels under derivatives/. A subject's folder or one file works too."""
 
 import logging
 from collections import Counter, defaultdict
@@ -19,10 +19,12 @@ LabelFiles = tuple[tuple[File, ...], ...]  # one case's labels, [class][rater]
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether a scan with a BIDS name lies in a subject's folder, at or below `root`."""
     return any(file.is_scan for file in raw_files(root))
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns a case for each scan, or for each set of contrasts, with its labels and the columns of its tables."""
     files = list(raw_files(root))
     scans = [file for file in files if file.is_scan]
     left_out = {str(file.path): "not the BIDS name of a scan" for file in files if not file.is_scan}
@@ -84,7 +86,7 @@ def _channel_groups(root: Path, scans: Sequence[File], query: Query, left_out: d
 def _with_labels(
     root: Path, scans: Sequence[File], groups: Sequence[Channels], query: Query, left_out: dict[str, str]
 ) -> tuple[dict[Channels, LabelFiles], Suffixes]:
-    """The groups that have at least one rater of each class."""
+    """Returns the label files of the groups that have a rater of each class, and the suffixes that were used."""
     dataset = scans[0].root
     labels = LabelIndex(dataset, scans)
     suffixes = labels.choose(

@@ -30,7 +30,10 @@ BIDS_VERSION = "1.10.1"
 
 
 class LabelIndex:
-    """A label's suffix is what its name adds to its image's. `PIPELINE/_suffix` takes it from that pipeline only."""
+    """Finds the labels under derivatives/ by their image and their suffix.
+
+    A label's suffix is what its name adds to its image's. `PIPELINE/_suffix` takes it from that pipeline only.
+    """
 
     def __init__(self, root: Path, scans: Sequence[File]) -> None:
         self._folder = root / "derivatives"
@@ -46,7 +49,7 @@ class LabelIndex:
                 self._found[scan][suffix].append(label)
 
     def choose(self, asked: Suffixes, scans: Sequence[File], needs_all: bool) -> Suffixes:
-        """The suffixes asked for, each with its leading underscore, or else the only one that the scans have."""
+        """Returns the suffixes asked for, each with its leading underscore, or else the scans' only one."""
         counts = Counter(suffix for scan in scans for suffix in self._found[scan])
         if not counts:
             raise UserError(
@@ -70,7 +73,7 @@ class LabelIndex:
         return suffixes
 
     def find(self, channels: Sequence[File], suffix: str) -> File | None:
-        """The label of the first channel that has one."""
+        """Returns the label of the first channel that has one."""
         found = next(filter(None, (self._with_suffix(scan, suffix) for scan in channels)), [])
         if len(found) > 1:
             heading = f"Several labels fit {channels[0].path}. Remove one, or set label_suffix to PIPELINE/{suffix}:"
@@ -78,13 +81,14 @@ class LabelIndex:
         return found[0] if found else None
 
     def refuse_shared(self, labels: Sequence[File]) -> None:
-        """A label that names no contrast fits them all, though it was drawn on one and they may not be aligned."""
+        """Refuses labels that fit several contrasts: each was drawn on one, and they may not be aligned."""
         if shared := [label for label in labels if len(self._owners[label]) > 1]:
             lines = (f"{label.path}: {', '.join(s.name.suffix for s in self._owners[label])}" for label in shared)
             heading = "These labels fit several images. Set contrasts to those that the labels are valid for:"
             raise UserError(listing(heading, dict.fromkeys(lines)))
 
     def without_image(self, suffixes: Suffixes) -> list[File]:
+        """Returns the labels with these suffixes that fit no image."""
         endings = tuple(suffix.rpartition("/")[2] for raters in suffixes for suffix in raters)
         return [label for label, owners in self._owners.items() if not owners and label.stem.endswith(endings)]
 
@@ -100,7 +104,7 @@ def _normalised(suffix: str) -> str:
 
 
 def _claims(label: File, scans: Sequence[File]) -> Iterator[tuple[File, str]]:
-    """The images that a label fits, each with the suffix that the label has for it."""
+    """Yields the images that a label fits, each with the suffix that the label has for it."""
     if label.name.suffix not in LABEL_SUFFIXES:  # ivadomed's style: the image's whole name, then anything
         yield from ((s, label.stem[len(s.stem) :]) for s in scans if label.stem.startswith(f"{s.stem}_"))
         return
@@ -121,7 +125,7 @@ def _same_acquisition(label: File, scan: File) -> bool:
 
 
 def derivative_path(case: Case, suffix: str, label: str | None = None, desc: str | None = None) -> PurePosixPath:
-    """Where a result goes below the output folder, without extension. `suffix` is dseg, mask or probseg.
+    """Returns a result's path below the output folder, without extension. `suffix` is dseg, mask or probseg.
 
     The image's contrast moves into `desc-`: sub-01_run-2_T2w gives sub-01_run-2_label-cord_desc-T2w_mask.
     """
@@ -169,7 +173,7 @@ def _generated_here(path: Path) -> bool:
 
 
 def _entity_value(text: str) -> str:
-    """Letters and digits only, with the words kept apart: "left lung" gives leftLung, and "C1-2" gives C1+2."""
+    """Returns the text as a valid entity's value: "left lung" gives leftLung, and "C1-2" gives C1+2."""
     text = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     text = re.sub(r"[^\x00-\x7f]", lambda match: f"u{ord(match[0]):x}", text)
     text = re.sub(r"(?<=[0-9])[\W_]+(?=[0-9])", "+", text)

@@ -40,6 +40,8 @@ Table = dict[tuple[str, ...], dict[str, str]]  # a row by its ids
 
 @dataclass(frozen=True)
 class Name:
+    """A BIDS file name without its extension: key-value entities, then a suffix, joined by underscores."""
+
     entities: Mapping[str, str]
     suffix: str  # all that follows the entities: "T2w" for an image, "T2w_seg-manual" for an ivadomed label
 
@@ -54,6 +56,7 @@ class Name:
 
 
 def parse(stem: str) -> Name:
+    """Splits a file's stem into its entities and its suffix."""
     words = stem.split("_")
     count = next((index for index, word in enumerate(words) if "-" not in word), len(words))
     entities = {key: value for key, _, value in (word.partition("-") for word in words[:count])}
@@ -61,7 +64,7 @@ def parse(stem: str) -> Name:
 
 
 def compose(entities: Mapping[str, str], suffix: str) -> str:
-    """The entities in the standard's order. Those that it does not know come before `label-` and `desc-`."""
+    """Returns a stem with the entities in the standard's order. Unknown ones come before `label-` and `desc-`."""
     unknown = ENTITY_ORDER.index("label") - 0.5
     keys = sorted(entities, key=lambda key: ENTITY_ORDER.index(key) if key in ENTITY_ORDER else unknown)
     return "_".join([*(f"{key}-{entities[key]}" for key in keys), suffix])
@@ -69,6 +72,8 @@ def compose(entities: Mapping[str, str], suffix: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class File:
+    """An image or a label in a subject's folder."""
+
     root: Path  # the folder that holds the subjects: the dataset, or a pipeline
     folder: str  # below the root, such as sub-01/ses-a/anat
     file_name: str
@@ -89,7 +94,7 @@ class File:
 
 
 def dataset_root(path: Path) -> Path:
-    """The folder above the subject that `path` is, or lies in. For any other path, the path itself."""
+    """Returns the folder above the subject that `path` is, or lies in. For any other path, the path itself."""
     absolute = Path(os.path.normpath(path.absolute()))  # not resolved: DataLad's files are links into .git
     nearby = [absolute, *absolute.parents][: SUBJECT_DEPTH + 2]
     if path.is_dir() and any(folder.is_dir() for folder in path.glob("sub-*")):
@@ -99,7 +104,7 @@ def dataset_root(path: Path) -> Path:
 
 
 def raw_files(path: Path) -> Iterator[File]:
-    """The images in the subjects' folders, at or below `path`."""
+    """Yields the images in the subjects' folders, at or below `path`."""
     root = dataset_root(path)
     if root == path:
         for subject in _entries(root)[0] if root.is_dir() else []:
@@ -114,7 +119,7 @@ def raw_files(path: Path) -> Iterator[File]:
 
 
 def derived_files(folder: Path, depth: int = PIPELINE_DEPTH) -> Iterator[File]:
-    """The images of every pipeline below a derivatives/ folder."""
+    """Yields the images of every pipeline below a derivatives/ folder."""
     is_result = own_results(folder)
     for name in _entries(folder)[0] if folder.is_dir() else []:
         if name.startswith("sub-"):
@@ -128,6 +133,7 @@ def derived_files(folder: Path, depth: int = PIPELINE_DEPTH) -> Iterator[File]:
 
 
 def walk(root: Path, folder: str) -> Iterator[File]:
+    """Yields the images in a subject's folder, and in its sessions' and datatypes' folders."""
     folders, files = _entries(f"{root}/{folder}")
     yield from filter(None, (_file(root, folder, name) for name in files))
     if folder.count("/") < SUBJECT_DEPTH:
@@ -137,7 +143,7 @@ def walk(root: Path, folder: str) -> Iterator[File]:
 
 
 def _entries(folder: Path | str) -> tuple[list[str], list[str]]:
-    """The names of the visible folders and files."""
+    """Returns the names of the visible folders and files."""
     with os.scandir(folder) as scan:
         entries = sorted((entry.name, entry.is_dir()) for entry in scan if not entry.name.startswith("."))
     return [name for name, is_dir in entries if is_dir], [name for name, is_dir in entries if not is_dir]
@@ -152,7 +158,7 @@ def _file(root: Path, folder: str, file_name: str) -> File | None:
 
 
 class Metadata:
-    """Lists each folder and reads each table once."""
+    """Reads the sidecars and tables that apply to a file. It lists each folder and reads each table once."""
 
     def __init__(self) -> None:
         self._sidecars: dict[str, list[str]] = {}
@@ -160,7 +166,7 @@ class Metadata:
         self.absent_rows: set[str] = set()  # rows that were looked for in tables that exist
 
     def pixel_size_mm(self, file: File) -> tuple[float, float] | None:
-        """(width, height), or None when the sidecars do not give both a valid size and its unit."""
+        """Returns a pixel's (width, height); None unless the sidecars give both a valid size and its unit."""
         merged = self._merged(file)
         with reading(file.path):
             size, unit = merged.get("PixelSize"), mm_per(str(merged.get("PixelSizeUnits")))
@@ -189,7 +195,7 @@ class Metadata:
         return merged
 
     def label_names(self, labels: Iterable[File]) -> dict[str, tuple[int, ...]]:
-        """The names that the labels' dseg.tsv files give. Tables may each name a part, but must not disagree."""
+        """Returns the names in the labels' dseg.tsv files. Tables may each name a part, but must not disagree."""
         names: dict[int, tuple[str, Path]] = {}
         for path in sorted({path for label in labels for path in self._applicable(label, ".tsv")[-1:]}):
             for value, name in _named_values(path):
@@ -199,7 +205,7 @@ class Metadata:
         return foreground_names((name, value) for value, (name, _) in names.items())
 
     def columns(self, image: File) -> dict[str, str]:
-        """The image's rows in participants.tsv, sessions.tsv and samples.tsv, and the parts of its name."""
+        """Returns the image's rows in participants.tsv, sessions.tsv and samples.tsv, and its name's entities."""
         entities, subject, root = image.name.entities, image.subject, image.root
         columns = self._row(f"{root}/participants.tsv", {"participant_id": subject})
         if "ses" in entities:
@@ -220,7 +226,7 @@ class Metadata:
         return {**(table or {}).get(key, {}), **ids}
 
     def _applicable(self, file: File, extension: str) -> list[Path]:
-        """Sidecars at or above the file with its suffix and no entity that it lacks; the most specific is last."""
+        """Returns the sidecars at or above the file with its suffix and no other entity; the most specific last."""
         words, folder, found = file.stem.split("_"), str(file.root), []
         for part in ["", *file.folder.split("/")]:
             folder = f"{folder}/{part}"
@@ -236,7 +242,7 @@ class Metadata:
 
 
 def _read_table(path: Path, ids: Mapping[str, str]) -> Table:
-    """`ids` gives the columns that identify a row, each with an example of its prefix, which tables may omit."""
+    """Reads a table's rows by their ids. `ids` has an example for each id column, whose prefix tables may omit."""
     prefixes = {column: example.partition("-")[0] + "-" for column, example in ids.items()}
     table: Table = {}
     for row in read_rows(path):
