@@ -13,7 +13,7 @@ from tachyvox.errors import UserError
 from tachyvox.records import Positive
 
 CHUNK_VOXELS = 2**22
-TISSUE_SAMPLED_SIDE = 64
+SAMPLED_SIDE = 64
 TISSUE_SHARE = 0.1  # of the mean brightness, weighted by itself; what is darker counts as air
 GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -76,9 +76,7 @@ def tissue_levels(volume: np.ndarray) -> tuple[float, float, float]:
 
     More air around the body changes neither of the first two, as it does a z-score. A few extreme voxels do not either.
     """
-    sample = volume[tuple(slice(None, None, max(1, size // TISSUE_SAMPLED_SIDE)) for size in volume.shape)].astype(
-        float
-    )
+    sample = volume[tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in volume.shape)].astype(float)
     air, brightest = np.percentile(sample, [0.1, 99.9])
     if brightest == air:  # a speck in a void
         air, brightest = sample.min(), sample.max()
