@@ -63,8 +63,7 @@ def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list
         raise UserError(f"{source} holds no MR volume with any signal.")
     for case, path in usable:
         images, spacing_mm = _slices_of(read_image(case.images[0]), asked.size, asked.slices)
-        rng = np.random.default_rng([asked.seed, *os.fsencode(case.name)])
-        _write(path, case, images, spacing_mm, asked.coils, asked.noise, rng)
+        _write(path, case, images, spacing_mm, asked)
         logger.info(f"Simulated {path}: {len(images)} slices of {images.shape[1]}×{images.shape[2]}.")
     return [path for _, path in usable]
 
@@ -115,15 +114,8 @@ def _slices_of(volume: Volume, size: int | None, count: int | None) -> tuple[np.
     return np.stack([np.asarray(square) for square in squares]).clip(min=0), (spacing[across], pixel_mm, pixel_mm)
 
 
-def _write(
-    path: Path,
-    case: Case,
-    images: np.ndarray,
-    spacing_mm: tuple[float, float, float],
-    coils: int,
-    noise: float,
-    rng: np.random.Generator,
-) -> None:
+def _write(path: Path, case: Case, images: np.ndarray, spacing_mm: tuple[float, float, float], asked: Options) -> None:
+    rng, coils = np.random.default_rng([asked.seed, *os.fsencode(case.name)]), asked.coils
     count, height, width = images.shape
     brightest = float(np.percentile(images[images > 0], 99)) if images.any() else 1.0
     y, x = np.linspace(-1, 1, height)[:, None], np.linspace(-1, 1, width)[None, :]
@@ -135,7 +127,7 @@ def _write(
         for index, image in enumerate(images):
             clean = to_kspace(sensitivities * (image / brightest * np.exp(1j * _smooth_phase(y, x, rng))))
             hiss = (rng.standard_normal(clean.shape) + 1j * rng.standard_normal(clean.shape)) / math.sqrt(2)
-            kspace = (BRIGHT_TISSUE * (clean + noise * hiss)).astype(np.complex64)
+            kspace = (BRIGHT_TISSUE * (clean + asked.noise * hiss)).astype(np.complex64)
             stored[index], target[index] = kspace.reshape(shape), combined_magnitude(kspace)
         file["reconstruction_rss" if coils > 1 else "reconstruction_esc"] = target
         file["ismrmrd_header"] = header_xml((height, width), spacing_mm[1:], spacing_mm[0])

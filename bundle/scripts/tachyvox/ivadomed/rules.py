@@ -12,10 +12,9 @@ from tachyvox.formats.documents import read_json
 from tachyvox.records import Count, Fraction, Index, NonNegative, Positive, convert, field_types
 from tachyvox.settings import Settings
 
-SECTIONS = ("loader_parameters", "training_parameters", "split_dataset", "default_model", "Modified3DUNet")
 EMPTY: tuple[Any, ...] = (None, "", [])
-
 LOADER, SPLIT, TRAINING = "loader_parameters", "split_dataset", "training_parameters"
+SECTIONS = (LOADER, TRAINING, SPLIT, "default_model", "Modified3DUNet")
 RESAMPLE = "transformation.Resample"
 
 # The RAS axes that ivadomed calls height, width and depth. For a picture the first two are its rows and columns.
@@ -137,11 +136,8 @@ def geometry(config: Translation) -> None:
     dims = config.settings["spatial_dims"] = 2 if is_2d and not in_blocks else 3
     axis = config.take(f"{LOADER}.slice_axis", Literal["sagittal", "coronal", "axial"], "axial")
     if dims == 2:
-        on = [
-            name
-            for name, default in SLICE_FILTERS.items()
-            if config.take(f"{LOADER}.slice_filter_params.filter_{name}", bool, default)
-        ]
+        prefix = f"{LOADER}.slice_filter_params.filter_"
+        on = [name for name, default in SLICE_FILTERS.items() if config.take(prefix + name, bool, default)]
         config.settings.update(slice_axis=axis, slice_filter=on[0] if on else "none")
         _set_in_ras_order(config, "patch_size", axis, config.take("default_model.length_2D", tuple[Count, ...]))
     elif in_blocks:

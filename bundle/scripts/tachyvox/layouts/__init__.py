@@ -47,9 +47,8 @@ def find_cases(roots: Sequence[Path], query: Query) -> Cohort:
     distinct = {root.resolve(): root for root in roots}
     with gathering_left_out() as left_out:
         try:
-            cohort = with_reading(
-                merge([with_subjects(_read(root, query), query) for root in distinct.values()]), query
-            )
+            parts = [with_subjects(_read(root, query), query) for root in distinct.values()]
+            cohort = with_reading(merge(parts), query)
         except UserError as error:
             ours = (f"Left out of {folder}: {why}." for folder, why in left_out.items() if why == OWN_RESULTS)
             raise UserError("\n".join([str(error), *islice(ours, 1)])) from error

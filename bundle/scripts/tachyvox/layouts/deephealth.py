@@ -52,7 +52,6 @@ def read(root: Path, query: Query) -> Cohort:
     has_masks = any(sample.mask for sample in samples)
     if has_masks and any(sample.classes for sample in samples):
         raise UserError(f"{path} gives some images a mask as their label, and others a class. Keep one kind in a file.")
-    task = "classification" if names and not has_masks else "segmentation"
     images, masks = FileIndex(path.parent, {}), FileIndex(path.parent, {})
     cases: dict[str, Case] = {}
     sets: dict[str, set[str]] = {}
@@ -68,11 +67,10 @@ def read(root: Path, query: Query) -> Cohort:
     found = _in_sets(path, list(cases.values()), sets)
     report_left_out(path, found, left_out, "")
     cohort = Cohort("deephealth", "segmentation", (root,), tuple(found), subjects_from=_origin(path, found, query))
-    if not query.labelled or task == "segmentation":
-        return with_tables_beside(cohort, path.parent, query)
-    classes = Classes(str(path), {case.name: case.classes for case in found}, names)
-    info = DatasetInfo(classes=names, multi_label=query.multi_label or any(len(c.classes) != 1 for c in found))
-    cohort = replace(cohort, task=task, cases=tuple(map(classes.with_class_column, found)), info=info)
+    if query.labelled and names and not has_masks:
+        classes = Classes(str(path), {case.name: case.classes for case in found}, names)
+        info = DatasetInfo(classes=names, multi_label=query.multi_label or any(len(c.classes) != 1 for c in found))
+        cohort = replace(cohort, task="classification", cases=tuple(map(classes.with_class_column, found)), info=info)
     return with_tables_beside(cohort, path.parent, query)
 
 

@@ -51,12 +51,8 @@ def _labels(path: Path) -> KspaceLabels | None:
 def _case(name: str, path: Path) -> Case:
     labels = _labels(path)
     columns = {"acquisition": labels.acquisition if labels else "", "set": _set_of(name)}
-    return Case(
-        name=name,
-        subject=labels.patient_id if labels and labels.patient_id else name,
-        images=(Source(path),),
-        columns={column: value for column, value in columns.items() if value},
-    )
+    subject = labels.patient_id if labels and labels.patient_id else name
+    return Case(name, subject, (Source(path),), columns={column: value for column, value in columns.items() if value})
 
 
 def _set_of(name: str) -> str:

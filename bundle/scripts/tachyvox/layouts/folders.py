@@ -48,12 +48,8 @@ def read(root: Path, query: Query) -> Cohort | None:
         cases = input_cases(sheet.index.images, query, len(info.channels))
         return Cohort("folders", "segmentation", (root,), tuple(cases), info)
     masks = _masks(root) or beside
-    labels = LabelSources(
-        sheet,
-        partial(pair, root, images, masks, len(info.channels)) if masks else None,
-        classes_from_folders(folder, images, doubtful=True),
-        info,
-    )
+    with_masks = partial(pair, root, images, masks, len(info.channels)) if masks else None
+    labels = LabelSources(sheet, with_masks, classes_from_folders(folder, images, doubtful=True), info)
     if cohort := choose_task("folders", root, query, labels):
         return cohort
     advice = sheet.lacks_labels if sheet.tables else FOR_CLASSES

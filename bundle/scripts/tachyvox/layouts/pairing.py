@@ -36,7 +36,7 @@ def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source],
     numbered = {name: group for name, group in by_number(images).items() if name not in images}
     label_of = _labels_by_owner(root, labels, images.keys() | numbered.keys())
     groups = {name: group for name, group in numbered.items() if name in label_of}
-    grouped = {file for name, group in groups.items() for file in file_names(name, group)}
+    grouped = _file_names(groups)
     if both := sorted(grouped & label_of.keys()):
         raise UserError(listing(f"In {root}, these have a label of their own and another as a channel:", both))
     require_all_channels(root, groups, channels)
@@ -89,9 +89,8 @@ def by_number(images: Mapping[str, Source]) -> Numbered:
     return dict(groups)
 
 
-def file_names(name: str, group: Mapping[int, Source]) -> list[str]:
-    """Returns the names of a group's files, each with its four digits."""
-    return [f"{name}_{number:04d}" for number in group]
+def _file_names(groups: Numbered) -> set[str]:
+    return {f"{name}_{number:04d}" for name, group in groups.items() for number in group}
 
 
 def require_all_channels(root: Path, groups: Numbered, channel_count: int) -> None:
@@ -124,7 +123,7 @@ def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:
     groups = {name: group for name, group in by_number(images).items() if max(group) < channels and name not in images}
     if not any(0 in group for group in groups.values()) or (channels == 1 and len(groups) < len(images)):
         groups = {}
-    grouped = {file for name, group in groups.items() for file in file_names(name, group)}
+    grouped = _file_names(groups)
     if any(len(group) == channels for group in groups.values()):
         groups = {name: _with_absent_pictures(group, channels) for name, group in groups.items()}
     return [

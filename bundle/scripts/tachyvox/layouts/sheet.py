@@ -213,9 +213,8 @@ class Sheet:
         mask_column = next((c for c in _columns(rows) if MASK_COLUMN.search(c) and _holds_paths(rows, c)), None)
         file_column = self._file_column(rows, mask_column)
         if file_column is None:
-            if all(
-                any(map(pattern.fullmatch, _columns(rows))) for pattern in (CASE_COLUMN, PATIENT_COLUMN)
-            ) and not _is_measured(rows):
+            has_both = all(any(map(pattern.fullmatch, _columns(rows))) for pattern in (CASE_COLUMN, PATIENT_COLUMN))
+            if has_both and not _is_measured(rows):
                 self.strangers.append(path)
             return
         if self.index.fits(file_column) and not FILE_COLUMN.fullmatch(file_column):
@@ -267,10 +266,8 @@ def _starts_with_a_header(rows: Sequence[Row]) -> bool:
 def _with_header_as_row(rows: Sequence[Row], file_column: str) -> list[Row]:
     """Restores the first row of a table with no header. It came in lower case, and takes the others' spelling."""
     others = [column for column in rows[0] if column != file_column]
-    names = {
-        file_column: "file",
-        **{c: "class" if len(others) == 1 else f"column {n}" for n, c in enumerate(others, 2)},
-    }
+    names = {file_column: "file"}
+    names |= {column: "class" if len(others) == 1 else f"column {n}" for n, column in enumerate(others, 2)}
     first = {column: next((row[column] for row in rows if row[column].lower() == column), column) for column in names}
     return [{names[column]: cell for column, cell in row.items()} for row in (first, *rows)]
 

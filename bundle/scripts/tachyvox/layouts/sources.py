@@ -20,7 +20,8 @@ WITH_ALPHA = (2, 4)  # channels
 
 LEAST_SHADE = 32  # smaller label values number their classes, and are no greys
 
-Renumbering = dict[int, int]
+Renumbering = dict[int, int]  # a value in the file -> the dataset's value
+Renumberings = dict[Source, Renumbering]
 
 
 def with_reading(cohort: Cohort, query: Query) -> Cohort:
@@ -84,9 +85,7 @@ def harmonized(
     }, info
 
 
-def _by_names(
-    sources: list[Source], info: DatasetInfo, model: DatasetInfo
-) -> tuple[dict[Source, Renumbering], DatasetInfo]:
+def _by_names(sources: list[Source], info: DatasetInfo, model: DatasetInfo) -> tuple[Renumberings, DatasetInfo]:
     named = {source: names for source in sources if (names := segment_names(source))}
     if all(says_nothing(name) for names in named.values() for name in names.values()):
         return {}, info
@@ -126,9 +125,7 @@ def _as_in_dataset(source: Source, names: Mapping[int, str], known: Mapping[str,
     return moved
 
 
-def _by_colours(
-    sources: list[Source], info: DatasetInfo, model: DatasetInfo
-) -> tuple[dict[Source, Renumbering], DatasetInfo]:
+def _by_colours(sources: list[Source], info: DatasetInfo, model: DatasetInfo) -> tuple[Renumberings, DatasetInfo]:
     """Renumbers masks by their palettes. If these agree, indices stay; else a class is a colour, as without one."""
     palettes = {source: own for source in sources if (own := mask_colours(source)) is not None}
     values = [value for own in model.labels.values() for value in own]

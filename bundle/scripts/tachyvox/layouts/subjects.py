@@ -102,9 +102,7 @@ def _by_pattern(cases: Sequence[Case], query: Query) -> dict[str, str]:
         pattern = re.compile(query.subject_pattern)
     except re.error as error:
         raise UserError(f"subject_pattern is no regular expression: {error}.") from None
-    found = {
-        case.name: match and match[min(1, pattern.groups)] for case in cases for match in [pattern.search(case.name)]
-    }
+    found = {case.name: (match := pattern.search(case.name)) and match[min(1, pattern.groups)] for case in cases}
     unmatched = [name for name, subject in found.items() if not subject]
     if unmatched and "subject_pattern" in query.told:
         raise UserError(listing(f"subject_pattern {pattern.pattern} finds no subject in these names:", unmatched))

@@ -51,19 +51,12 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
     outside = f"; {lost:.0%} of a class lies outside the image" if is_label and lost > 0.005 else ""
     notes.append(f"{source.path} is on another grid than its image, and was brought to the image's{outside}.")
     stepwise = is_label and volume.voxels.dtype.kind != "f"
-    return np.stack(
-        [
-            ndimage.affine_transform(
-                channel,
-                to_own,
-                output_shape=grid.shape,
-                output=channel.dtype if stepwise else np.float32,
-                order=0 if stepwise else 1,
-                mode="grid-constant",
-            )
-            for channel in volume.voxels
-        ]
-    )
+    dtype, order = (volume.voxels.dtype, 0) if stepwise else (np.float32, 1)
+    channels = [
+        ndimage.affine_transform(one, to_own, output_shape=grid.shape, output=dtype, order=order, mode="grid-constant")
+        for one in volume.voxels
+    ]
+    return np.stack(channels)
 
 
 def _require_same_voxels(label: Volume, grid: Volume, source: Source) -> None:

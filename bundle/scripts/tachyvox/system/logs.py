@@ -11,8 +11,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from tachyvox.errors import UserError
 
 with warnings.catch_warnings():

@@ -108,10 +108,9 @@ def _with_labels(
 
 def _case(channels: Channels, labels: LabelFiles, metadata: Metadata) -> Case:
     first = channels[0]
-    sources = [Source(file.path) for file in channels]
     images = tuple(
-        Source(source.path, pixel_size_mm=metadata.pixel_size_mm(file)) if is_picture(source) else source
-        for file, source in zip(channels, sources, strict=True)
+        Source(file.path, pixel_size_mm=metadata.pixel_size_mm(file) if is_picture(Source(file.path)) else None)
+        for file in channels
     )
     size = images[0].pixel_size_mm
     return Case(

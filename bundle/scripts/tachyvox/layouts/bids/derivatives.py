@@ -158,10 +158,8 @@ def describe_derivatives(outputs: Outputs, labels: Mapping[int, str]) -> None:
         if not path.exists():
             write_json(folder / path.name, description)
         if not listed >= {(str(value), name) for value, name in labels.items()}:
-            text = io.StringIO()
-            csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
-                [("index", "name"), *sorted(labels.items())]
-            )
+            text, rows = io.StringIO(), [("index", "name"), *sorted(labels.items())]
+            csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
             write_text(folder / table.name, text.getvalue())
 
 
