@@ -30,6 +30,8 @@ SMALLEST_SIZE = 16
 
 @dataclass(frozen=True)
 class Options:
+    """The choices that `simulate` offers."""
+
     coils: Count = 8  # 1 gives the single-coil layout
     size: Annotated[int, Range(SMALLEST_SIZE)] | None = None  # each slice's centre square is resampled to size×size
     slices: Count | None = None  # at most this many per volume, evenly spread; empty ones are always left out
@@ -61,8 +63,7 @@ def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list
         raise UserError(f"{source} holds no MR volume with any signal.")
     for case, path in usable:
         images, spacing_mm = _slices_of(read_image(case.images[0]), asked.size, asked.slices)
-        rng = np.random.default_rng([asked.seed, *os.fsencode(case.name)])
-        _write(path, case, images, spacing_mm, asked.coils, asked.noise, rng)
+        _write(path, case, images, spacing_mm, asked)
         logger.info(f"Simulated {path}: {len(images)} slices of {images.shape[1]}×{images.shape[2]}.")
     return [path for _, path in usable]
 
@@ -93,7 +94,7 @@ def _magnitude(volume: Volume) -> np.ndarray:
 
 
 def _slices_of(volume: Volume, size: int | None, count: int | None) -> tuple[np.ndarray, tuple[float, float, float]]:
-    """Slices across the coarsest axis (or the shortest of equals), and their (slice, row, column) spacing."""
+    """Returns slices across the coarsest axis (or the shortest of equals), and their (slice, row, column) spacing."""
     spacing, shape = volume.spacing_mm, volume.shape
     across = max(range(3), key=lambda axis: (shape[axis] == 1, round(spacing[axis] / max(spacing), 2), -shape[axis]))
     row_mm, column_mm = (spacing[axis] for axis in range(3) if axis != across)
@@ -113,15 +114,8 @@ def _slices_of(volume: Volume, size: int | None, count: int | None) -> tuple[np.
     return np.stack([np.asarray(square) for square in squares]).clip(min=0), (spacing[across], pixel_mm, pixel_mm)
 
 
-def _write(
-    path: Path,
-    case: Case,
-    images: np.ndarray,
-    spacing_mm: tuple[float, float, float],
-    coils: int,
-    noise: float,
-    rng: np.random.Generator,
-) -> None:
+def _write(path: Path, case: Case, images: np.ndarray, spacing_mm: tuple[float, float, float], asked: Options) -> None:
+    rng, coils = np.random.default_rng([asked.seed, *os.fsencode(case.name)]), asked.coils
     count, height, width = images.shape
     brightest = float(np.percentile(images[images > 0], 99)) if images.any() else 1.0
     y, x = np.linspace(-1, 1, height)[:, None], np.linspace(-1, 1, width)[None, :]
@@ -133,7 +127,7 @@ def _write(
         for index, image in enumerate(images):
             clean = to_kspace(sensitivities * (image / brightest * np.exp(1j * _smooth_phase(y, x, rng))))
             hiss = (rng.standard_normal(clean.shape) + 1j * rng.standard_normal(clean.shape)) / math.sqrt(2)
-            kspace = (BRIGHT_TISSUE * (clean + noise * hiss)).astype(np.complex64)
+            kspace = (BRIGHT_TISSUE * (clean + asked.noise * hiss)).astype(np.complex64)
             stored[index], target[index] = kspace.reshape(shape), combined_magnitude(kspace)
         file["reconstruction_rss" if coils > 1 else "reconstruction_esc"] = target
         file["ismrmrd_header"] = header_xml((height, width), spacing_mm[1:], spacing_mm[0])
@@ -146,7 +140,7 @@ def _write(
 
 
 def _sensitivities(y: np.ndarray, x: np.ndarray, coils: int, rng: np.random.Generator) -> np.ndarray:
-    """Loops on a ring around the slice, each fading with distance; their root sum of squares is 1."""
+    """Returns the maps of coils on a ring around the slice, each fading with distance, with a norm of 1."""
     angles = 2 * np.pi * (np.arange(coils) + rng.uniform(0, coils) + rng.uniform(-0.15, 0.15, coils)) / coils
     centres = rng.uniform(1.2, 1.5, coils) * np.exp(1j * angles)
     offsets = x + 1j * y - centres[:, None, None]
@@ -156,6 +150,6 @@ def _sensitivities(y: np.ndarray, x: np.ndarray, coils: int, rng: np.random.Gene
 
 
 def _smooth_phase(y: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random quadratic in radians, as field inhomogeneity gives."""
+    """Returns a random quadratic in radians, as field inhomogeneity gives."""
     terms = (y, x, y * y, y * x, x * x)
     return sum((rng.normal(0, 0.7) * term for term in terms), start=rng.uniform(-np.pi, np.pi, (1, 1)))

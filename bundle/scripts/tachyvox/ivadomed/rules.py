@@ -1,15 +1,20 @@
-"""Which of ivadomed's keys gives which setting. The defaults here are ivadomed's, not ours."""
+"""Translates ivadomed's keys into settings, by a rule for each topic. The defaults here are ivadomed's, not ours."""
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from tachyvox.ivadomed.translation import Translation
-from tachyvox.records import Count, Fraction, Index, NonNegative, Positive
+from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_json
+from tachyvox.records import Count, Fraction, Index, NonNegative, Positive, convert, field_types
+from tachyvox.settings import Settings
 
+EMPTY: tuple[Any, ...] = (None, "", [])
 LOADER, SPLIT, TRAINING = "loader_parameters", "split_dataset", "training_parameters"
+SECTIONS = (LOADER, TRAINING, SPLIT, "default_model", "Modified3DUNet")
 RESAMPLE = "transformation.Resample"
 
 # The RAS axes that ivadomed calls height, width and depth. For a picture the first two are its rows and columns.
@@ -31,7 +36,88 @@ NEAREST_LOSSES = {
 WANDB_VARIABLES = {"project_name": "WANDB_PROJECT", "group_name": "WANDB_RUN_GROUP", "run_name": "WANDB_NAME"}
 
 
+class Translation:
+    """An ivadomed configuration, which of its keys were used, and the settings made so far. Keys are dotted paths."""
+
+    def __init__(self, source: Path) -> None:
+        self._source, self._content = source, read_json(source)
+        if not isinstance(self._content, dict) or not self._content.keys() & set(SECTIONS):
+            raise UserError(f"{source} is not an ivadomed configuration: it has none of {', '.join(SECTIONS)}.")
+        self._used: set[tuple[str, ...]] = set()
+        self.settings: dict[str, Any] = {}
+        self.reasons: dict[str, str] = {}  # why a key has no equal, where that depends on its value
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # the keys that each applies to
+
+    def has(self, key: str) -> bool:
+        """Returns whether the key has a value. An empty one counts as omitted."""
+        return self._find(key) not in EMPTY
+
+    def spelling(self, key: str, older: str) -> str:
+        """Returns `key`, or its older name if the configuration has only that."""
+        return older if self.has(older) and not self.has(key) else key
+
+    def peek(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Returns the key's value as the type `kind`, or the default, without marking the key as used."""
+        return convert(self._find(key), kind, f"{self._source}: {key}") if self.has(key) else default
+
+    def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Returns what `peek` does, and marks the key as used."""
+        self.use(key)
+        return self.peek(key, kind, default)
+
+    def use(self, key: str) -> None:
+        """Marks the key as used, so that it is reported as translated."""
+        self._used.add(tuple(key.split(".")))
+
+    def copy(self, key: str, setting: str, default: Any = None, remark: str = "") -> None:
+        """Gives a setting the key's value, or else the default, if there is either."""
+        if (value := self.take(key, field_types(Settings)[setting], default)) is not None:
+            self.settings[setting] = value
+            if remark:
+                self.remark(key, remark)
+
+    def remark(self, key: str, text: str) -> None:
+        """Notes for the report how the key's translation differs from ivadomed."""
+        self.remarks[text].append(key)
+
+    def refusal(self, cause: str) -> UserError:
+        """Returns an error that names the configuration's file."""
+        return UserError(f"{self._source}: {cause}")
+
+    def used_keys(self) -> list[str]:
+        """Returns the configuration's keys that were translated."""
+        return [".".join(path) for path, _ in _leaves(self._content) if path in self._used]
+
+    def unused_leaves(self) -> list[tuple[str, Any]]:
+        """Returns the keys that no rule has used, each with its value."""
+        return [(".".join(path), value) for path, value in _leaves(self._content) if path not in self._used]
+
+    def _find(self, key: str) -> Any:
+        node, parts = self._content, key.split(".")
+        for depth, part in enumerate(parts):
+            if node in EMPTY:
+                return None
+            if not isinstance(node, dict):  # the value is not quoted, since it may be a secret
+                raise self.refusal(f"{'.'.join(parts[:depth])} must be an object, in braces.")
+            node = node.get(part)
+        return node
+
+
+def printable(text: str) -> str:
+    """Returns the text with line breaks and other controls escaped, so that a comment stays one."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
+def _leaves(node: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
 def data(config: Translation) -> None:
+    """Translates the paths, the contrasts and the labels' suffixes."""
     config.copy(config.spelling(f"{LOADER}.path_data", f"{LOADER}.bids_path"), "dataset_dir")
     config.copy(config.spelling("path_output", "log_directory"), "output_dir")
     config.copy(f"{LOADER}.contrast_params.training_validation", "contrasts")
@@ -44,16 +130,14 @@ def data(config: Translation) -> None:
 
 
 def geometry(config: Translation) -> None:
+    """Translates the choice of 2D or 3D, the slices' axis and filter, the patch and the spacing."""
     unet = config.spelling("Modified3DUNet", "UNet3D")
     is_2d, in_blocks = config.take("default_model.is_2d", bool, True), config.take(f"{unet}.applied", bool, False)
     dims = config.settings["spatial_dims"] = 2 if is_2d and not in_blocks else 3
     axis = config.take(f"{LOADER}.slice_axis", Literal["sagittal", "coronal", "axial"], "axial")
     if dims == 2:
-        on = [
-            name
-            for name, default in SLICE_FILTERS.items()
-            if config.take(f"{LOADER}.slice_filter_params.filter_{name}", bool, default)
-        ]
+        prefix = f"{LOADER}.slice_filter_params.filter_"
+        on = [name for name, default in SLICE_FILTERS.items() if config.take(prefix + name, bool, default)]
         config.settings.update(slice_axis=axis, slice_filter=on[0] if on else "none")
         _set_in_ras_order(config, "patch_size", axis, config.take("default_model.length_2D", tuple[Count, ...]))
     elif in_blocks:
@@ -69,6 +153,7 @@ def geometry(config: Translation) -> None:
 
 
 def split(config: Translation) -> None:
+    """Translates the seed, the held-out subjects, and the fractions, which become a number of folds."""
     seed = config.spelling(f"{SPLIT}.random_seed", "random_seed")
     config.copy(seed, "seed", 6, "The same seed gives another split than in ivadomed; here it also seeds training.")
     config.copy(f"{SPLIT}.balance", "stratify_by")
@@ -92,6 +177,7 @@ def split(config: Translation) -> None:
 
 
 def training(config: Translation) -> None:
+    """Translates the batch, epochs, early stopping, learning rate, balancing and the model to start from."""
     time = f"{TRAINING}.training_time"
     config.copy(f"{TRAINING}.batch_size", "batch_size", 18)
     epoch = (
@@ -116,6 +202,7 @@ def training(config: Translation) -> None:
 
 
 def loss(config: Translation) -> None:
+    """Translates the loss into the same one here, or the nearest."""
     key = f"{TRAINING}.loss.name"
     name = config.peek(key, str, "DiceLoss")
     if ours := LOSSES.get(name) or NEAREST_LOSSES.get(name):
@@ -126,6 +213,7 @@ def loss(config: Translation) -> None:
 
 
 def postprocessing(config: Translation) -> None:
+    """Translates the threshold and the clean-ups of a prediction."""
     threshold = "postprocessing.binarize_prediction.thr"
     if config.peek(threshold, float, 0) > 0:
         config.copy(threshold, "threshold")
@@ -141,6 +229,7 @@ def postprocessing(config: Translation) -> None:
 
 
 def machine(config: Translation) -> None:
+    """Explains why the GPUs' ids are left out, and accepts the command `train`."""
     if gpus := config.peek("gpu_ids", tuple[Index, ...]):
         config.reasons["gpu_ids"] = (
             f"Left out, so that the file runs on any machine. To choose, add --gpu_ids {','.join(map(str, gpus))}"
@@ -150,6 +239,7 @@ def machine(config: Translation) -> None:
 
 
 def tracking(config: Translation) -> None:
+    """Switches on the wandb tracker if there is a key, and names the environment variables for its options."""
     if config.has("wandb.wandb_api_key"):
         config.settings["trackers"] = ["wandb"]
         config.reasons["wandb.wandb_api_key"] = (

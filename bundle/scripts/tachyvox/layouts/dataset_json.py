@@ -16,7 +16,7 @@ FILE_NAME = "dataset.json"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedCase:
     """A case that dataset.json lists."""
 
     name: str | None
@@ -26,12 +26,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Description:
+    """The content of a dataset.json: its channels and labels, and the cases that it lists."""
+
     info: DatasetInfo = field(default_factory=DatasetInfo)
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[ListedCase, ...] = ()
 
 
 def read_description(root: Path) -> Description:
-    """What the folder's dataset.json says; nothing when there is none."""
+    """Reads the folder's dataset.json. Without one, the description is empty."""
     namesakes = (path for path in root.glob("[Dd]*") if path.name.lower() == FILE_NAME)
     path = max(namesakes, default=root / FILE_NAME)  # in any letter case; all lower case sorts last
     if not path.exists() and not path.is_symlink():
@@ -40,26 +42,27 @@ def read_description(root: Path) -> Description:
     try:
         if not isinstance(content, dict):
             raise ValueError("expected an object with keys such as 'labels'")
-        return Description(_declared(content), _entries(root, content))
+        return Description(_dataset_info(content), _entries(root, content))
     except ValueError as error:
         raise UserError(f"{path}: {error}.") from error
 
 
 def foreground_names(named_values: Iterable[tuple[str, int]]) -> dict[str, tuple[int, ...]]:
-    """Name -> value, ordered by value and without the background. A repeated name gets its value appended."""
+    """Returns name -> value, ordered by value and without the background. A repeated name gets its value appended."""
     pairs = sorted((value, name) for name, value in named_values if value != 0)
     uses = Counter(name for _, name in pairs)
     return {name if uses[name] == 1 else f"{name} {value}": (value,) for value, name in pairs}
 
 
 def label_value(value: Any) -> int:
+    """Returns a label's value as an int. Raises ValueError unless it is a whole number from 0 up."""
     text = str(value).strip().removesuffix(".0")
     if not text.isdecimal():
         raise ValueError(f"a label value must be a whole number from 0 up, not {value!r}")
     return int(text)
 
 
-def _declared(content: dict[str, Any]) -> DatasetInfo:
+def _dataset_info(content: dict[str, Any]) -> DatasetInfo:
     pairs = _labels(content.get("labels") or {})
     if any(name.lower() == "background" and values != (0,) for name, values in pairs):
         raise ValueError("the label 'background' must be 0")
@@ -93,7 +96,7 @@ def _region_order(order: Any, regions: int) -> tuple[int, ...]:
 
 
 def _check_visible(regions: list[tuple[str, tuple[int, ...]]]) -> None:
-    """Regions are painted in the file's order, which a tool that sorts JSON keys destroys."""
+    """Refuses a region that a later one would paint over, as happens after a tool has sorted the JSON's keys."""
     for (first, inner), (later, outer) in combinations(regions, 2):
         if set(inner) <= set(outer):
             raise ValueError(f"the region '{later}' would be painted over all of '{first}'; list the larger one first")
@@ -108,7 +111,7 @@ def _channels(names: Any) -> tuple[str, ...]:
     return tuple(by_number[number] for number in range(len(names)))
 
 
-def _entries(root: Path, content: dict[str, Any]) -> tuple[Entry, ...]:
+def _entries(root: Path, content: dict[str, Any]) -> tuple[ListedCase, ...]:
     if isinstance(content.get("dataset"), dict):
         return tuple(_entry(root, name, entry, "images") for name, entry in content["dataset"].items())
     if isinstance(content.get("training"), list):
@@ -116,14 +119,14 @@ def _entries(root: Path, content: dict[str, Any]) -> tuple[Entry, ...]:
     return ()
 
 
-def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> Entry:
+def _entry(root: Path, name: str | None, entry: Any, images_key: str) -> ListedCase:
     fields = entry if isinstance(entry, dict) else {}
     images, label = _as_list(fields.get(images_key)), fields.get("label")
     if not all(isinstance(path, str) for path in [*images, label or ""]):
         raise ValueError(f"each case that it lists needs paths under '{images_key}' and 'label', unlike {entry!r:.80}")
     if name is not None and {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
         raise ValueError(f"the case name '{name}' cannot name an output file")
-    return Entry(name, tuple(_path(root, path) for path in images), _path(root, label) if label else None)
+    return ListedCase(name, tuple(_path(root, path) for path in images), _path(root, label) if label else None)
 
 
 def _path(root: Path, text: str) -> Path:

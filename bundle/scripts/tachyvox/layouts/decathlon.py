@@ -1,4 +1,4 @@
-"""The layout of the Medical Segmentation Decathlon and of nnU-Net: imagesTr/, labelsTr/ and dataset.json."""
+"""Reads the layout of the Medical Segmentation Decathlon and of nnU-Net: imagesTr/, labelsTr/ and dataset.json."""
 
 import os
 from collections import Counter
@@ -10,21 +10,22 @@ from tachyvox.case import Case, Cohort, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
-from tachyvox.layouts.case_tables import with_tables_beside
-from tachyvox.layouts.channels import unlabelled_cases
-from tachyvox.layouts.dataset_json import FILE_NAME, Description, Entry, read_description
-from tachyvox.layouts.file_index import only_image
+from tachyvox.layouts.dataset_json import FILE_NAME, Description, ListedCase, read_description
 from tachyvox.layouts.folders import subfolder
-from tachyvox.layouts.pairing import pair, report_left_out
+from tachyvox.layouts.pairing import pair, report_left_out, unlabelled_cases
+from tachyvox.layouts.sheet import only_image
+from tachyvox.layouts.subjects import with_tables_beside
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether the folder has imagesTr/ or imagesTs/, or a dataset.json that lists cases and no images/."""
     if subfolder(root, "imagesTr") or subfolder(root, "imagesTs"):
         return True
     return root.is_dir() and not subfolder(root, "images") and bool(read_description(root).entries)
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns the cases that dataset.json lists or the folders hold. Without labels, those of imagesTs/ count too."""
     description = read_description(root)
     cases = _labelled(root, description) if query.labelled else _unlabelled(root, description, query)
     cohort = Cohort("decathlon", "segmentation", (root,), tuple(cases), description.info)
@@ -58,7 +59,7 @@ def _images(root: Path, name: str) -> dict[str, Source]:
     return {name: source for name, source in found.items() if not source.path.name.startswith("_")}
 
 
-def _listed(root: Path, entries: Sequence[Entry], labelled: bool) -> list[Case]:
+def _listed(root: Path, entries: Sequence[ListedCase], labelled: bool) -> list[Case]:
     cases, left_out = [], {}
     for entry in entries:
         absent = [str(path) for path in entry.images if not os.path.lexists(path)]
@@ -80,8 +81,8 @@ def _listed(root: Path, entries: Sequence[Entry], labelled: bool) -> list[Case]:
     return cases
 
 
-def _name(root: Path, entry: Entry) -> str:
-    """The path below the images' folder. A file from outside the dataset keeps its own folder's name."""
+def _name(root: Path, entry: ListedCase) -> str:
+    """Returns the image's path below the images' folder. A file from outside the dataset keeps its folder's name."""
     image = entry.images[0]
     stem = image_stem(image) or image.name
     if len(entry.images) > 1 or (entry.label and f"{image_stem(entry.label)}_0000" == stem):

@@ -1,4 +1,4 @@
-"""images/ beside labels/ or masks/, paired by name, with an optional dataset.json and optional tables."""
+"""Reads images/ beside labels/ or masks/, paired by name, with an optional dataset.json and optional tables."""
 
 from functools import partial
 from pathlib import Path
@@ -7,26 +7,24 @@ from tachyvox.case import Cohort, Query, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_stem
 from tachyvox.formats.listing import find_images
-from tachyvox.layouts import class_folders, loose
-from tachyvox.layouts.channels import input_cases
-from tachyvox.layouts.choosing import Labels, choose_task
+from tachyvox.layouts import loose
+from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
-from tachyvox.layouts.file_index import FileIndex
-from tachyvox.layouts.masks import separate, without_superpixels
-from tachyvox.layouts.pairing import pair
-from tachyvox.layouts.sheet import Sheet, tables_in
+from tachyvox.layouts.pairing import input_cases, pair, separate, without_superpixels
+from tachyvox.layouts.sheet import FileIndex, Sheet, tables_in
 
 LABEL_FOLDERS = ("labels", "masks")
 FOR_CLASSES = "Classes need a table that names the images, or a folder each in images/ and --task classification."
 
 
 def subfolder(root: Path, name: str) -> Path | None:
-    """The folder of that name, in any letter case."""
+    """Returns the folder of that name in `root`, in any letter case; None if there is none."""
     found = [path for path in root.iterdir() if path.name.lower() == name.lower()] if root.is_dir() else []
     return min((path for path in found if path.is_dir()), key=lambda path: (path.name != name, path), default=None)
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether the folder has images/, and either a label folder or no other folder or image."""
     images = subfolder(root, "images")
     if images is None:
         return False
@@ -37,6 +35,7 @@ def recognises(root: Path) -> bool:
 
 
 def read(root: Path, query: Query) -> Cohort | None:
+    """Returns the images as cases, with their masks or their classes if labels are asked for."""
     info = read_description(root).info
     folder = subfolder(root, "images") or root / "images"
     images, beside = separate(find_images(folder))
@@ -49,12 +48,8 @@ def read(root: Path, query: Query) -> Cohort | None:
         cases = input_cases(sheet.index.images, query, len(info.channels))
         return Cohort("folders", "segmentation", (root,), tuple(cases), info)
     masks = _masks(root) or beside
-    labels = Labels(
-        sheet,
-        partial(pair, root, images, masks, len(info.channels)) if masks else None,
-        class_folders.read_classes(folder, images, doubtful=True),
-        info,
-    )
+    with_masks = partial(pair, root, images, masks, len(info.channels)) if masks else None
+    labels = LabelSources(sheet, with_masks, classes_from_folders(folder, images, doubtful=True), info)
     if cohort := choose_task("folders", root, query, labels):
         return cohort
     advice = sheet.lacks_labels if sheet.tables else FOR_CLASSES

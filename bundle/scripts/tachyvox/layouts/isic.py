@@ -1,4 +1,4 @@
-"""The downloads of the ISIC challenges of 2016 to 2019, unpacked side by side."""
+"""Reads the downloads of the ISIC challenges of 2016 to 2019, unpacked side by side."""
 
 import re
 from dataclasses import replace
@@ -8,12 +8,10 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, Query
 from tachyvox.errors import UserError
 from tachyvox.formats.listing import find_images, walk
-from tachyvox.layouts.choosing import Labels, choose_task
-from tachyvox.layouts.file_index import FileIndex
-from tachyvox.layouts.masks import Images, without_superpixels
-from tachyvox.layouts.pairing import pair
-from tachyvox.layouts.sets import set_in
-from tachyvox.layouts.sheet import Sheet, is_table, tables_in
+from tachyvox.layouts.classes import LabelSources, choose_task
+from tachyvox.layouts.columns import set_in
+from tachyvox.layouts.pairing import Images, pair, without_superpixels
+from tachyvox.layouts.sheet import FileIndex, Sheet, is_table, tables_in
 
 DOWNLOAD = re.compile(r"(ISBI\d+_)?ISIC.*_(Training|Validation|Test)(_\w+)?_(Data|Input|GroundTruth).*", re.IGNORECASE)
 MASK = "_segmentation"
@@ -21,13 +19,14 @@ DIAGNOSES_OF_2016 = {"0": "benign", "1": "malignant"}  # its test table has numb
 
 
 def recognises(root: Path) -> bool:
-    """A download that was sorted into folders of its own, such as images/ and masks/, is read as those."""
+    """Returns whether `root` is or holds an ISIC download. One sorted into folders such as images/ does not count."""
     if _is_download(root) and root.is_dir():
         return all(_is_download(Path(prefix)) for _, prefix, _ in walk(root, "", frozenset()) if prefix)
     return bool(_downloads(_top(root)))
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns the photographs as cases, with their masks or their diagnoses if labels are asked for."""
     top = _top(root)
     images, masks, sets = _pictures([root] if root.is_dir() and _is_download(root) else _downloads(top))
     if not images:
@@ -40,7 +39,7 @@ def read(root: Path, query: Query) -> Cohort:
         return Cohort("isic", "segmentation", (root,), cases)
     _name_diagnoses(sheet)
     with_masks = partial(pair, root, images, masks, 0) if masks and root.is_dir() else None
-    cohort = choose_task("isic", root, query, Labels(sheet, with_masks))
+    cohort = choose_task("isic", root, query, LabelSources(sheet, with_masks))
     if cohort is None:
         raise UserError(
             f"{root} has ISIC's photographs, but no masks and no diagnoses. "
@@ -55,7 +54,7 @@ def _is_download(path: Path) -> bool:
 
 
 def _top(root: Path) -> Path:
-    """The folder that the downloads lie in. `root` may be one of them."""
+    """Returns the folder that the downloads lie in. `root` may be one of them."""
     if not (_is_download(root) and (root.is_dir() or is_table(root))):
         return root
     return next(folder for folder in root.absolute().parents if not _is_download(folder))
@@ -66,7 +65,7 @@ def _downloads(top: Path) -> list[Path]:
 
 
 def _pictures(downloads: list[Path]) -> tuple[Images, Images, dict[str, str]]:
-    """(photographs, masks, each photograph's set), by ISIC's ids. The parts of a year repeat its photographs."""
+    """Returns the photographs, the masks and each photograph's set, by ISIC's ids, which a year's parts repeat."""
     images: Images = {}
     masks: Images = {}
     sets: dict[str, str] = {}

@@ -1,12 +1,19 @@
-"""Finds whose each scan is, where no table says so: by a pattern, by the files' headers, or by their names."""
+"""Finds whose each scan is: from a table, by a pattern, by the files' headers, or by their names.
+
+A table that is read for its subjects gives the cases its other columns too.
+"""
 
 import re
+import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from tachyvox.case import EACH_CASE, Case, Cohort, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.dicom_series import patient_id
+from tachyvox.layouts.sheet import PATIENT_COLUMN, UNKNOWN, FileIndex, Sheet, tables_in
 
 PLACEHOLDER_ID = re.compile(
     r"anon(ym[a-z]*)?\^*|de-?identified|unknown|none|null|n/?a|removed|patient[ _]?(id)?|id|[0x*_ -]*", re.IGNORECASE
@@ -42,9 +49,13 @@ NO_SUBJECT = re.compile(
     re.IGNORECASE,
 )
 
+SUBJECT_WORDS = re.compile(rb"patient|subject|participant|(?<![a-z])(pat|pid|mrn|subj)(?![a-z])", re.IGNORECASE)
+STRINGS = "xl/sharedStrings.xml"  # the text of all cells of a workbook
+GLANCED_BYTES, WORKBOOK_BYTES = 2**10, 2**22
+
 
 def with_subjects(cohort: Cohort, query: Query) -> Cohort:
-    """Returns the collection with a subject for each case, and `subjects_from`."""
+    """Returns the cohort with a subject for each case, and with `subjects_from` saying how they were found."""
     cases = cohort.cases
     found = _by_pattern(cases, query)
     if cohort.subjects_from and query.subject_pattern != EACH_CASE:
@@ -74,7 +85,7 @@ def person_in(name: str) -> str:
 
 
 def _by_patient_ids(cases: Sequence[Case], named: dict[str, str]) -> dict[str, str]:
-    """One id for many cases, or for several names' patients, is an anonymizer's."""
+    """Returns each case's DICOM PatientID. One id for many cases or patients is an anonymizer's, and is dropped."""
     ids = {case.name: id for case in cases if not PLACEHOLDER_ID.fullmatch(id := patient_id(case.images[0]))}
     return {} if _is_one_for_many(ids) or len(set(ids.values())) == 1 < len(set(named.values())) else ids
 
@@ -84,16 +95,14 @@ def _is_one_for_many(subjects: dict[str, str]) -> bool:
 
 
 def _by_pattern(cases: Sequence[Case], query: Query) -> dict[str, str]:
-    """A pattern that comes from a model's plan is passed over where the names are of another kind."""
+    """Returns each case's subject by subject_pattern. A plan's pattern is passed over if it misses a name."""
     if not query.subject_pattern:
         return {}
     try:
         pattern = re.compile(query.subject_pattern)
     except re.error as error:
         raise UserError(f"subject_pattern is no regular expression: {error}.") from None
-    found = {
-        case.name: match and match[min(1, pattern.groups)] for case in cases for match in [pattern.search(case.name)]
-    }
+    found = {case.name: (match := pattern.search(case.name)) and match[min(1, pattern.groups)] for case in cases}
     unmatched = [name for name, subject in found.items() if not subject]
     if unmatched and "subject_pattern" in query.told:
         raise UserError(listing(f"subject_pattern {pattern.pattern} finds no subject in these names:", unmatched))
@@ -126,3 +135,65 @@ def _start(case: Case, rule: Callable) -> str:
     prefix = "".join(f"{folder}/" for folder in folders[:above])
     found = rule(case.name.removeprefix(prefix))
     return prefix + found[1] if found and not NO_SUBJECT.search(found[1]) else ""
+
+
+def with_tables_beside(cohort: Cohort, folder: Path, query: Query) -> Cohort:
+    """Returns the cohort with the subjects and columns of the folder's tables, which give it no labels."""
+    if not (query.labelled and folder.is_dir()):
+        return cohort
+    index = FileIndex(folder, {case.name: case.images[0] for case in cohort.cases})
+    return with_sheet(cohort, Sheet(tables_in(folder), index), query)
+
+
+def with_sheet(cohort: Cohort, sheet: Sheet, query: Query, class_columns: Sequence[str] = ()) -> Cohort:
+    """Returns the cohort with the sheet's columns and subjects. `class_columns` are never taken for subjects."""
+    columns = [column for column in sheet.subject_columns() if column not in class_columns]
+    subjects: dict[str, str] = {}
+    for column in reversed(columns):  # a patient's id replaces a lesion's
+        prefix = "" if column == columns[0] else f"{column} "
+        subjects.update((name, prefix + id) for name, id in sheet.column(column).items() if not UNKNOWN.fullmatch(id))
+    spellings = {id.casefold(): id for id in sorted(subjects.values(), reverse=True)}
+    subjects = {name: spellings[id.casefold()] for name, id in subjects.items()}
+    patients = next(filter(PATIENT_COLUMN.fullmatch, columns), None)
+    if not (query.is_continued or query.subject_pattern == EACH_CASE):
+        _require_every_patient(cohort, sheet, subjects, patients)
+    sheet.column("set")  # refuses an image that is in two sets
+    cases = []
+    for case in cohort.cases:
+        cells = {column: cell for row in reversed(sheet.rows.get(case.name, [])) for column, cell in row.items()}
+        own = {column: cells[column] for column in sheet.columns if column in cells}
+        cases.append(replace(case, subject=subjects.get(case.name, case.subject), columns={**own, **case.columns}))
+    origin = f"the column {patients} of {' and '.join(path.name for path in sheet.tables)}" if patients else ""
+    return replace(cohort, cases=tuple(cases), subjects_from=origin or cohort.subjects_from)
+
+
+def _require_every_patient(cohort: Cohort, sheet: Sheet, subjects: dict[str, str], column: str | None) -> None:
+    """Refuses a table of patients that would not keep each on one side of a split."""
+    for path, problem in sheet.problems.items():
+        if _speaks_of_patients(path):
+            raise UserError(f"{problem} It seems to say whose each scan is, so mend it, or move it away.")
+    if column and (unknown := [case.name for case in cohort.cases if case.name not in subjects]):
+        heading = f"{sheet.title} gives no {column} for these cases, so they could leak across the split. Add it:"
+        raise UserError(listing(heading, unknown))
+    if column:
+        return
+    example = cohort.cases[0].name
+    for path in sheet.strangers:
+        raise UserError(f"{path} lists cases and their patients, but none of these cases. Name them as {example}.")
+    for path in sorted(sheet.index.folder.glob("[!.~]*.[xX][lL][sS][xX]")):
+        text = _text_of_workbook(path)
+        if SUBJECT_WORDS.search(text) and example.rpartition("/")[2].encode(errors="replace") in text:
+            raise UserError(f"{path} seems to say whose each scan is. Save it as CSV beside it, or move it away.")
+
+
+def _speaks_of_patients(path: Path) -> bool:
+    start = b""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(GLANCED_BYTES).replace(b"\0", b"")  # which UTF-16 has between the letters
+    return bool(SUBJECT_WORDS.search(path.name.encode(errors="replace") + b" " + start))
+
+
+def _text_of_workbook(path: Path) -> bytes:
+    with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as book, book.open(STRINGS) as strings:
+        return strings.read(WORKBOOK_BYTES)
+    return b""

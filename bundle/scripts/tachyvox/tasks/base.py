@@ -36,8 +36,8 @@ from tachyvox.report.scoreboard import Scoreboard
 from tachyvox.report.scores import Row, Rows, Scored
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import Scan, read_fingerprinted, read_scan, scan_of
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import SEGMENTATION, Settings
 from tachyvox.system.atomic import atomic_path
 from tachyvox.tasks.interface import Interface, plain_interface

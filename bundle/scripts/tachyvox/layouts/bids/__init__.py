@@ -1,4 +1,4 @@
-"""BIDS: images in the subjects' folders, labels under derivatives/. A subject's folder or one file works too."""
+"""Reads BIDS: images in the subjects' folders, labels under derivatives/. A subject's folder or one file works too."""
 
 import logging
 from collections import Counter, defaultdict
@@ -8,9 +8,8 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import is_picture
-from tachyvox.layouts.bids.labels import Labels, Suffixes
-from tachyvox.layouts.bids.metadata import PIXEL_SIZE_EXAMPLE, Metadata
-from tachyvox.layouts.bids.tree import File, raw_files
+from tachyvox.layouts.bids.derivatives import LabelIndex, Suffixes
+from tachyvox.layouts.bids.files import PIXEL_SIZE_EXAMPLE, File, Metadata, raw_files
 from tachyvox.layouts.pairing import report_left_out
 
 logger = logging.getLogger(__name__)
@@ -20,10 +19,12 @@ LabelFiles = tuple[tuple[File, ...], ...]  # one case's labels, [class][rater]
 
 
 def recognises(root: Path) -> bool:
+    """Returns whether a scan with a BIDS name lies in a subject's folder, at or below `root`."""
     return any(file.is_scan for file in raw_files(root))
 
 
 def read(root: Path, query: Query) -> Cohort:
+    """Returns a case for each scan, or for each set of contrasts, with its labels and the columns of its tables."""
     files = list(raw_files(root))
     scans = [file for file in files if file.is_scan]
     left_out = {str(file.path): "not the BIDS name of a scan" for file in files if not file.is_scan}
@@ -85,9 +86,9 @@ def _channel_groups(root: Path, scans: Sequence[File], query: Query, left_out: d
 def _with_labels(
     root: Path, scans: Sequence[File], groups: Sequence[Channels], query: Query, left_out: dict[str, str]
 ) -> tuple[dict[Channels, LabelFiles], Suffixes]:
-    """The groups that have at least one rater of each class."""
+    """Returns the label files of the groups that have a rater of each class, and the suffixes that were used."""
     dataset = scans[0].root
-    labels = Labels(dataset, scans)
+    labels = LabelIndex(dataset, scans)
     suffixes = labels.choose(
         query.label_suffix, [scan for channels in groups for scan in channels], "label_suffix" in query.told
     )
@@ -107,10 +108,9 @@ def _with_labels(
 
 def _case(channels: Channels, labels: LabelFiles, metadata: Metadata) -> Case:
     first = channels[0]
-    sources = [Source(file.path) for file in channels]
     images = tuple(
-        Source(source.path, pixel_size_mm=metadata.pixel_size_mm(file)) if is_picture(source) else source
-        for file, source in zip(channels, sources, strict=True)
+        Source(file.path, pixel_size_mm=metadata.pixel_size_mm(file) if is_picture(Source(file.path)) else None)
+        for file in channels
     )
     size = images[0].pixel_size_mm
     return Case(

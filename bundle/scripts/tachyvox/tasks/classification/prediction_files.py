@@ -14,8 +14,8 @@ from tachyvox.distributed import Group
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import read_rows
 from tachyvox.metrics.classification import PROBABILITY, SEPARATOR, Outcomes, membership
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import read_scan
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import as_written
 from tachyvox.tasks.base import StoredPredictions

@@ -11,9 +11,8 @@ from tachyvox.metrics.classification import membership
 from tachyvox.planning.traits import HIGH, LOW
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel, plane_panels, scan_panels
 from tachyvox.scans.normalization import Channel, in_own_colours, least_white, normalized, with_channels
-from tachyvox.scans.pictures import fitted
 from tachyvox.scans.reading import Scan
-from tachyvox.scans.resampling import resize
+from tachyvox.scans.resampling import fitted, resize
 from tachyvox.tasks.classification.fingerprint import spread_axes
 from tachyvox.tasks.classification.plan import ClassificationPlan
 

@@ -13,8 +13,8 @@ from tachyvox.metrics.overlap import bounding_box
 from tachyvox.planning.channels import ImageStats
 from tachyvox.planning.fingerprint import basic_stats
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.tasks.segmentation.plan import LabelScheme
 
 SAMPLED_VOXELS = 2000

@@ -11,7 +11,7 @@ from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range, convert
 from tachyvox.scans.normalization import Channel
-from tachyvox.scans.pictures import PREVIEW_SIDE
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Framing, SliceFilter
 
 MASK_VALUES = frozenset({1, 255})

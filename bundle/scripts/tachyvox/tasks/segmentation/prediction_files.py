@@ -17,10 +17,10 @@ from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem, mask_colours
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts.dataset_json import read_description
-from tachyvox.layouts.legends import harmonized
+from tachyvox.layouts.sources import harmonized
 from tachyvox.outputs import Outputs
-from tachyvox.scans.pictures import PREVIEW_SIDE
 from tachyvox.scans.reading import VoxelGrid, label_values, read_scan
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Settings
 from tachyvox.tasks.base import StoredPredictions
 from tachyvox.tasks.segmentation.cleanup import Cleanup, asked_of
