@@ -160,7 +160,8 @@ def test_what_the_first_release_predicted_is_kept_and_never_replaced(data, model
     scan = data / "images" / "case_0.nii.gz"
     (case,) = find_cases([scan], Query(False)).cases
     origin = digest(digest(open_models([str(model)]).content_hash, {"amp": False}, {}), file_signature(case))
-    (tmp_path / ".tachyvox-predictions").write_text(json.dumps({"origin": origin, "files": ["case_0_seg.nii.gz"]}))
+    entry = {"format_version": 1, "origin": origin, "files": ["case_0_seg.nii.gz"], "flags": []}
+    (tmp_path / ".tachyvox-predictions").write_text(json.dumps(entry))
     (tmp_path / "case_0_seg.nii.gz").write_bytes(THEIRS)
     predict(scan, tmp_path, model=model)
     assert "from tachyvox 0.1.0" in refusal(predict, scan, tmp_path, model=short_run)

@@ -203,7 +203,7 @@ def _read_entries(folder: Path) -> dict[str, list[LedgerEntry]]:
     entries = defaultdict(list)
     for case in Journal(folder / FIRST_LEDGER).entries():
         for name in case["files"]:
-            entries[name].append({"command": "predict", "origin": case["origin"], "flags": case.get("flags", [])})
+            entries[name].append({"command": "predict", "origin": case["origin"], "flags": case["flags"]})
     for entry in Journal(folder / LEDGER).entries():
         if not (Path(entry["file"]).anchor or ".." in Path(entry["file"]).parts):  # the folder may be a stranger's
             entries[entry["file"]].append(entry)
@@ -227,5 +227,5 @@ class Journal:
             with suppress(ValueError):  # empty, or cut short by a full disk
                 entries.append(json.loads(line.decode()))
         for entry in entries:
-            require_format({"format_version": 1, **entry}, FORMAT_VERSION, str(self.path))  # the first had no number
+            require_format(entry, FORMAT_VERSION, str(self.path))
         return entries
