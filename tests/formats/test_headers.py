@@ -19,7 +19,7 @@ from tachyvox.case import Case, Query, Source
 from tachyvox.data.signatures import file_signature
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, write_image
-from tachyvox.formats.units import mm_per
+from tachyvox.formats.volume import mm_per
 from tachyvox.layouts import find_cases
 from tachyvox.phantom import make_phantom
 from tachyvox.scans.reading import read_scan

@@ -3,7 +3,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from tachyvox.formats.ordering import ordered
+from tachyvox.formats.volume import ordered
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (3, 4, 1), (1, 1, 4)])

@@ -11,8 +11,7 @@ from tachyvox.case import Source
 from tachyvox.formats import nifti
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.streams import open_stream, read_voxels
-from tachyvox.formats.units import MM_PER_UNIT
-from tachyvox.formats.volume import Volume, check_grid
+from tachyvox.formats.volume import MM_PER_UNIT, Volume, check_grid
 
 EXTENSIONS = (".hdr", ".hdr.gz")
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import yaml
 
-from tachyvox.formats.refusal import reading
-from tachyvox.formats.text import read_text
+from tachyvox.formats.refusal import read_text, reading
 from tachyvox.records import MAX_DEPTH
 from tachyvox.system.atomic import write_text
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.formats.ordering import ordered
 from tachyvox.formats.refusal import reading
-from tachyvox.formats.volume import COMPLEX, LPS_TO_RAS, Volume, check_grid, check_size, spatial_shape
+from tachyvox.formats.volume import COMPLEX, LPS_TO_RAS, Volume, check_grid, check_size, ordered, spatial_shape
 from tachyvox.system.atomic import PARTIAL_PREFIX, as_written, atomic_path
 
 # By stored type, the narrowest that holds it among those that ITK is built for; else double.

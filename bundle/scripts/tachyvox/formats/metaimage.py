@@ -11,8 +11,7 @@ from tachyvox.case import Source
 from tachyvox.formats import itk_files
 from tachyvox.formats.detached import data_file, header_bytes
 from tachyvox.formats.refusal import reading
-from tachyvox.formats.units import mm_per
-from tachyvox.formats.volume import Volume
+from tachyvox.formats.volume import Volume, mm_per
 
 PIECE_BYTES = 2**15  # inflates to 32 MB at most
 ZLIB_OR_GZIP = zlib.MAX_WBITS + 32

@@ -10,8 +10,7 @@ import numpy as np
 from tachyvox.case import Source
 from tachyvox.formats import itk_files
 from tachyvox.formats.detached import data_file, header_bytes
-from tachyvox.formats.units import mm_per
-from tachyvox.formats.volume import Volume
+from tachyvox.formats.volume import Volume, mm_per
 
 
 class Segment(NamedTuple):

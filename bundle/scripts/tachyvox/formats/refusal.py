@@ -44,3 +44,12 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def read_text(path: Path, limit_mb: int) -> str:
+    """UTF-8, with or without a byte order mark."""
+    with reading(path):
+        if path.is_file() and path.stat().st_size > limit_mb * 2**20:
+            raise ValueError(f"it is larger than the limit of {limit_mb} MB")
+        check_present(path)
+        return path.read_text(encoding="utf-8-sig")

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL.ExifTags import Base as Tag
 
-from tachyvox.formats.units import MM_PER_UNIT, mm_per
+from tachyvox.formats.volume import MM_PER_UNIT, mm_per
 
 UNNAMED_AXES = "its pages run along several axes, but it does not say which are slices; save it as ImageJ or OME-TIFF"
 

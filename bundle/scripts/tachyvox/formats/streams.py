@@ -13,8 +13,7 @@ import numpy as np
 from isal import igzip, isal_zlib
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from tachyvox.formats.ordering import ordered
-from tachyvox.formats.volume import COMPLEX, check_size, spatial_shape
+from tachyvox.formats.volume import COMPLEX, check_size, ordered, spatial_shape
 from tachyvox.system.atomic import atomic_path
 
 PIECE_BYTES = 2**20

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 
-from tachyvox.formats.refusal import reading
-from tachyvox.formats.text import read_text
+from tachyvox.formats.refusal import read_text, reading
 from tachyvox.system.atomic import write_text
 
 LIMIT_MB = 256

@@ -1,14 +1,32 @@
-"""An image in memory, and the limits that every format keeps to."""
+"""An image in memory: its limits, its units of length and the order of its voxels."""
 
+import html
 import math
+import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 MAX_VALUES = 2**31  # over all channels: 13 times a 512×512×600 CT
 COMPLEX = "its voxels are complex numbers; save their magnitude instead"
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+MM_PER_UNIT = {
+    **dict.fromkeys(("m", "meter"), 1e3),
+    **dict.fromkeys(("dm", "decimeter"), 100.0),
+    **dict.fromkeys(("in", "inch", "inche"), 25.4),
+    **dict.fromkeys(("cm", "centimeter"), 10.0),
+    **dict.fromkeys(("mm", "millimeter"), 1.0),
+    **dict.fromkeys(("um", "mum", "micron", "micrometer"), 1e-3),
+    **dict.fromkeys(("nm", "nanometer"), 1e-6),
+    **dict.fromkeys(("a", "å", "angstrom", "ångström"), 1e-7),
+    **dict.fromkeys(("pm", "picometer"), 1e-9),
+}
+NO_UNITS = ("", "?", "pixel", "px", "voxel", "unit", "none", "unknown", "referenceframe")
+# The micro sign: itself, escaped, decoded in the wrong code page, or lost in decoding.
+MICRO = re.compile(r"^(â?μ|î1⁄4|\\u00b5|\\u03bc|\\xb5|\\mu|\ufffd+|\?+)(?=m)")
 
 
 @dataclass(frozen=True)
@@ -66,3 +84,36 @@ def spatial_shape(shape: Iterable[int]) -> tuple[int, ...]:
 def check_grid(voxels: np.ndarray, shape: Iterable[int]) -> None:
     if voxels.shape != spatial_shape(shape):
         raise ValueError(f"Voxels of shape {voxels.shape} do not lie on a grid of shape {spatial_shape(shape)}.")
+
+
+def mm_per(unit: str) -> float | None:
+    """Returns None where the header names no length, as with "pixel". Raises ValueError for an unknown unit."""
+    spelt = unicodedata.normalize("NFKC", html.unescape(unit)).lower().replace(" ", "").replace("metre", "meter")
+    spelt = MICRO.sub("u", spelt).removesuffix("s")
+    if spelt not in MM_PER_UNIT and spelt not in NO_UNITS:
+        raise ValueError(f"its unit of length, '{unit[:20]}', is unknown; save it with mm, um or nm")
+    return MM_PER_UNIT.get(spelt)
+
+
+def ordered(voxels: np.ndarray, order: Literal["C", "F"], dtype: np.dtype | None = None) -> np.ndarray:
+    """A copy only if one is needed."""
+    if voxels.flags[order]:
+        return voxels.astype(dtype or voxels.dtype, copy=False)
+    reordered = np.empty(voxels.shape, dtype or voxels.dtype, order)
+    copy_into(reordered, voxels)
+    return reordered
+
+
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """Plane by plane, in planes that hold the fastest axis of both."""
+    others = {0, 1, 2} - {_fastest_axis(target), _fastest_axis(source)}
+    if len(others) > 1:
+        target[...] = source
+        return
+    (across,) = others
+    for place, plane in zip(np.moveaxis(target, across, 0), np.moveaxis(source, across, 0), strict=True):
+        place[...] = plane.copy("K")
+
+
+def _fastest_axis(voxels: np.ndarray) -> int:
+    return min(range(3), key=lambda axis: (voxels.shape[axis] == 1, abs(voxels.strides[axis])))

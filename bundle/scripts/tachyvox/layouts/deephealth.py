@@ -9,7 +9,7 @@ from pathlib import Path
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import YAML_LIMIT_MB
-from tachyvox.formats.text import read_text
+from tachyvox.formats.refusal import read_text
 from tachyvox.layouts.case_tables import with_tables_beside
 from tachyvox.layouts.choosing import note_both_tasks
 from tachyvox.layouts.classes import Classes

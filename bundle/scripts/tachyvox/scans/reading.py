@@ -14,8 +14,7 @@ from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.signatures import require_unchanged
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels
-from tachyvox.formats.ordering import copy_into, ordered
-from tachyvox.formats.volume import Volume
+from tachyvox.formats.volume import Volume, copy_into, ordered
 from tachyvox.scans.alignment import aligned
 from tachyvox.scans.edge_shades import without_edge_shades
 from tachyvox.scans.extremes import usual_range

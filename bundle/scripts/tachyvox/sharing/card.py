@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.errors import UserError, counted
-from tachyvox.formats.text import read_text
+from tachyvox.formats.refusal import read_text
 from tachyvox.records import home_expanded
 from tachyvox.sharing.record import public_plan, training_of
 from tachyvox.workflows.trained import TrainedModel

@@ -10,7 +10,7 @@ from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.tables import read_rows
-from tachyvox.formats.units import mm_per
+from tachyvox.formats.volume import mm_per
 from tachyvox.layouts.bids.tree import File
 from tachyvox.layouts.dataset_json import foreground_names, label_value
 
