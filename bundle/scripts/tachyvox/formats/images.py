@@ -9,7 +9,7 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import analyze, dicom, metaimage, mgh, nifti, nrrd, picture_masks, pictures, radiographs, stacks
+from tachyvox.formats import dicom, metaimage, nifti, nrrd, picture_masks, pictures, radiographs, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
@@ -38,8 +38,8 @@ DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
 RADIOGRAPH = Format(dicom.EXTENSIONS, radiographs.read, pictures.write, ".png", claims=radiographs.claims)
 FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
-    Format(analyze.EXTENSIONS, analyze.read, analyze.write, ".nii.gz", data_files=analyze.data_files),
-    Format((".mgz", ".mgh", ".mgh.gz"), mgh.read, mgh.write),
+    Format((".hdr", ".hdr.gz"), nifti.read_pair, nifti.write_pair, ".nii.gz", data_files=nifti.pair_files),
+    Format((".mgz", ".mgh", ".mgh.gz"), nifti.read_mgh, nifti.write_mgh),
     Format((".nrrd", ".nhdr"), nrrd.read, nrrd.write, read_labels=nrrd.read_labels, data_files=nrrd.data_files),
     Format((".mha", ".mhd"), metaimage.read, metaimage.write, data_files=metaimage.data_files),
     RADIOGRAPH,
