@@ -9,7 +9,7 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import dicom, metaimage, nifti, nrrd, picture_masks, pictures, radiographs, stacks
+from tachyvox.formats import dicom, itk_files, nifti, picture_masks, pictures, radiographs, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
@@ -40,8 +40,16 @@ FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
     Format((".hdr", ".hdr.gz"), nifti.read_pair, nifti.write_pair, ".nii.gz", data_files=nifti.pair_files),
     Format((".mgz", ".mgh", ".mgh.gz"), nifti.read_mgh, nifti.write_mgh),
-    Format((".nrrd", ".nhdr"), nrrd.read, nrrd.write, read_labels=nrrd.read_labels, data_files=nrrd.data_files),
-    Format((".mha", ".mhd"), metaimage.read, metaimage.write, data_files=metaimage.data_files),
+    Format(
+        (".nrrd", ".nhdr"),
+        itk_files.read_nrrd,
+        itk_files.write_nrrd,
+        read_labels=itk_files.read_nrrd_labels,
+        data_files=itk_files.nrrd_data_files,
+    ),
+    Format(
+        (".mha", ".mhd"), itk_files.read_metaimage, itk_files.write_metaimage, data_files=itk_files.metaimage_data_files
+    ),
     RADIOGRAPH,
     DICOM,
     Format(stacks.EXTENSIONS, stacks.read, stacks.write, claims=stacks.claims),
@@ -75,8 +83,8 @@ def read_labels(source: Source) -> Volume:
 def segment_names(source: Source) -> dict[int, str]:
     """Returns the names that a label file gives its values. A damaged file has none, and is refused when read."""
     with suppress(UserError), reading(source.path):
-        if _usual_format(source).read_labels is nrrd.read_labels:
-            return nrrd.segment_names(source.path)
+        if _usual_format(source).read_labels is itk_files.read_nrrd_labels:
+            return itk_files.segment_names(source.path)
     return {}
 
 

@@ -1,23 +1,180 @@
-"""Reads and writes files with one of ITK's readers, named as ITK names it: "Nrrd", "Meta" or "GDCM"."""
+"""Reads and writes, through ITK, NRRD (with 3D Slicer's segmentations) and MetaImage.
 
+Each has its voxels attached (.nrrd, .mha) or in a file beside the header (.nhdr, .mhd).
+"""
+
+import os
 import re
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tachyvox.case import Source
 from tachyvox.formats.refusal import reading
-from tachyvox.formats.volume import COMPLEX, LPS_TO_RAS, Volume, check_grid, check_size, ordered, spatial_shape
+from tachyvox.formats.volume import COMPLEX, LPS_TO_RAS, Volume, check_grid, check_size, mm_per, ordered, spatial_shape
 from tachyvox.system.atomic import PARTIAL_PREFIX, as_written, atomic_path
 
+PIECE_BYTES = 2**15  # inflates to 32 MB at most
+ZLIB_OR_GZIP = zlib.MAX_WBITS + 32
+MAX_HEADER_BYTES = 2**20  # Slicer writes some 600 bytes for each segment
 # By stored type, the narrowest that holds it among those that ITK is built for; else double.
 VECTOR_TYPES = {"unsigned_char": "UC", "char": "SS", "short": "SS", "unsigned_short": "US", "float": "F"}
 SCALAR_TYPES = {**VECTOR_TYPES, "int": "SI", "unsigned_int": "UI"}
 LOCK = threading.Lock()  # ITK's NRRD and MetaImage code keeps global state
+
+
+class Segment(NamedTuple):
+    name: str
+    layer: int
+    stored: int  # its value in that layer
+    value: int  # in the one map
+
+
+def read_nrrd(source: Source) -> Volume:
+    volume, header = read("Nrrd", source.path), _nrrd_header(source.path).lower()
+    scale = [*(mm_per(unit) or 1 for unit in _nrrd_units(source.path)), 1, 1, 1][:3]  # ITK takes each for a millimetre
+    placed = bool(re.search(rb"^space ?directions:", header, re.MULTILINE))
+    sized = placed or bool(re.search(rb"^spacings:", header, re.MULTILINE))
+    return replace(volume, affine=np.diag([*scale, 1]) @ volume.affine, placed=placed, sized=sized)
+
+
+def read_nrrd_labels(source: Source) -> Volume:
+    """Slicer keeps segments that may overlap in layers. They become one map, the smaller segment on top."""
+    volume, segments = read_nrrd(source), _segments(source.path)
+    if len(volume.voxels) == 1 or not segments:
+        return volume
+    labels, covered = np.zeros_like(volume.voxels[0], np.min_scalar_type(max(one.value for one in segments))), 0
+    for one in sorted(segments, key=lambda one: -np.count_nonzero(volume.voxels[one.layer] == one.stored)):
+        inside = volume.voxels[one.layer] == one.stored
+        covered += int(np.count_nonzero(labels[inside]))
+        labels[inside] = one.value
+    notes = (f"{source.path}: its segments overlap in {covered} voxels, which go to the smaller one.",)
+    return replace(volume, voxels=labels[None], notes=notes if covered else ())
+
+
+def segment_names(path: Path) -> dict[int, str]:
+    """Returns the name of each value that `read_nrrd_labels` gives."""
+    return {one.value: one.name for one in _segments(path) if one.name}
+
+
+def write_nrrd(path: Path, voxels: np.ndarray, like: Source) -> None:
+    """In the input's own unit, so that it overlays whether or not a viewer converts units."""
+    units = _nrrd_units(like.path)
+    line = "space units:" + "".join(f' "{unit}"' for unit in units) if set(map(mm_per, units)) - {1, None} else ""
+    write("Nrrd", path, voxels, like.path, lambda written: _add_field(written, line))
+
+
+def nrrd_data_files(path: Path) -> tuple[Path, ...]:
+    field = re.search(rb"^data ?file: (.+)", _nrrd_header(path), re.MULTILINE | re.IGNORECASE)
+    return (data_file(path, field[1]),) if field else ()
+
+
+def _nrrd_header(path: Path) -> bytes:
+    return re.split(rb"\n\r?\n", header_bytes(path), maxsplit=1)[0]
+
+
+def _nrrd_units(path: Path) -> list[str]:
+    field = re.search(
+        r"^(?:space ?)?units: (.+)", _nrrd_header(path).decode(errors="replace"), re.MULTILINE | re.IGNORECASE
+    )
+    return re.findall(r'"([^"]*)"', field[1].replace('""', ""))[:3] if field else []
+
+
+def _segments(path: Path) -> list[Segment]:
+    """Before Slicer 4.11 each had a layer of its own, and the value 1."""
+    fields = {
+        (int(number), key): value
+        for number, key, value in re.findall(rb"^Segment(\d+)_(\w+):=(.*)", _nrrd_header(path), re.MULTILINE)
+    }
+    numbers = sorted({number for number, _ in fields})
+    stored = [int(fields.get((n, b"LabelValue"), 1)) for n in numbers]
+    values = stored if len(set(stored)) == len(stored) else range(1, len(stored) + 1)  # each layer counts from 1
+    return [
+        Segment(fields.get((n, b"Name"), b"").decode(errors="replace").strip(), int(fields.get((n, b"Layer"), n)), *own)
+        for n, *own in zip(numbers, stored, values, strict=True)
+    ]
+
+
+def _add_field(path: Path, line: str) -> None:
+    if line:
+        path.write_bytes(path.read_bytes().replace(b"\nkinds:", f"\n{line}\nkinds:".encode(), 1))
+
+
+def read_metaimage(source: Source) -> Volume:
+    header, path, offset = _locate_data(source.path)
+    if re.search(rb"^\s*CompressedData\s*=\s*[Tt1]", header, re.MULTILINE):
+        _check_inflates(path, offset)
+    volume, unit = read("Meta", source.path), _metaimage_unit(header)
+    placed = re.search(rb"^\s*(Offset|Position|Origin|TransformMatrix|Rotation|Orientation)\s*=", header, re.MULTILINE)
+    sized = re.search(rb"^\s*Element(Spacing|Size)\s*=", header, re.MULTILINE)
+    scale = mm_per(unit.decode(errors="replace")) or 1  # ITK takes every unit for a millimetre
+    return replace(volume, affine=np.diag([scale] * 3 + [1]) @ volume.affine, placed=bool(placed), sized=bool(sized))
+
+
+def write_metaimage(path: Path, voxels: np.ndarray, like: Source) -> None:
+    """In the input's own unit."""
+
+    def add_unit(written: Path) -> None:
+        written.write_bytes(written.read_bytes().replace(b"\nDimSize", b"\nDistanceUnits = " + unit + b"\nDimSize", 1))
+
+    with reading(like.path):
+        unit = _metaimage_unit(_locate_data(like.path)[0])
+    write("Meta", path, voxels, like.path, add_unit if unit else None)
+
+
+def metaimage_data_files(path: Path) -> tuple[Path, ...]:
+    _, data, _ = _locate_data(path)
+    return () if data == path else (data,)
+
+
+def _metaimage_unit(header: bytes) -> bytes:
+    field = re.search(rb"^\s*DistanceUnits *= *(\S+)", header, re.MULTILINE)
+    return field[1] if field else b""
+
+
+def _locate_data(path: Path) -> tuple[bytes, Path, int]:
+    """The header, the file that holds the voxels, and where they start in it."""
+    start = header_bytes(path)
+    field = re.search(rb"^[ \t]*ElementDataFile *= *(.+)\n?", start, re.MULTILINE)
+    if not field:
+        raise ValueError("it does not start with a whole MetaImage header")
+    header = start[: field.end()]
+    return (
+        (header, path, len(header)) if field[1].strip().upper() == b"LOCAL" else (header, data_file(path, field[1]), 0)
+    )
+
+
+def _check_inflates(path: Path, offset: int) -> None:
+    """ITK answers a damaged compressed stream with wrong voxels instead of an error."""
+    inflater = zlib.decompressobj(ZLIB_OR_GZIP)
+    with path.open("rb") as file:
+        file.seek(offset)
+        while not inflater.eof:
+            if not (piece := file.read(PIECE_BYTES)):
+                raise EOFError
+            try:
+                inflater.decompress(piece)
+            except zlib.error as error:
+                raise ValueError(f"its compressed data is damaged ({error})") from error
+
+
+def header_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_HEADER_BYTES)
+
+
+def data_file(header: Path, field: bytes) -> Path:
+    name = os.fsdecode(field.strip())
+    if re.fullmatch(r"LIST( .*)?|.*%\d*d.*( +-?\d+){2,}", name):
+        raise ValueError("its voxels are spread over a list of files; save it as one file")
+    return header.parent / name
 
 
 def read(kind: str, path: Path) -> Volume:
