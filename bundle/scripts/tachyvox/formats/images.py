@@ -9,7 +9,7 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import dicom, itk_files, nifti, picture_masks, pictures, radiographs, stacks
+from tachyvox.formats import dicom, itk_files, nifti, picture_masks, pictures, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
@@ -35,7 +35,7 @@ PICTURE = Format(
     read_reduced=pictures.read,
 )
 DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
-RADIOGRAPH = Format(dicom.EXTENSIONS, radiographs.read, pictures.write, ".png", claims=radiographs.claims)
+RADIOGRAPH = Format(dicom.EXTENSIONS, dicom.read_radiograph, pictures.write, ".png", claims=dicom.is_radiograph)
 FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
     Format((".hdr", ".hdr.gz"), nifti.read_pair, nifti.write_pair, ".nii.gz", data_files=nifti.pair_files),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats.dicom_series import find_series, is_dicom
+from tachyvox.formats.dicom import find_series, is_dicom
 from tachyvox.formats.images import DICOM, image_extension, image_stem, is_picture
 from tachyvox.formats.refusal import reading
 from tachyvox.left_out import OWN_RESULTS, leave_out

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tachyvox.case import EACH_CASE, Case, Cohort, Query
 from tachyvox.errors import UserError, listing
-from tachyvox.formats.dicom_series import patient_id
+from tachyvox.formats.dicom import patient_id
 
 PLACEHOLDER_ID = re.compile(
     r"anon(ym[a-z]*)?\^*|de-?identified|unknown|none|null|n/?a|removed|patient[ _]?(id)?|id|[0x*_ -]*", re.IGNORECASE
