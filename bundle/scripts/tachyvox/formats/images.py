@@ -9,7 +9,7 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import dicom, itk_files, nifti, picture_masks, pictures, stacks
+from tachyvox.formats import dicom, itk_files, nifti, pictures, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
@@ -31,7 +31,7 @@ PICTURE = Format(
     pictures.read,
     pictures.write,
     ".png",
-    picture_masks.read,
+    pictures.read_mask,
     read_reduced=pictures.read,
 )
 DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
@@ -92,7 +92,7 @@ def mask_colours(source: Source) -> list[int] | None:
     """Returns the colour of each index of a palette mask; nothing for a mask in colour, and None for any other."""
     with suppress(UserError), reading(source.path):
         if _usual_format(source) is PICTURE:
-            return picture_masks.colours(source.path)
+            return pictures.colours(source.path)
     return None
 
 
