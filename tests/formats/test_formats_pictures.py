@@ -9,8 +9,6 @@ from tachyvox.case import Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import is_picture, output_extension, read_image, read_labels, write_image
 
-MASK[5:15, 7:30] = 1
-
 
 @pytest.mark.parametrize("extension", [".png", ".TIF"])
 @pytest.mark.parametrize(("mode", "shown"), [("1", "L"), ("LA", "L"), ("RGB", "RGB"), ("RGBA", "RGB"), ("P", "RGB")])

@@ -10,6 +10,7 @@ from tachyvox.case import Source
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 MASK = np.zeros((24, 40), np.uint8)
+MASK[5:15, 7:30] = 1
 
 
 def saved(image, path, **options):
