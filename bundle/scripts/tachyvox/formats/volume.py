@@ -6,12 +6,13 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 MAX_VALUES = 2**31  # over all channels: 13 times a 512×512×600 CT
 COMPLEX = "its voxels are complex numbers; save their magnitude instead"
+BAND_ROWS = 32
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 MM_PER_UNIT = {
     **dict.fromkeys(("m", "meter"), 1e3),
@@ -58,6 +59,17 @@ def as_picture(pixels: np.ndarray, pixel_size_mm: tuple[float, float] | None) ->
     width_mm, height_mm = pixel_size_mm or (1.0, 1.0)
     affine = np.diag([height_mm, width_mm, 1.0, 1.0])
     return Volume(np.moveaxis(pixels, 2, 0)[..., None], affine, picture=True, sized=pixel_size_mm is not None)
+
+
+def pillow_pixels(image: Any) -> np.ndarray:
+    """Returns a Pillow image as (rows, columns, bands), in native byte order."""
+    dtype = np.asarray(image.crop((0, 0, 1, 1))).dtype.newbyteorder("=")
+    pixels = np.empty((image.height, image.width, len(image.getbands())), dtype)
+    # In bands: for a whole picture Pillow builds two more copies, which takes three times as long.
+    for top in range(0, image.height, BAND_ROWS):
+        band = image.crop((0, top, image.width, min(top + BAND_ROWS, image.height)))
+        pixels[top : top + BAND_ROWS] = np.atleast_3d(np.asarray(band))
+    return pixels
 
 
 def check_size(shape: Iterable[int]) -> None:
