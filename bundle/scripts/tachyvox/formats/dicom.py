@@ -29,6 +29,7 @@ SLICE_NAME = re.compile(r"[A-Za-z_]{0,5}[\d._-]*\d{2,}|\d+")  # such as IM0001, 
 
 
 def read(source: Source) -> Volume:
+    """Reads a series or a multi-frame file as a volume of (columns, rows, slices)."""
     headers = _headers(source)
     affine, slice_of_frame = _grid(headers)
     columns, rows, samples = headers[0].size
@@ -50,6 +51,7 @@ def read(source: Source) -> Volume:
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
+    """Writes NIfTI on the grid of the DICOM volume `like`."""
     with reading(like.path):
         headers = _headers(like)
         affine, slice_of_frame = _grid(headers)
@@ -70,7 +72,7 @@ def _headers(source: Source) -> list[Header]:
 
 
 def _grid(headers: list[Header]) -> tuple[np.ndarray, np.ndarray]:
-    """The affine, and the slice that each frame of each file is."""
+    """Returns the affine, and the slice that each frame of each file belongs to."""
     first = headers[0]
     for header in headers:
         if header.size != first.size or not np.allclose(header.steps_mm, first.steps_mm[0], rtol=0, atol=1e-3):
@@ -111,12 +113,13 @@ def _tilt_degrees(affine: np.ndarray) -> float:
 
 
 def is_radiograph(source: Source) -> bool:
+    """Returns whether a source is one DICOM picture with no position: a radiograph, photograph or screenshot."""
     header = read_header(source.series[0] if source.series else source.path) if len(source.series) < 2 else None
     return header is not None and header.is_picture
 
 
 def read_radiograph(source: Source) -> Volume:
-    """Like any picture it is measured in pixels: the detector's spacing is not the patient's, and is often absent."""
+    """Reads a DICOM picture, measured in pixels: the detector's spacing is not the patient's, and is often absent."""
     header = read_header(source.series[0] if source.series else source.path)
     if header is None:
         raise ValueError("it is DICOM, but not an image")
@@ -124,7 +127,7 @@ def read_radiograph(source: Source) -> Volume:
 
 
 def is_dicom(path: Path) -> bool:
-    """By its extension or, where it has none, by its content."""
+    """Returns whether a file is DICOM, by its extension or, where it has none, by its content."""
     if path.name.lower().endswith(EXTENSIONS):
         return True
     if not NO_OR_NUMERIC_EXTENSION.fullmatch(path.name) or path.name.upper() == "DICOMDIR":
@@ -141,6 +144,8 @@ def is_dicom(path: Path) -> bool:
 
 
 class Series(NamedTuple):
+    """The DICOM files that make one image, and what kind of image it is."""
+
     source: Source
     study: tuple[str, ...] = ()  # the patient's id and the study's
     is_volume: bool = False
@@ -148,7 +153,7 @@ class Series(NamedTuple):
 
 
 def find_series(paths: list[Path]) -> dict[str, Series]:
-    """The series among one folder's files, each by a name that other files in the folder do not change.
+    """Returns the series among one folder's files, each by a name that other files in the folder do not change.
 
     A file that cannot be read may belong to any series of slices, so it joins them all, and reading refuses them.
     """
@@ -217,12 +222,12 @@ def _plane(header: Header) -> Hashable:
 
 
 def _is_stray(header: Header, usual: Header) -> bool:
-    """A reformat's reference picture lies across its slices. Any other odd slice is a fault of the series."""
+    """Returns whether an odd slice is a reference picture that lies across the others, or a screenshot."""
     return abs(header.normal @ usual.normal) < 0.9 or header.is_capture > usual.is_capture
 
 
 def _are_consecutive(headers: list[Header]) -> bool:
-    """Whether single slices follow each other as those of one volume do, even with one missing."""
+    """Returns whether single slices follow each other as those of one volume do, even with one missing."""
     positions = np.concatenate([header.positions_mm for header in headers])
     steps = np.diff(positions[np.argsort(positions @ headers[0].normal)], axis=0)
     if len(steps) < 2 or np.linalg.norm(steps, axis=1).min() < 1e-3:

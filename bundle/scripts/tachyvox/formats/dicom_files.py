@@ -29,6 +29,8 @@ INTEGER_TYPES = (np.uint8, np.uint16, np.int16, np.uint32, np.int32)
 
 @dataclass(frozen=True)
 class Header:
+    """What a DICOM file says of its series, its geometry and its values."""
+
     path: Path
     series: tuple[str, ...]  # equal for the slices of one volume
     series_number: str
@@ -49,11 +51,12 @@ class Header:
 
     @property
     def normal(self) -> np.ndarray:
+        """Returns the unit vector at right angles to the first frame, in LPS."""
         return _normal(self.steps_mm[0])
 
 
 def read_header(path: Path) -> Header | None:
-    """None for DICOM that is no image, such as a report or a treatment plan."""
+    """Reads a file's header. Returns None for DICOM that is no image, such as a report or a treatment plan."""
     import pydicom
 
     check_present(path)
@@ -130,7 +133,7 @@ def _obstacle(content: Any) -> str:
 
 
 def _of_frame(content: Any, frame: Any, group: str, name: str) -> Any:
-    """An attribute of the frame, else of all frames, else of the file; None if none has it."""
+    """Returns an attribute of the frame, else of all frames, else of the file; None if none has it."""
     shared = content.get("SharedFunctionalGroupsSequence") or [{}]
     holders = (*(frame.get(group) or ()), *(shared[0].get(group) or ()), content)
     holders += tuple(content.get("DetectorInformationSequence") or ())  # where nuclear medicine keeps its geometry
@@ -169,7 +172,7 @@ def _normal(steps_mm: np.ndarray) -> np.ndarray:
 
 
 def read_frames(header: Header) -> np.ndarray:
-    """(channels, columns, rows, frames). Display windows are not applied: they would clip the values."""
+    """Decodes and rescales a file's (channels, columns, rows, frames). Display windows, which clip, are not applied."""
     import pydicom
 
     with reading(header.path):
@@ -189,7 +192,7 @@ def read_frames(header: Header) -> np.ndarray:
 
 
 def _decoded(content: Any) -> np.ndarray:
-    """pydicom where it needs no further package, since ITK takes seconds to load and reads one file at a time."""
+    """Returns the stored values, by pydicom where it needs no further package: ITK takes seconds to load."""
     from pydicom import uid
 
     if "TransferSyntaxUID" not in content.file_meta:  # a file from before the standard had a preamble
@@ -204,7 +207,7 @@ def _decoded(content: Any) -> np.ndarray:
 
 
 def _decoded_by_itk(content: Any) -> np.ndarray:
-    """ITK gets the pixels alone. Else it would invert only some, and rescale every frame by one slope."""
+    """Decodes a copy that holds only the pixels. Else ITK would invert only some, and rescale all frames alike."""
     from pydicom import Dataset, uid
 
     bare = Dataset({tag: copy(content[tag]) for tag in content.keys() if _describes_storage(tag)})  # noqa: SIM118
@@ -247,7 +250,7 @@ def _stored_range(content: Any) -> tuple[int, int]:
 
 
 def _rescaled(stored: np.ndarray, rescaling: np.ndarray, content: Any) -> np.ndarray:
-    """Whole values get the narrowest type for all that could be stored, so that a series' slices have the same."""
+    """Applies slopes and intercepts. The type fits all that could be stored, so that a series' slices share it."""
     slopes, intercepts = rescaling.T[..., None, None, None]
     if stored.dtype.kind == "f" or (rescaling % 1).any():
         return (stored * slopes + intercepts).astype(np.float32)

@@ -1,4 +1,4 @@
-"""JSON and YAML, within limits on size and nesting."""
+"""Reads JSON and YAML, within limits on size and nesting, and writes YAML."""
 
 import json
 import re
@@ -20,13 +20,14 @@ REPEATED = "'{}' appears twice, with different values; keep one"
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """PyYAML follows YAML 1.1, where 1e-4 is text and 010 is eight. Here they are a number and an id, as is a date."""
+    """Reads 1e-4 as a number, and 010 and dates as text. PyYAML's own YAML 1.1 does the opposite."""
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """Returns an integer, or the text itself if it has leading zeros or a colon."""
         return node.value if re.fullmatch(r"0[0-9_]+|.*:.*", node.value) else self.construct_yaml_int(node)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """PyYAML keeps the last of two entries of one name, and says nothing."""
+        """Refuses a key that has two different values. PyYAML would silently keep the last."""
         if not getattr(node, "is_flat", False):  # afterwards it also holds the merged entries that it overrides
             named = [(key, value) for key, value in node.value if isinstance(key.value, str) and key.value != "<<"]
             last = {key.value: value.value for key, value in named}
@@ -39,9 +40,11 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
+        """Makes a repeated value be written out in full."""
         return True
 
     def represent_items(self, items: list[Any] | tuple[Any, ...]) -> yaml.Node:
+        """Puts a short list of plain values on one line."""
         inline = len(items) <= INLINE_AT_MOST and not any(isinstance(item, dict | list | tuple) for item in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=inline)
 
@@ -57,6 +60,7 @@ _Dumper.add_representer(tuple, _Dumper.represent_items)
 
 
 def read_json(path: Path) -> Any:
+    """Reads a JSON file. Raises `UserError` if it is malformed, too large or too deep."""
     text = read_text(path, JSON_LIMIT_MB)
     with reading(path):
         try:
@@ -70,6 +74,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
+    """Reads a YAML file. Raises `UserError` if it is malformed, too large or too deep."""
     text = read_text(path, YAML_LIMIT_MB)
     with reading(path):
         try:
@@ -83,6 +88,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def write_yaml(path: Path, content: Any) -> None:
+    """Writes YAML atomically, with the keys in their given order."""
     write_text(path, yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120))
 
 

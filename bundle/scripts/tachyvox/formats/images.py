@@ -1,4 +1,4 @@
-"""Reads and writes an image of any format. A new format is one module, and one line in `FORMATS`."""
+"""Reads and writes an image of any format. A new format is a reader, a writer and an entry in `FORMATS`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +16,8 @@ from tachyvox.formats.volume import Volume, check_affine
 
 @dataclass(frozen=True)
 class Format:
+    """A file format's extensions, and the functions that read and write it."""
+
     extensions: tuple[str, ...]  # in lower case
     read: Callable[[Source], Volume]
     write: Callable[[Path, np.ndarray, Source], None]  # (path, voxels, the image whose grid they lie on)
@@ -59,7 +61,7 @@ BY_EXTENSION = {extension: format for format in FORMATS if not format.claims for
 
 
 def read_image(source: Source, long_side: int | None = None) -> Volume:
-    """Raises `UserError`, naming the file and the cause, for anything that cannot be read in full.
+    """Reads an image. Raises `UserError`, naming the file and the cause, if it cannot be read in full.
 
     With `long_side` a picture may come at a reduced scale, though with no fewer pixels than that along its long side.
     """
@@ -70,7 +72,7 @@ def read_image(source: Source, long_side: int | None = None) -> Volume:
 
 
 def read_labels(source: Source) -> Volume:
-    """As `read_image`, with one channel: a palette gives its indices, and colours give 0x1RRGGBB; then renumbered."""
+    """Reads one channel of labels, renumbered as `source` asks. A palette gives indices, and colours 0x1RRGGBB."""
     format = _format_of(source)
     volume = _checked(format.read_labels or format.read, source)
     if len(volume.voxels) > 1:
@@ -113,15 +115,17 @@ def write_image(path: Path, voxels: np.ndarray, like: Source) -> None:
 
 
 def output_extension(source: Source) -> str:
+    """Returns the extension of the results for an image."""
     return _format_of(source).output_extension or image_extension(source.path.name)
 
 
 def is_picture(source: Source) -> bool:
+    """Returns whether a source is a 2D picture, and not a volume."""
     return bool(_extension(source)) and _format_of(source) in (PICTURE, RADIOGRAPH)
 
 
 def source_files(source: Source) -> tuple[Path, ...]:
-    """Every file whose change changes the image."""
+    """Returns every file that an image is read from."""
     if source.series:
         return source.series
     data_files = _usual_format(source).data_files if _extension(source) else None
@@ -133,14 +137,14 @@ def source_files(source: Source) -> tuple[Path, ...]:
 
 
 def image_extension(name: str) -> str:
-    """The image extension that a file name ends in, in lower case; empty if there is none."""
+    """Returns the image extension that a file name ends in, in lower case; empty if there is none."""
     _, *suffixes = name.lower().rsplit(".", 2)
     endings = ("." + ".".join(suffixes[start:]) for start in range(len(suffixes)))
     return next((ending for ending in endings if ending in BY_EXTENSION), "")
 
 
 def image_stem(path: Path) -> str | None:
-    """The name without its image extension; None if the name is not an image's."""
+    """Returns a file's name without its image extension; None if the name is not an image's."""
     extension = image_extension(path.name)
     return path.name[: -len(extension)] if extension else None
 

@@ -31,6 +31,8 @@ LOCK = threading.Lock()  # ITK's NRRD and MetaImage code keeps global state
 
 
 class Segment(NamedTuple):
+    """One structure of a 3D Slicer segmentation."""
+
     name: str
     layer: int
     stored: int  # its value in that layer
@@ -38,6 +40,7 @@ class Segment(NamedTuple):
 
 
 def read_nrrd(source: Source) -> Volume:
+    """Reads a NRRD image, with its affine in millimetres."""
     volume, header = read("Nrrd", source.path), _nrrd_header(source.path).lower()
     scale = [*(mm_per(unit) or 1 for unit in _nrrd_units(source.path)), 1, 1, 1][:3]  # ITK takes each for a millimetre
     placed = bool(re.search(rb"^space ?directions:", header, re.MULTILINE))
@@ -46,7 +49,7 @@ def read_nrrd(source: Source) -> Volume:
 
 
 def read_nrrd_labels(source: Source) -> Volume:
-    """Slicer keeps segments that may overlap in layers. They become one map, the smaller segment on top."""
+    """Reads NRRD labels. Slicer's layers become one map, with the smaller of overlapping segments on top."""
     volume, segments = read_nrrd(source), _segments(source.path)
     if len(volume.voxels) == 1 or not segments:
         return volume
@@ -65,19 +68,20 @@ def segment_names(path: Path) -> dict[int, str]:
 
 
 def write_nrrd(path: Path, voxels: np.ndarray, like: Source) -> None:
-    """In the input's own unit, so that it overlays whether or not a viewer converts units."""
+    """Writes NRRD on the grid of `like` and in its unit, so that it overlays whether or not a viewer converts units."""
     units = _nrrd_units(like.path)
     line = "space units:" + "".join(f' "{unit}"' for unit in units) if set(map(mm_per, units)) - {1, None} else ""
     write("Nrrd", path, voxels, like.path, lambda written: _add_field(written, line))
 
 
 def nrrd_data_files(path: Path) -> tuple[Path, ...]:
+    """Returns the file that holds a NRRD header's voxels; nothing if they are attached."""
     field = re.search(rb"^data ?file: (.+)", _nrrd_header(path), re.MULTILINE | re.IGNORECASE)
-    return (data_file(path, field[1]),) if field else ()
+    return (_data_file(path, field[1]),) if field else ()
 
 
 def _nrrd_header(path: Path) -> bytes:
-    return re.split(rb"\n\r?\n", header_bytes(path), maxsplit=1)[0]
+    return re.split(rb"\n\r?\n", _header_bytes(path), maxsplit=1)[0]
 
 
 def _nrrd_units(path: Path) -> list[str]:
@@ -88,7 +92,7 @@ def _nrrd_units(path: Path) -> list[str]:
 
 
 def _segments(path: Path) -> list[Segment]:
-    """Before Slicer 4.11 each had a layer of its own, and the value 1."""
+    """Returns the segments in Slicer's header. Before Slicer 4.11 each had a layer of its own, and the value 1."""
     fields = {
         (int(number), key): value
         for number, key, value in re.findall(rb"^Segment(\d+)_(\w+):=(.*)", _nrrd_header(path), re.MULTILINE)
@@ -108,6 +112,7 @@ def _add_field(path: Path, line: str) -> None:
 
 
 def read_metaimage(source: Source) -> Volume:
+    """Reads a MetaImage, with its affine in millimetres."""
     header, path, offset = _locate_data(source.path)
     if re.search(rb"^\s*CompressedData\s*=\s*[Tt1]", header, re.MULTILINE):
         _check_inflates(path, offset)
@@ -119,7 +124,7 @@ def read_metaimage(source: Source) -> Volume:
 
 
 def write_metaimage(path: Path, voxels: np.ndarray, like: Source) -> None:
-    """In the input's own unit."""
+    """Writes a MetaImage on the grid of `like` and in its unit."""
 
     def add_unit(written: Path) -> None:
         written.write_bytes(written.read_bytes().replace(b"\nDimSize", b"\nDistanceUnits = " + unit + b"\nDimSize", 1))
@@ -130,6 +135,7 @@ def write_metaimage(path: Path, voxels: np.ndarray, like: Source) -> None:
 
 
 def metaimage_data_files(path: Path) -> tuple[Path, ...]:
+    """Returns the file that holds a MetaImage header's voxels; nothing if they are attached."""
     _, data, _ = _locate_data(path)
     return () if data == path else (data,)
 
@@ -140,19 +146,19 @@ def _metaimage_unit(header: bytes) -> bytes:
 
 
 def _locate_data(path: Path) -> tuple[bytes, Path, int]:
-    """The header, the file that holds the voxels, and where they start in it."""
-    start = header_bytes(path)
+    """Returns a MetaImage's header, the file that holds its voxels, and where they start in it."""
+    start = _header_bytes(path)
     field = re.search(rb"^[ \t]*ElementDataFile *= *(.+)\n?", start, re.MULTILINE)
     if not field:
         raise ValueError("it does not start with a whole MetaImage header")
     header = start[: field.end()]
     return (
-        (header, path, len(header)) if field[1].strip().upper() == b"LOCAL" else (header, data_file(path, field[1]), 0)
+        (header, path, len(header)) if field[1].strip().upper() == b"LOCAL" else (header, _data_file(path, field[1]), 0)
     )
 
 
 def _check_inflates(path: Path, offset: int) -> None:
-    """ITK answers a damaged compressed stream with wrong voxels instead of an error."""
+    """Refuses a damaged compressed stream, for which ITK would give wrong voxels and no error."""
     inflater = zlib.decompressobj(ZLIB_OR_GZIP)
     with path.open("rb") as file:
         file.seek(offset)
@@ -165,12 +171,12 @@ def _check_inflates(path: Path, offset: int) -> None:
                 raise ValueError(f"its compressed data is damaged ({error})") from error
 
 
-def header_bytes(path: Path) -> bytes:
+def _header_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(MAX_HEADER_BYTES)
 
 
-def data_file(header: Path, field: bytes) -> Path:
+def _data_file(header: Path, field: bytes) -> Path:
     name = os.fsdecode(field.strip())
     if re.fullmatch(r"LIST( .*)?|.*%\d*d.*( +-?\d+){2,}", name):
         raise ValueError("its voxels are spread over a list of files; save it as one file")
@@ -178,6 +184,7 @@ def data_file(header: Path, field: bytes) -> Path:
 
 
 def read(kind: str, path: Path) -> Volume:
+    """Reads a file with the ITK reader that `kind` names: "Nrrd", "Meta" or "GDCM"."""
     with _itk() as itk, _named_in_unicode(path) as path:
         header = _header(kind, path)
         shape, components = _shape(header), header.GetNumberOfComponents()
@@ -193,7 +200,7 @@ def read(kind: str, path: Path) -> Volume:
 
 
 def write(kind: str, path: Path, voxels: np.ndarray, like: Path, amend: Callable[[Path], None] | None = None) -> None:
-    """`amend` may change the written header before it gets its name."""
+    """Writes voxels on the grid of `like`, atomically. `amend` may change the header before it gets its name."""
     with _itk() as itk:
         with reading(like), _named_in_unicode(like) as readable:
             header = _header(kind, readable)
@@ -215,7 +222,7 @@ def write(kind: str, path: Path, voxels: np.ndarray, like: Path, amend: Callable
 
 
 def _write_header_last(writer: Any, path: Path, amend: Callable[[Path], None] | None) -> None:
-    """A detached header names its data file after itself, so both are written under their names, in a hidden folder."""
+    """Writes into a hidden folder, then moves the files: a detached header names its data file after itself."""
     with atomic_path(path) as partial, tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as folder:
         written = Path(folder, as_written(path.stem).replace("\\", "_") + path.suffix.lower())
         try:
@@ -257,7 +264,7 @@ def _named_in_unicode(path: Path) -> Iterator[Path]:
 
 
 def _description(error: RuntimeError) -> str:
-    """The last line of ITK's message, without its source location and object address."""
+    """Returns the last line of ITK's message, without its source location and object address."""
     return re.sub(r"^.*\(0x[0-9a-f]+\): |^\[nrrd\] \w+: ", "", str(error).strip().splitlines()[-1])
 
 
@@ -284,7 +291,7 @@ def _shape(header: Any) -> tuple[int, ...]:
 
 
 def _geometry(header: Any, axis_count: int) -> tuple[np.ndarray, np.ndarray]:
-    """A step along each of the first axes, as columns, and the origin; in LPS."""
+    """Returns a step along each of the first axes, as columns, and the origin; in LPS."""
     steps = [np.multiply(header.GetDirection(axis)[:axis_count], header.GetSpacing(axis)) for axis in range(axis_count)]
     return np.column_stack(steps), np.array([header.GetOrigin(axis) for axis in range(axis_count)])
 

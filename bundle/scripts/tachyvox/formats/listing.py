@@ -18,6 +18,8 @@ SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Informat
 
 
 class Found(NamedTuple):
+    """An image in a folder, before its name is made unique."""
+
     key: str
     extension: str
     source: Source
@@ -27,7 +29,7 @@ class Found(NamedTuple):
 
 
 def find_images(root: Path, results: bool = False) -> dict[str, Source]:
-    """Every image below a folder, or the one file, by its path below `root` without extension, sorted.
+    """Returns every image below a folder, or the one file, by its path below `root` without extension, sorted.
 
     Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
     folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
@@ -64,7 +66,7 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
 def walk(
     folder: Path, prefix: str, above: frozenset[Path], results: bool = True
 ) -> Iterator[tuple[Path, str, list[str]]]:
-    """Yields each folder, its path below the root, and the names of its visible files; perhaps less our `results`."""
+    """Yields each folder, its path below the root and its visible files' names; with predictions only if `results`."""
     real = folder.resolve()
     if any(ancestor.is_relative_to(real) for ancestor in above):  # a link that leads back up
         return

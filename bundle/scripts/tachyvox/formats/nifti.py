@@ -43,6 +43,7 @@ GZIP_START = b"\x1f\x8b\x08"
 
 
 def read(source: Source) -> Volume:
+    """Reads a NIfTI-1 or NIfTI-2 file, with its values scaled and its affine in millimetres."""
     with open_stream(source.path) as stream:
         header = _read_header(stream)
         stream.seek(max(header.get_data_offset(), header.single_vox_offset))
@@ -53,6 +54,7 @@ def read(source: Source) -> Volume:
 
 
 def scaled(voxels: np.ndarray, slope: float | None, intercept: float | None) -> np.ndarray:
+    """Returns the voxels times the slope plus the intercept; float32 voxels are changed in place."""
     if slope is not None and (slope, intercept) != (1, 0):
         voxels = voxels.astype(np.float32, copy=False)
         voxels *= slope
@@ -61,11 +63,12 @@ def scaled(voxels: np.ndarray, slope: float | None, intercept: float | None) -> 
 
 
 def is_placed(header: Any) -> bool:
-    """With both codes 0, nibabel makes up an affine that mirrors the first axis."""
+    """Returns whether a header states a position. If not, nibabel makes up an affine that mirrors the first axis."""
     return bool(header["qform_code"] or header["sform_code"])
 
 
 def affine_mm(header: Any, path: Path) -> np.ndarray:
+    """Returns a header's affine in millimetres: its sform, else its qform. Warns if they disagree."""
     if _forms_conflict(header):
         _warn_of_conflict(path)
     affine = header.get_best_affine()
@@ -77,13 +80,14 @@ def affine_mm(header: Any, path: Path) -> np.ndarray:
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
+    """Writes NIfTI on the grid of the NIfTI file `like`."""
     with reading(like.path), open_stream(like.path) as stream:
         original = _read_header(stream)
     write_with_header(path, voxels, original)
 
 
 def write_with_header(path: Path, voxels: np.ndarray, original: Any) -> None:
-    """Takes its geometry, and nothing else."""
+    """Writes NIfTI with the geometry of the header `original`, and none of its other fields."""
     shape = original.get_data_shape()
     check_grid(voxels, shape)
     header = Nifti2Header() if isinstance(original, Nifti2Header) else Nifti1Header()
@@ -94,7 +98,7 @@ def write_with_header(path: Path, voxels: np.ndarray, original: Any) -> None:
 
 
 def write_with_affine(path: Path, voxels: np.ndarray, affine: np.ndarray) -> None:
-    """For a grid that comes from a scanner, and not from another NIfTI file."""
+    """Writes NIfTI-1 with an affine from voxel indices to the scanner's RAS millimetres."""
     header = Nifti1Header()
     header.set_data_shape(voxels.shape)
     header.set_xyzt_units("mm")
@@ -138,6 +142,7 @@ def _warn_of_conflict(path: Path) -> None:
 
 
 def read_pair(source: Source) -> Volume:
+    """Reads a .hdr with its voxels in an .img: a NIfTI pair, or Analyze 7.5."""
     image = _open_pair(source.path)
     stored = image.dataobj
     with open_stream(pair_files(source.path)[0]) as stream:
@@ -149,6 +154,7 @@ def read_pair(source: Source) -> Volume:
 
 
 def write_pair(path: Path, voxels: np.ndarray, like: Source) -> None:
+    """Writes one NIfTI file on the grid of the .hdr/.img pair `like`."""
     with reading(like.path):
         image = _open_pair(like.path)
     if isinstance(image, nibabel.Nifti1Pair):
@@ -159,7 +165,7 @@ def write_pair(path: Path, voxels: np.ndarray, like: Source) -> None:
 
 
 def pair_files(path: Path) -> tuple[Path, ...]:
-    """The voxels, and SPM's file of geometry if there is one."""
+    """Returns a .hdr's file of voxels, and SPM's file of geometry if there is one."""
     stem = path.name[: path.name.lower().rindex(".hdr")]
     voxels, geometry = (
         [file for ending in endings if os.path.lexists(file := path.with_name(stem + ending))][:1]
@@ -174,7 +180,7 @@ def _analyze_affine_mm(image: Any) -> np.ndarray:
 
 
 def _open_pair(path: Path) -> Any:
-    """Reads no voxels."""
+    """Returns nibabel's image, without reading its voxels."""
     try:
         return nibabel.load(path)
     except nibabel.filebasedimages.ImageFileError:
@@ -182,6 +188,7 @@ def _open_pair(path: Path) -> Any:
 
 
 def read_mgh(source: Source) -> Volume:
+    """Reads FreeSurfer's .mgh or .mgz."""
     with open_stream(source.path) as stream:
         header = _read_mgh_header(stream)
         voxels = read_voxels(stream, header.get_data_shape(), header.get_data_dtype())
@@ -189,6 +196,7 @@ def read_mgh(source: Source) -> Volume:
 
 
 def write_mgh(path: Path, voxels: np.ndarray, like: Source) -> None:
+    """Writes MGH on the grid of the MGH file `like`."""
     with reading(like.path), open_stream(like.path) as stream:
         header = _read_mgh_header(stream)
     check_grid(voxels, header.get_data_shape())
@@ -208,7 +216,7 @@ def _read_mgh_header(stream: Any) -> Any:
 
 @contextmanager
 def open_stream(path: Path) -> Iterator[Any]:
-    """By its content, since browsers unpack a download and keep its name, and people rename files."""
+    """Opens a file, and unpacks it if its content is gzip: browsers unpack a download and keep its name."""
     with path.open("rb") as file:
         is_gzipped = file.read(len(GZIP_START)) == GZIP_START
     try:

@@ -1,4 +1,4 @@
-"""Turns whatever goes wrong while a file is read into one short message."""
+"""Checks that a file is there, reads text, and turns any failure to read into one short message."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ FETCH = "fetch its content with 'datalad get', 'git annex get' or 'git lfs pull'
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Any error in the block becomes a `UserError` that names `path`; readers raise `ValueError(cause)`."""
+    """Turns any error in the block into a `UserError` that names `path`. Readers raise `ValueError(cause)`."""
     try:
         yield
     except UserError:
@@ -47,7 +47,7 @@ def _cause(error: Exception) -> str:
 
 
 def read_text(path: Path, limit_mb: int) -> str:
-    """UTF-8, with or without a byte order mark."""
+    """Reads UTF-8 text, with or without a byte order mark. Refuses a file above `limit_mb`."""
     with reading(path):
         if path.is_file() and path.stat().st_size > limit_mb * 2**20:
             raise ValueError(f"it is larger than the limit of {limit_mb} MB")

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save and open them."""
+"""Reads CSV and TSV as spreadsheets save them, and writes CSV."""
 
 import csv
 import io
@@ -22,12 +22,12 @@ csv.field_size_limit(LIMIT_MB * 2**20)  # a cell may hold a run-length encoded m
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
-    """A dict per row that is not blank, by lower-case column name. Cells are stripped, and stay text."""
+    """Returns a dict for each row that is not blank, by lower-case column name. Cells are stripped, and stay text."""
     return read_table(path)[0]
 
 
 def read_table(path: Path) -> tuple[list[dict[str, str]], dict[str, str]]:
-    """The rows as `read_rows` gives them, and how the file spells each column's name."""
+    """Returns the rows as `read_rows` gives them, and how the file spells each column's name."""
     text = read_text(path, LIMIT_MB).lstrip("\n")
     first_line, _, rest = text.partition("\n")
     if re.fullmatch("sep=.", first_line):  # Excel's way to name the delimiter
@@ -61,7 +61,7 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def _delimiter(text: str) -> str:
-    """That which cuts the most lines into equally many cells, if it so cuts half; else the first line's."""
+    """Returns the delimiter that cuts at least half of the lines into equally many cells; else the first line's."""
     lines = [re.sub('"[^"]*"', "", line) for line in text.split("\n", LINES_SAMPLED)[:LINES_SAMPLED] if line.strip()]
 
     def evidence(delimiter: str) -> tuple[int, int]:
@@ -78,7 +78,7 @@ def _check_cells(count: int) -> None:
 
 
 def _without_title(lines: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    """Above a table of several columns, lines that fill only their first cell are a title or comments."""
+    """Drops the lines above a table of several columns that fill only their first cell: a title or comments."""
     is_wide = [any(cells[1:]) for _, cells in lines[:LINES_SAMPLED]]
     start = is_wide.index(True) if sum(is_wide) >= max(2, len(is_wide) / 2) else 0
     return lines[start:]

@@ -18,7 +18,7 @@ from PIL.ExifTags import Base as Tag
 from tachyvox.formats.volume import MAX_VALUES, check_size, pillow_pixels
 
 Image.MAX_IMAGE_PIXELS = MAX_VALUES  # Pillow's own limit is below the size of a stitched micrograph
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs damage and reads on; such files are refused here
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its notes on damaged files would come before our refusal
 
 PAGES_CHECKED = 32
 UNREADABLE = "it is truncated or damaged, or a TIFF of 64-bit or other unusual samples"
