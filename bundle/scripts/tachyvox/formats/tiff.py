@@ -98,7 +98,7 @@ def read_pages(path: Path, pages: list[Any], as_labels: bool) -> np.ndarray:
             values = pixels[None]
             break
         if not index:
-            values = np.empty((len(pages), *pixels.shape), pixels.dtype)
+            values = np.empty((len(pages), *pixels.shape), pixels.dtype.newbyteorder("="))
         values[index] = pixels
     return _as_shown(values, pages[0], as_labels, is_inverted=by_pillow and values.itemsize == 1)
 
@@ -177,7 +177,8 @@ def _decoded_by_pillow(path: Path, pages: list[Any]) -> Iterator[np.ndarray]:
         for page in pages:
             image.seek(page.index)
             mode = {"1": "L", "CMYK": "RGB", "YCbCr": "RGB", "LAB": "RGB"}.get(image.mode)
-            pixels = pillow_pixels(image.convert(mode) if mode else image)
+            shown = image.convert(mode) if mode else image
+            pixels = pillow_pixels(shown) if len(pages) == 1 else np.atleast_3d(np.asarray(shown))  # quicker when small
             yield pixels[..., :1] if image.mode == "La" else pixels
 
 
