@@ -1,4 +1,4 @@
-"""Reads and writes an image of any format. A new format is one module, and one line in `FORMATS`."""
+"""Reads and writes an image of any format. A new format is a reader, a writer and an entry in `FORMATS`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,13 +9,15 @@ import numpy as np
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats import analyze, dicom, metaimage, mgh, nifti, nrrd, picture_masks, pictures, radiographs, stacks
+from tachyvox.formats import dicom, itk_files, nifti, pictures, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
 
 
 @dataclass(frozen=True)
 class Format:
+    """A file format's extensions, and the functions that read and write it."""
+
     extensions: tuple[str, ...]  # in lower case
     read: Callable[[Source], Volume]
     write: Callable[[Path, np.ndarray, Source], None]  # (path, voxels, the image whose grid they lie on)
@@ -31,17 +33,25 @@ PICTURE = Format(
     pictures.read,
     pictures.write,
     ".png",
-    picture_masks.read,
+    pictures.read_mask,
     read_reduced=pictures.read,
 )
 DICOM = Format(dicom.EXTENSIONS, dicom.read, dicom.write, ".nii.gz")
-RADIOGRAPH = Format(dicom.EXTENSIONS, radiographs.read, pictures.write, ".png", claims=radiographs.claims)
+RADIOGRAPH = Format(dicom.EXTENSIONS, dicom.read_radiograph, pictures.write, ".png", claims=dicom.is_radiograph)
 FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
-    Format(analyze.EXTENSIONS, analyze.read, analyze.write, ".nii.gz", data_files=analyze.data_files),
-    Format((".mgz", ".mgh", ".mgh.gz"), mgh.read, mgh.write),
-    Format((".nrrd", ".nhdr"), nrrd.read, nrrd.write, read_labels=nrrd.read_labels, data_files=nrrd.data_files),
-    Format((".mha", ".mhd"), metaimage.read, metaimage.write, data_files=metaimage.data_files),
+    Format((".hdr", ".hdr.gz"), nifti.read_pair, nifti.write_pair, ".nii.gz", data_files=nifti.pair_files),
+    Format((".mgz", ".mgh", ".mgh.gz"), nifti.read_mgh, nifti.write_mgh),
+    Format(
+        (".nrrd", ".nhdr"),
+        itk_files.read_nrrd,
+        itk_files.write_nrrd,
+        read_labels=itk_files.read_nrrd_labels,
+        data_files=itk_files.nrrd_data_files,
+    ),
+    Format(
+        (".mha", ".mhd"), itk_files.read_metaimage, itk_files.write_metaimage, data_files=itk_files.metaimage_data_files
+    ),
     RADIOGRAPH,
     DICOM,
     Format(stacks.EXTENSIONS, stacks.read, stacks.write, claims=stacks.claims),
@@ -51,7 +61,7 @@ BY_EXTENSION = {extension: format for format in FORMATS if not format.claims for
 
 
 def read_image(source: Source, long_side: int | None = None) -> Volume:
-    """Raises `UserError`, naming the file and the cause, for anything that cannot be read in full.
+    """Reads an image. Raises `UserError`, naming the file and the cause, if it cannot be read in full.
 
     With `long_side` a picture may come at a reduced scale, though with no fewer pixels than that along its long side.
     """
@@ -62,7 +72,7 @@ def read_image(source: Source, long_side: int | None = None) -> Volume:
 
 
 def read_labels(source: Source) -> Volume:
-    """As `read_image`, with one channel: a palette gives its indices, and colours give 0x1RRGGBB; then renumbered."""
+    """Reads one channel of labels, renumbered as `source` asks. A palette gives indices, and colours 0x1RRGGBB."""
     format = _format_of(source)
     volume = _checked(format.read_labels or format.read, source)
     if len(volume.voxels) > 1:
@@ -75,8 +85,8 @@ def read_labels(source: Source) -> Volume:
 def segment_names(source: Source) -> dict[int, str]:
     """Returns the names that a label file gives its values. A damaged file has none, and is refused when read."""
     with suppress(UserError), reading(source.path):
-        if _usual_format(source).read_labels is nrrd.read_labels:
-            return nrrd.segment_names(source.path)
+        if _usual_format(source).read_labels is itk_files.read_nrrd_labels:
+            return itk_files.segment_names(source.path)
     return {}
 
 
@@ -84,7 +94,7 @@ def mask_colours(source: Source) -> list[int] | None:
     """Returns the colour of each index of a palette mask; nothing for a mask in colour, and None for any other."""
     with suppress(UserError), reading(source.path):
         if _usual_format(source) is PICTURE:
-            return picture_masks.colours(source.path)
+            return pictures.colours(source.path)
     return None
 
 
@@ -105,15 +115,17 @@ def write_image(path: Path, voxels: np.ndarray, like: Source) -> None:
 
 
 def output_extension(source: Source) -> str:
+    """Returns the extension of the results for an image."""
     return _format_of(source).output_extension or image_extension(source.path.name)
 
 
 def is_picture(source: Source) -> bool:
+    """Returns whether a source is a 2D picture, and not a volume."""
     return bool(_extension(source)) and _format_of(source) in (PICTURE, RADIOGRAPH)
 
 
 def source_files(source: Source) -> tuple[Path, ...]:
-    """Every file whose change changes the image."""
+    """Returns every file that an image is read from."""
     if source.series:
         return source.series
     data_files = _usual_format(source).data_files if _extension(source) else None
@@ -125,14 +137,14 @@ def source_files(source: Source) -> tuple[Path, ...]:
 
 
 def image_extension(name: str) -> str:
-    """The image extension that a file name ends in, in lower case; empty if there is none."""
+    """Returns the image extension that a file name ends in, in lower case; empty if there is none."""
     _, *suffixes = name.lower().rsplit(".", 2)
     endings = ("." + ".".join(suffixes[start:]) for start in range(len(suffixes)))
     return next((ending for ending in endings if ending in BY_EXTENSION), "")
 
 
 def image_stem(path: Path) -> str | None:
-    """The name without its image extension; None if the name is not an image's."""
+    """Returns a file's name without its image extension; None if the name is not an image's."""
     extension = image_extension(path.name)
     return path.name[: -len(extension)] if extension else None
 

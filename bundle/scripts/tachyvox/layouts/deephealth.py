@@ -12,7 +12,7 @@ from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing, suggestion
 from tachyvox.formats.documents import YAML_LIMIT_MB, read_yaml
 from tachyvox.formats.images import image_extension
-from tachyvox.formats.text import read_text
+from tachyvox.formats.refusal import read_text
 from tachyvox.layouts.classes import Classes, class_names, note_both_tasks
 from tachyvox.layouts.columns import SET_WORDS, SETS, plain_value
 from tachyvox.layouts.pairing import report_left_out

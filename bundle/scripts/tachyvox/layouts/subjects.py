@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tachyvox.case import EACH_CASE, Case, Cohort, Query
 from tachyvox.errors import UserError, listing
-from tachyvox.formats.dicom_series import patient_id
+from tachyvox.formats.dicom import patient_id
 from tachyvox.layouts.sheet import PATIENT_COLUMN, UNKNOWN, FileIndex, Sheet, tables_in
 
 PLACEHOLDER_ID = re.compile(

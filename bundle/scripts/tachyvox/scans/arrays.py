@@ -14,10 +14,9 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from tachyvox.case import Case, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_extension
-from tachyvox.formats.nifti import GEOMETRY_FIELDS, _read_header, affine_mm
+from tachyvox.formats.nifti import GEOMETRY_FIELDS, _read_header, affine_mm, open_stream
 from tachyvox.formats.pictures import _narrowed
 from tachyvox.formats.refusal import reading
-from tachyvox.formats.streams import open_stream
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, as_picture, check_affine, check_size, spatial_shape
 from tachyvox.records import Positive, convert
 from tachyvox.scans.reading import Scan

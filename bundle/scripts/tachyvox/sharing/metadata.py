@@ -16,7 +16,7 @@ from tachyvox import __version__
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.errors import UserError, counted
 from tachyvox.formats.documents import read_json
-from tachyvox.formats.text import read_text
+from tachyvox.formats.refusal import read_text
 from tachyvox.models.trained_model import TrainedModel, take_one_input
 from tachyvox.plan import Plan
 from tachyvox.records import home_expanded

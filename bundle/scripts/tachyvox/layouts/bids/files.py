@@ -16,7 +16,7 @@ from tachyvox.formats.documents import read_json
 from tachyvox.formats.images import image_extension
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.tables import read_rows
-from tachyvox.formats.units import mm_per
+from tachyvox.formats.volume import mm_per
 from tachyvox.layouts.dataset_json import foreground_names, label_value
 from tachyvox.left_out import OWN_RESULTS, leave_out
 from tachyvox.outputs import own_results
