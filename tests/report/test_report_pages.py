@@ -13,8 +13,8 @@ from commands import evaluate, predict, rows, train
 from kspace_files import write_kspace_file
 from phantoms import save, voxels, write_dataset
 from tachyvox.report.pictures import Example, Outline, Panel, Pen
-from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import summarise, worst_first
+from tachyvox.report.sections import write_score_page
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync"]

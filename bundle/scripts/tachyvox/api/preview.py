@@ -11,8 +11,7 @@ from tachyvox.api.html import view
 from tachyvox.api.session import Paths, called_from_python, given_settings
 from tachyvox.plan import Plan
 from tachyvox.records import Index, convert
-from tachyvox.report.drawing import drawn
-from tachyvox.report.pictures import Panel
+from tachyvox.report.pictures import Panel, drawn
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -23,7 +23,7 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, YELLOW = COLOURS = (
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[Markup | str]  # from `report.blocks` and `report.charts`; plain text is a paragraph
+    blocks: Sequence[Markup | str]  # from `report.blocks`; plain text is a paragraph
     note: str = ""  # how to read it
 
 

@@ -9,8 +9,7 @@ from markupsafe import Markup
 from tachyvox.errors import counted
 from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
-from tachyvox.report.blocks import OPEN_ROWS, table
-from tachyvox.report.charts import interval_chart
+from tachyvox.report.blocks import OPEN_ROWS, interval_chart, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.studies.compare import Comparison
 

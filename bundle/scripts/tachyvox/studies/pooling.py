@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tachyvox.formats.documents import read_json
-from tachyvox.report.blocks import table
-from tachyvox.report.charts import interval_chart
+from tachyvox.report.blocks import interval_chart, table
 from tachyvox.report.page import Section, shown
-from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import IN_TRAINING, ScoreSheet, score_outputs, summarise, unseen, worst_first, write_results
+from tachyvox.report.sections import write_score_page
 from tachyvox.runs.folder import RunFolder, save_tensors
 from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder
 from tachyvox.studies.own_tables import read_as_written

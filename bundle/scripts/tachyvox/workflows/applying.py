@@ -22,8 +22,8 @@ from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.planning.traits import oddities, trait_ranges
 from tachyvox.report.blocks import facts
 from tachyvox.report.page import Section
-from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, ScoreSheet, score_outputs, unseen, write_results
+from tachyvox.report.sections import write_score_page
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.system.atomic import require_writable
 from tachyvox.system.redaction import without_folders

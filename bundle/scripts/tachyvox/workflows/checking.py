@@ -16,7 +16,7 @@ from tachyvox.planning.traits import outliers, trait_table
 from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example
-from tachyvox.report.score_page import left_out_section
+from tachyvox.report.sections import left_out_section
 from tachyvox.system.atomic import require_writable
 from tachyvox.system.machine import GB
 from tachyvox.tasks.base import Task

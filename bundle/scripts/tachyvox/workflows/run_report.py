@@ -13,8 +13,7 @@ from tachyvox.outputs import Outputs
 from tachyvox.planning.traits import range_in_words
 from tachyvox.report.blocks import facts, tiles
 from tachyvox.report.page import Section, write_page
-from tachyvox.report.run_page import curve_sections
-from tachyvox.report.score_page import detail_sections, headline_section, left_out_section, worst_section
+from tachyvox.report.sections import curve_sections, detail_sections, headline_section, left_out_section, worst_section
 from tachyvox.runs.folder import RunFolder, RunRecord
 from tachyvox.runs.progress import Progress
 from tachyvox.tasks.base import Task
