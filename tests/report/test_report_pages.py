@@ -99,12 +99,12 @@ def test_planes_go_through_the_error_upright_and_in_proportion(visit, tmp_path):
         save(tmp_path / folder / "a.nii.gz", array, affine)
     evaluate(tmp_path / "data", tmp_path / "scores", predictions=tmp_path / "out")
     views = visit(tmp_path / "scores" / "report.html").locator(".view").all()
-    assert ["".join(view.locator("i").all_inner_texts()) for view in views] == ["LRAP", "LRSI", "PASI"]
+    assert ["".join(view.locator("i").all_inner_texts()) for view in views] == ["RLAP", "RLSI", "APSI"]
     for view, aspect in zip(views, (1, 0.5, 0.5), strict=True):
         image, box = view.locator("img").element_handle(), view.bounding_box()
         assert box["width"] / box["height"] == pytest.approx(aspect, abs=0.02)
-        assert min(view.page.evaluate(PIXEL_AT, [image, 0.8, 0.17])) > 200
-        assert max(view.page.evaluate(PIXEL_AT, [image, 0.2, 0.17])) < 50
+        assert min(view.page.evaluate(PIXEL_AT, [image, 0.2, 0.17])) > 200
+        assert max(view.page.evaluate(PIXEL_AT, [image, 0.8, 0.17])) < 50
 
 
 def test_a_large_picture_is_shown_in_colour_with_both_outlines(visit, tmp_path):

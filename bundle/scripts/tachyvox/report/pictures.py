@@ -55,11 +55,11 @@ class Plane(NamedTuple):
     edges: str
 
 
-PLANES = (Plane("sagittal", "PASI"), Plane("coronal", "LRSI"), Plane("axial", "LRAP"))
+PLANES = (Plane("sagittal", "APSI"), Plane("coronal", "RLSI"), Plane("axial", "RLAP"))
 
 
 def scan_panels(image: np.ndarray, spacing_mm: Sequence[float], picture: bool, side: int = SIDE) -> list[Panel]:
-    """Of a `Scan.image`, or of a prepared one in the same order, (channels, x, y, z): the picture, or three planes."""
+    """Returns a picture's panel, or a volume's three planes. `image` is (channels, x, y, z), as a `Scan` holds it."""
     extent = [size * step for size, step in zip(image.shape[1:], spacing_mm, strict=False)]
     if picture:
         return [picture_panel(image[..., 0], extent[1] / extent[0], side=side)]
@@ -69,7 +69,7 @@ def scan_panels(image: np.ndarray, spacing_mm: Sequence[float], picture: bool, s
 def picture_panel(
     image: np.ndarray, aspect: float | None = None, outlines: Sequence[Outline] = (), side: int = SIDE
 ) -> Panel:
-    """Of (channels, rows, columns). Three channels are colours; of any other number, the first is shown."""
+    """Returns the panel of (channels, rows, columns), unturned. Three channels are colours; else the first is shown."""
     pixels = thinned(image if len(image) == 3 else image[:1], 2 * side)  # drawing averages them down
     small = [Outline(pen, thinned(mask, side)) for pen, mask in outlines]
     window = (0, 255) if pixels.dtype == np.uint8 and len(pixels) == 3 else None
@@ -83,32 +83,40 @@ def plane_panels(
     outlines: Callable[[int], Sequence[Outline]] = lambda axis: (),
     side: int = SIDE,
 ) -> list[Panel]:
-    """Three planes of an (x, y, z) volume in RAS order, `through` a point given from 0 to 1 along each axis.
+    """Returns three planes of an (x, y, z) volume in RAS order, `through` a point given from 0 to 1 along each axis.
 
     `outlines(axis)` gives masks that were `cut` across that axis. A plane that is only a line is left out.
     """
+    return [
+        slice_panel(plane, axis, np.delete(extent_mm, axis).tolist(), outlines(axis), side)
+        for axis in (2, 1, 0)
+        if min((plane := cut(volume, axis, through)).shape) > 1
+    ]
 
-    def upright(plane: np.ndarray) -> np.ndarray:
-        return thinned(plane.T[::-1], side)
 
-    panels = []
-    for axis in (2, 1, 0):
-        plane = cut(volume, axis, through)
-        width, height = (extent for other, extent in enumerate(extent_mm) if other != axis)
-        if min(plane.shape) > 1:
-            masks = [Outline(pen, upright(mask)) for pen, mask in outlines(axis)]
-            panels.append(Panel(upright(plane)[None], width / height, *PLANES[axis], masks, side=side))
-    return panels
+def slice_panel(
+    plane: np.ndarray, axis: int, extent_mm: Sequence[float], outlines: Sequence[Outline] = (), side: int = SIDE
+) -> Panel:
+    """Turns a plane that was cut across `axis` of a RAS volume, and its outlines, the way radiologists read it.
+
+    The patient's right, or the front of a sagittal plane, is on the left. `extent_mm` is along the plane's two axes.
+    """
+
+    def turned(array: np.ndarray) -> np.ndarray:
+        return thinned(array.T[::-1, ::-1], side)
+
+    masks = [Outline(pen, turned(mask)) for pen, mask in outlines]
+    return Panel(turned(plane)[None], extent_mm[0] / extent_mm[1], *PLANES[axis], masks, side=side)
 
 
 def cut(volume: np.ndarray, axis: int, through: Sequence[float]) -> np.ndarray:
-    """A view of one plane of the last three axes."""
+    """Returns a view of the plane across one of the last three axes, `through` a point from 0 to 1 along each."""
     planes = np.moveaxis(volume, axis - 3, 0)
     return planes[min(int(through[axis] * len(planes)), len(planes) - 1)]
 
 
 def thinned(array: np.ndarray, side: int) -> np.ndarray:
-    """A copy, with at most `side` evenly spread samples along each of the last two axes. Only those are read."""
+    """Returns a copy with at most `side` evenly spread samples along each of the last two axes. It reads only those."""
     if max(array.shape[-2:]) <= side:
         return array.copy()
     rows, columns = (((np.arange(min(n, side)) + 0.5) * n / min(n, side)).astype(int) for n in array.shape[-2:])
@@ -122,6 +130,7 @@ class Drawn(NamedTuple):
 
 
 def drawn(panel: Panel) -> Drawn:
+    """Draws a panel and its outlines as a JPEG, whose size is bounded however ragged they are."""
     width, height = (max(1, round(panel.side * min(1, ratio))) for ratio in (panel.aspect, 1 / panel.aspect))
     canvas = np.array(Image.fromarray(_colours(panel)).resize((width, height), Image.Resampling.BICUBIC))
     lines = [_line(outline, width, height, max(1, panel.side // LINES_ACROSS)) for outline in panel.outlines]
