@@ -64,7 +64,7 @@ def test_a_runs_page_has_its_curves_plan_scores_and_worst_cases(visit, model):
     page, record = visit(model / "report.html"), json.loads((model / "run.json").read_text())
     assert page.locator(".tiles b").first.inner_text() == f"{record['result']['best_score']:.4f}"
     charts = page.locator(".chart figcaption").all_inner_texts()
-    assert charts == ["Loss", "Validation dice", "Samples per second", "Data wait, % of training time"]
+    assert charts == ["Loss", "Validation Dice", "Samples per second", "Data wait, % of training time"]
     assert sorted(shown_cases(page)) == json.loads((model / "split.json").read_text())["validation"]
     text = page.inner_text("main")
     assert all(part in text for part in ("patches of", "tachyvox train", "torch 2", record["data_fingerprint"]))
@@ -127,7 +127,7 @@ def test_a_reconstruction_stands_beside_its_target_and_error(visit, tmp_path):
     for seed, name in enumerate(("<script>", "b", "c")):
         write_kspace_file(tmp_path / "data" / f"{name}.h5", 2, 2, seed=seed, patient_id=name)
     run = train(tmp_path / "data", tmp_path / "run", epochs=1, steps_per_epoch=1, num_workers=0)
-    assert "Validation psnr" in visit(run / "report.html").inner_text("main")
+    assert "Validation PSNR (dB)" in visit(run / "report.html").inner_text("main")
     evaluate(tmp_path / "data", tmp_path / "scores", model=run)
     page = visit(tmp_path / "scores" / "report.html")
     assert sorted(shown_cases(page)) == ["<script>", "b", "c"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from tachyvox.report.page import COLOURS, Section, render
+from tachyvox.report.page import COLOURS, Section, render, score_name
 from tachyvox.report.pictures import Example, drawn
 
 OPEN_ROWS = 12
@@ -20,24 +20,28 @@ MOST_POINTS = 500
 MOST_INTERVALS = 120
 
 
-def table(rows: Sequence[Mapping[str, Any]], open_rows: int = MOST_ROWS) -> Markup:
-    """A column for each key. A cell is text, a number, or a score: {"mean", "low", "high"}.
+def table(
+    rows: Sequence[Mapping[str, Any]], open_rows: int = MOST_ROWS, summary: Mapping[str, Any] | None = None
+) -> Markup:
+    """Lays out rows as a table, with a column for each key. A cell is text, a number, or {"mean", "low", "high"}.
 
-    The rows after `open_rows` are folded away, and those after MOST_ROWS are only counted.
+    The rows after `open_rows` are folded away, and those after MOST_ROWS are only counted. A column of scores is
+    headed by their `score_name`, in the units of `summary`; a column of text keeps its key, which may be a user's.
     """
     columns = list(dict.fromkeys(name for row in rows for name in row))
     texts = [name for name in columns if any(isinstance(row.get(name), str) for row in rows)]
+    headings = {name: name if name in texts else score_name(name, summary) for name in columns}
     parts = rows[:open_rows], rows[open_rows:MOST_ROWS]
-    return render("table", columns=columns, texts=texts, parts=parts, total=len(rows)) if rows else Markup()
+    return render("table", headings=headings, texts=texts, parts=parts, total=len(rows)) if rows else Markup()
 
 
 def facts(entries: Mapping[str, Any]) -> Markup:
-    """Names beside their values."""
+    """Lists names beside their values."""
     return render("facts", entries=entries) if entries else Markup()
 
 
 def tiles(figures: Mapping[str, Any]) -> Markup:
-    """A few large figures. Each is text, a number, or a score with its interval."""
+    """Shows a few large figures under their names. Each is text, a number, or a score with its interval."""
     return render("tiles", figures=figures) if figures else Markup()
 
 
@@ -57,7 +61,10 @@ def gallery(
 
 
 def confusion_section(classes: Sequence[str], counts: Any) -> Section:
-    """`counts[true][predicted]`, in the order of `classes`. Of very many classes, the commonest mistakes are listed."""
+    """Returns the section with the confusion matrix, or with the commonest mistakes if a matrix would be too wide.
+
+    `counts[true][predicted]` is in the order of `classes`.
+    """
     counts = np.asarray(counts, int)
     if len(classes) > MOST_MATRIX_CLASSES:
         pairs = sorted((-counts[i, j], i, j) for i, j in zip(*counts.nonzero(), strict=True) if i != j)
@@ -78,6 +85,7 @@ class Scale:
 
     @staticmethod
     def spanning(values: Iterable[float], start: float, end: float, least_step: float = 0) -> "Scale":
+        """Returns a scale of about five steps that covers the values, from position `start` to `end`."""
         low, high = min(values := list(values)), max(values)
         span = (high - low if high - low > 1e-9 * abs(high) else abs(high) / 10) or 1
         unit = 10 ** math.floor(math.log10(span / 5))
@@ -94,7 +102,7 @@ class Scale:
 def line_chart(
     title: str, lines: Mapping[str, Sequence[tuple[float, Any]]], mark: float | None = None, from_zero: bool = False
 ) -> Markup:
-    """Each line's (epoch, value) points; undefined values are left out. `mark` is the best epoch."""
+    """Draws lines through (epoch, value) points, and leaves out undefined values. `mark` is the best epoch."""
     known = {name: [(x, y) for x, y in points if _is_finite(y)] for name, points in lines.items()}
     known = {name: points[:: -math.ceil(len(points) / MOST_POINTS)][::-1] for name, points in known.items() if points}
     if not known:
@@ -106,7 +114,7 @@ def line_chart(
 
 
 def interval_chart(title: str, scores: Mapping[str, Mapping[str, Any]], reference: float | None = None) -> Markup:
-    """A forest plot, with a row for each {"mean", "low", "high"}. `reference` draws a line, as at no difference."""
+    """Draws a forest plot, with a row for each {"mean", "low", "high"}. `reference` adds a line, as at zero."""
     rows = [(name, score) for name, score in scores.items() if _is_finite(score["mean"])][:MOST_INTERVALS]
     ends = [score[end] for _, score in rows for end in ("mean", "low", "high") if _is_finite(score[end])]
     if not rows:

@@ -6,11 +6,11 @@ from typing import Any
 
 from tachyvox.left_out import in_rows
 from tachyvox.report.blocks import OPEN_ROWS, gallery, interval_chart, line_chart, table, tiles
-from tachyvox.report.page import Section, write_page
+from tachyvox.report.page import Section, score_name, write_page
 from tachyvox.report.pictures import Example
 from tachyvox.report.scores import Rows
 
-TILES = 4
+TILES = 4  # unless the summary names its own
 INTERVALS = "With 95% bootstrap intervals over subjects."
 History = Sequence[Mapping[str, Any]]
 MOST_LINES = 6
@@ -27,9 +27,9 @@ def write_score_page(
     sections: Sequence[Section] = (),
     ending: Sequence[Section] = (),
 ) -> None:
-    """`summary` is summary.json's, whose "warnings" head the page; `cases` are `worst_first`.
+    """Writes the page of an evaluation, from what its summary.json holds. The summary's "warnings" head the page.
 
-    `sections` follow the worst cases, and `ending` comes last.
+    `cases` are `worst_first`. `sections` follow the worst cases, and `ending` comes last.
     """
     parts = [
         headline_section(summary),
@@ -43,48 +43,58 @@ def write_score_page(
 
 
 def headline_section(summary: Mapping[str, Any], title: str = "Scores", **further: Any) -> Section:
-    """The first few scores, the number of cases, and `further` figures."""
-    leading = dict(list(summary["metrics"].items())[:TILES])
+    """Returns the section of tiles: the headline scores, the number of cases, and `further` figures."""
+    leading = {score_name(metric, summary): summary["metrics"][metric] for metric in _headline(summary)}
     has_lengths = "unit" in summary and "hd95" in summary["metrics"]
     note = f"{INTERVALS} Distances are in {summary['unit']}." if has_lengths else INTERVALS
     return Section(title, [tiles({**leading, "cases": summary["cases"], **further})], note)
 
 
 def left_out_section(reasons: Mapping[str, str]) -> Section:
+    """Returns the section that lists what was not used, each with its reason."""
     return Section("Left out", [table(in_rows(reasons), OPEN_ROWS)], "These were not used.")
 
 
 def worst_section(examples: Sequence[Example]) -> Section:
+    """Returns the section with pictures of the worst cases."""
     return Section("Worst cases", [gallery(examples)], "The worst comes first.")
 
 
 def detail_sections(summary: Mapping[str, Any], cases: Rows) -> list[Section]:
+    """Returns the sections with the scores by class and by group, with all scores unless the tiles do, and by case."""
     labels = summary.get("labels", {})
     splits = {**({"class": labels} if len(labels) > 1 else {}), **summary.get("groups", {})}
-    every = [{"score": name, **score} for name, score in summary["metrics"].items()]
+    every = [{"score": score_name(metric, summary), **score} for metric, score in summary["metrics"].items()]
     return [
-        *(_breakdown(column, parts) for column, parts in splits.items()),
-        Section("All scores", [table(every)] if len(every) > TILES else [], INTERVALS),
-        Section("Cases", [table(cases, OPEN_ROWS)], "The worst comes first."),
+        *(breakdown_section(column, parts, summary) for column, parts in splits.items()),
+        Section("All scores", [table(every)] if summary["metrics"].keys() - _headline(summary) else [], INTERVALS),
+        Section("Cases", [table(cases, OPEN_ROWS, summary)], "The worst comes first."),
     ]
 
 
-def _breakdown(column: str, parts: Mapping[str, Any]) -> Section:
-    headline = next(iter(next(iter(parts.values()))["metrics"]))
-    chart = interval_chart(
-        headline.replace("_", " "), {name: part["metrics"][headline] for name, part in parts.items()}
-    )
+def breakdown_section(column: str, parts: Mapping[str, Any], summary: Mapping[str, Any], note: str = "") -> Section:
+    """Returns the section "By `column`": a chart of the first headline score, and a table of all, for each part.
+
+    `parts` has the "cases" and "metrics" of each class, site or fold; `summary` is that of the whole.
+    """
+    metric = _headline(summary)[0]
+    scores = {name: part["metrics"][metric] for name, part in parts.items() if metric in part["metrics"]}
     rows = [{column: name, "cases": part["cases"], **part["metrics"]} for name, part in parts.items()]
-    return Section(f"By {column}", [chart, table(rows, OPEN_ROWS)])
+    blocks = [interval_chart(score_name(metric, summary), scores), table(rows, OPEN_ROWS, summary)]
+    return Section(f"By {column}", blocks, note)
 
 
 def curve_sections(history: History, key_metric: str, best_epoch: int | None) -> list[Section]:
+    """Returns a run's two sections of curves: its loss and validation scores, and its speed."""
+
     def line(column: str, factor: float = 1) -> list[tuple[float, Any]]:
         return [(row["epoch"], factor * row[column]) for row in history if row.get(column) is not None]
 
     losses = {"training": line("train_loss"), "validation": line("val_loss")}
     scores = [
-        line_chart(f"Validation {_spaced(name)}", {_spaced(one): line(f"val_{one}") for one in family}, best_epoch)
+        line_chart(
+            f"Validation {score_name(name)}", {_line_name(one, name): line(f"val_{one}") for one in family}, best_epoch
+        )
         for name, family in _families(history, key_metric).items()
     ]
     speed = [
@@ -97,8 +107,15 @@ def curve_sections(history: History, key_metric: str, best_epoch: int | None) ->
     ]
 
 
-def _spaced(name: str) -> str:
-    return name.replace("_", " ")
+def _headline(summary: Mapping[str, Any]) -> list[str]:
+    """Returns the metrics that the summary's "headline" names and that it has; else its first few."""
+    named = [metric for metric in summary.get("headline") or () if metric in summary["metrics"]]
+    return named or list(summary["metrics"])[:TILES]
+
+
+def _line_name(name: str, metric: str) -> str:
+    """Returns the class as it was typed for a name such as dice_left_kidney, and else the score's name."""
+    return name.removeprefix(f"{metric}_") if name.startswith(f"{metric}_") else score_name(name)
 
 
 def _families(history: History, key_metric: str) -> dict[str, list[str]]:
