@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from commands import evaluate, predict, rows, train
+from commands import evaluate, predict, rows, run, train
 from kspace_files import write_kspace_file
 from phantoms import save, voxels, write_dataset
+from tachyvox.report.blocks import confusion_section, gallery, table
+from tachyvox.report.page import Section, write_page
 from tachyvox.report.pictures import Example, Outline, Panel, Pen
 from tachyvox.report.scores import summarise, worst_first
 from tachyvox.report.sections import write_score_page
@@ -23,6 +25,32 @@ PIXEL_AT = """([image, x, y]) => {
     canvas.drawImage(image, 0, 0);
     return [...canvas.getImageData(x * image.naturalWidth, y * image.naturalHeight, 1, 1).data].slice(0, 3);
 }"""
+# What is cut off or scrolls sideways, and the words that lie on several lines, with everything unfolded.
+MISFITS = r"""() => {
+    document.querySelectorAll("details").forEach(details => details.open = true);
+    const boxes = [...document.querySelectorAll("html, .scroll, .case, .tiles, .forest, .legend, .row, th, td")];
+    const cut = boxes.filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.className || box.tagName);
+    const broken = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    const lines = new Map();
+    while (walker.nextNode()) {
+        const node = walker.currentNode, line = node.parentElement.closest(":not(.word)");
+        lines.set(line, [...lines.get(line) ?? [], ...node.data.split("").map((letter, at) => ({node, at, letter}))]);
+    }
+    for (const [line, letters] of lines) {
+        const across = getComputedStyle(line).writingMode.startsWith("vertical") ? "left" : "top";
+        for (const word of letters.map(one => one.letter).join("").matchAll(/\S+/g)) {
+            const places = [word.index, word.index + word[0].length - 1].map(index => {
+                const range = new Range(), {node, at} = letters[index];
+                range.setStart(node, at), range.setEnd(node, at + 1);
+                return [...range.getClientRects()].at(-1)?.[across];
+            });
+            if (Math.abs(places[0] - places[1]) > 5) broken.push(word[0]);
+        }
+    }
+    return {cut, broken};
+}"""
+CLASSES = ["superior_mesenteric_artery", "left anterior descending artery", "PORTAL-AND-SPLENIC-VEIN"]
+CASE = "sub-{:04}_ses-baseline_acq-fast_T2w"
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +67,7 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a page, and checks what holds for all: nothing is fetched or run, and every picture decodes."""
-    page, events = browser.new_page(offline=True), []
+    page, events = browser.new_page(offline=True, viewport={"width": 1200, "height": 800}), []
     page.on("request", lambda request: events.append(request.url))
     page.on("console", lambda message: events.append(message.text))
 
@@ -153,3 +181,85 @@ def test_a_thousand_cases_and_pictures_of_pure_noise_stay_under_10_mb(visit, tmp
     page = visit(tmp_path / "report.html")
     assert page.locator("td", has_text="case ").count() == 1000
     assert page.locator(".forest circle").count() == 2
+
+
+def assert_fits(page, broken=()):
+    """At 1200 pixels, less a scroll bar, all is in view. On a phone the page itself still does not scroll sideways."""
+    page.set_viewport_size({"width": 1185, "height": 800})
+    misfits = page.evaluate(MISFITS)
+    assert (misfits["cut"], set(misfits["broken"])) == ([], set(broken))
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert set(page.evaluate(MISFITS)["cut"]) <= {"scroll"}
+    page.set_viewport_size({"width": 1200, "height": 800})
+
+
+@pytest.fixture(scope="module")
+def long_names(tmp_path_factory):
+    """A dataset with long names of classes and cases, in data/, and a cross-validation on it, in study/."""
+    root = tmp_path_factory.mktemp("long")
+    plain = write_dataset(root / "plain", cases=4)
+    for number in range(4):
+        image, labels = (voxels(plain / kind / f"case_{number}.nii.gz").copy() for kind in ("images", "labels"))
+        labels[:4, :4, :4] = 3
+        save(root / "data" / "imagesTr" / f"{CASE.format(number)}_0000.nii.gz", image)
+        save(root / "data" / "labelsTr" / f"{CASE.format(number)}.nii.gz", labels)
+        save(root / "shifted" / f"{CASE.format(number)}.nii.gz", np.roll(labels, number, axis=0))
+    labels = {name: value for value, name in enumerate(["background", *CLASSES])}
+    described = {"channel_names": {"0": "T2"}, "labels": labels, "file_ending": ".nii.gz"}
+    (root / "data" / "dataset.json").write_text(json.dumps(described))
+    short = {"epochs": 1, "steps_per_epoch": 1, "num_workers": 0, "amp": False, "device": "cpu"}
+    run("crossval", root / "data", output_dir=root / "study", folds=2, **short)
+    return root
+
+
+@pytest.mark.parametrize("page", ["report.html", "fold_0/report.html", "fold_0/validation/report.html"])
+def test_long_names_fit_a_cross_validation_and_its_runs(visit, long_names, page):
+    page = visit(long_names / "study" / page)
+    assert set(CLASSES) <= set(page.locator(".forest .row").all_inner_texts())
+    assert_fits(page)
+
+
+def test_long_names_fit_an_evaluation_and_a_comparison(visit, long_names, tmp_path):
+    scores = tmp_path / "residual-unet_fold-all"
+    summary = evaluate(long_names / "data", scores, predictions=long_names / "shifted")
+    page = visit(scores / "report.html")
+    by_class = page.locator("section", has=page.get_by_role("heading", name="By class"))
+    assert by_class.locator("td small").count() == len(CLASSES) * len(summary["metrics"]) >= 30
+    assert_fits(page)
+    run("compare", long_names / "study", scores, output_dir=tmp_path / "compared")
+    page = visit(tmp_path / "compared" / "comparison.html")
+    assert f"{scores.name}: {CLASSES[1]}" in page.locator(".forest .row").all_inner_texts()
+    assert_fits(page)
+
+
+def test_long_names_fit_the_labels_and_the_contact_sheet(visit, long_names, tmp_path):
+    run("check", long_names / "data", output_dir=tmp_path / "look", device="cpu")
+    predict(long_names / "data" / "imagesTr", tmp_path / "out", model=long_names / "study/fold_0", contact_sheet=True)
+    for path in (tmp_path / "look" / "labels.html", tmp_path / "out" / "contact_sheet.html"):
+        page = visit(path)
+        assert sorted(shown_cases(page)) == [CASE.format(number) for number in range(4)]
+        assert_fits(page)
+
+
+@pytest.mark.parametrize(
+    ("classes", "most", "cells"), [(3, 9, 9), (8, 9999, 64), (18, 99, 324), (30, 999, 900), (30, 99999, 0)]
+)
+def test_long_names_fit_a_confusion_matrix(visit, tmp_path, classes, most, cells):
+    names = [f"{CLASSES[index % 3]}_{index}" for index in range(classes)]
+    counts = np.random.default_rng(0).integers(most // 2, most, (classes, classes))
+    write_page(tmp_path / "page.html", "", "", [confusion_section(names, counts)])
+    page = visit(tmp_path / "page.html")
+    assert page.locator(".matrix td").count() == cells
+    assert_fits(page)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_only_a_name_that_cannot_fit_is_broken(visit, tmp_path, compact):
+    path = "/".join([CASE.format(1)] * 4)
+    cases = [{"case": name, "true": CLASSES[0], "predicted": CLASSES[2], "log_loss": 0.1} for name in (path, "f" * 200)]
+    panels = [Panel(np.zeros((1, 8, 8)), 1)]
+    galleries = [gallery([Example(name, CLASSES[0], panels)] * 6, compact=compact) for name in (CASE.format(1), path)]
+    write_page(tmp_path / "page.html", "", "", [Section("Cases", [table(cases), *galleries])])
+    page = visit(tmp_path / "page.html")
+    assert page.locator("td").first.text_content() == path
+    assert_fits(page, broken=[path, "f" * 200])

@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from tachyvox.report.page import COLOURS, Section, render, score_name
+from tachyvox.report.page import COLOURS, LONGEST_WORD, Section, render, score_name, shown
 from tachyvox.report.pictures import Example, drawn
 
 OPEN_ROWS = 12
 MOST_ROWS = 1000
 MOST_MATRIX_CLASSES = 30
+MOST_NUMBER_COLUMNS = 6  # side by side, in a table of scores
+# Pages hold no script, so widths are estimated: in characters of a table, of 9.3 pixels each, as for capitals.
+PAGE_WIDTH = 122  # in a window of 1200 pixels
+INTERVAL_WIDTH, PADDING = 13, 2
+CARD_WIDTH, COMPACT_CARD_WIDTH = 56, 36  # the most that a long name may stretch a gallery's cards to
 DASHES = ("none", "7 3", "2 3", "9 3 2 3", "12 5", "4 4")
 MOST_POINTS = 500
 MOST_INTERVALS = 120
@@ -27,12 +32,24 @@ def table(
 
     The rows after `open_rows` are folded away, and those after MOST_ROWS are only counted. A column of scores is
     headed by their `score_name`, in the units of `summary`; a column of text keeps its key, which may be a user's.
+    With a `summary` or intervals, many columns are shared out over several tables, which each repeat the text.
     """
     columns = list(dict.fromkeys(name for row in rows for name in row))
     texts = [name for name in columns if any(isinstance(row.get(name), str) for row in rows)]
     headings = {name: name if name in texts else score_name(name, summary) for name in columns}
     parts = rows[:open_rows], rows[open_rows:MOST_ROWS]
-    return render("table", headings=headings, texts=texts, parts=parts, total=len(rows)) if rows else Markup()
+    cells = {name: [row.get(name) for row in rows[:MOST_ROWS]] for name in columns}
+    widths = {name: _longest_word([headings[name], *cells[name]]) for name in columns}
+    numbers = [name for name in columns if name not in texts]
+    of_scores = summary or any(isinstance(cell, Mapping) for name in numbers for cell in cells[name])
+    count = max(1, math.ceil(len(numbers) / MOST_NUMBER_COLUMNS)) if of_scores else 1
+
+    def band(shared_out: np.ndarray) -> Markup:
+        own = {name: heading for name, heading in headings.items() if name in texts or name in shared_out}
+        longest = _longest_that_fits([widths[name] for name in own])
+        return render("table", headings=own, texts=texts, parts=parts, total=len(rows), longest=longest)
+
+    return Markup().join(map(band, np.array_split(numbers, count))) if rows else Markup()
 
 
 def facts(entries: Mapping[str, Any]) -> Markup:
@@ -53,11 +70,13 @@ def gallery(
     outlines = (outline for example in examples for panel in example.panels for outline in panel.outlines)
     legend = sorted({outline.pen for outline in outlines}, key=lambda pen: pen.order)
     tallest = max((image.height / panel.side for _, panels in cards for panel, image in panels), default=1)
-    return (
-        render("gallery", cards=cards, tallest=tallest, legend=legend, flags=flags or {}, compact=compact)
-        if cards
-        else Markup()
-    )
+    words = _longest_word(text for example in examples for text in (example.case, example.caption))
+    layout = {
+        "tallest": tallest,
+        "compact": compact,
+        "longest": min(words, COMPACT_CARD_WIDTH if compact else CARD_WIDTH),
+    }
+    return render("gallery", cards=cards, legend=legend, flags=flags or {}, **layout) if cards else Markup()
 
 
 def confusion_section(classes: Sequence[str], counts: Any) -> Section:
@@ -66,13 +85,16 @@ def confusion_section(classes: Sequence[str], counts: Any) -> Section:
     `counts[true][predicted]` is in the order of `classes`.
     """
     counts = np.asarray(counts, int)
-    if len(classes) > MOST_MATRIX_CLASSES:
+    if not (layout := _matrix_layout(classes, counts)):
         pairs = sorted((-counts[i, j], i, j) for i, j in zip(*counts.nonzero(), strict=True) if i != j)
         rows = [{"true": classes[i], "predicted": classes[j], "cases": -count} for count, i, j in pairs]
         return Section("Confusion", [table(rows, OPEN_ROWS)], "The commonest mistakes first.")
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
-    matrix = render("confusion", classes=classes, counts=counts.tolist(), shares=shares.tolist())
-    return Section("Confusion matrix", [matrix], "Cases, and their share of the true class. Right answers are framed.")
+    matrix = render("confusion", classes=classes, counts=counts.tolist(), shares=shares.tolist(), layout=layout)
+    meaning = "shaded by" if "dense" in layout else "and"
+    return Section(
+        "Confusion matrix", [matrix], f"Cases, {meaning} their share of the true class. Right answers are framed."
+    )
 
 
 @dataclass(frozen=True)
@@ -119,8 +141,32 @@ def interval_chart(title: str, scores: Mapping[str, Mapping[str, Any]], referenc
     ends = [score[end] for _, score in rows for end in ("mean", "low", "high") if _is_finite(score[end])]
     if not rows:
         return Markup()
-    x = Scale.spanning([*ends, *([] if reference is None else [reference])], 250, 730)
+    x = Scale.spanning([*ends, *([] if reference is None else [reference])], 0, 100)
     return render("interval_chart", title=title, rows=rows, x=x, reference=reference, finite=_is_finite)
+
+
+def _longest_word(cells: Iterable[Any]) -> int:
+    """Returns the width of the widest part of any cell that must stay on one line; 2 at the least."""
+    texts = ("0" * INTERVAL_WIDTH if isinstance(cell, Mapping) else shown(cell) for cell in cells)
+    return max([2, *(len(word) for text in texts for word in text.split())])
+
+
+def _longest_that_fits(widths: Sequence[int]) -> int:
+    """Returns the length beyond which words must be broken, for columns of these widths to fit the page."""
+    lengths = range(LONGEST_WORD, INTERVAL_WIDTH, -1)
+    return next((n for n in lengths if sum(min(n, width) + PADDING for width in widths) <= PAGE_WIDTH), LONGEST_WORD)
+
+
+def _matrix_layout(classes: Sequence[str], counts: np.ndarray) -> str:
+    """Returns the CSS classes of the roomiest matrix that fits the page, or "" if none does."""
+    names, digits = _longest_word(classes) + PADDING, len(str(counts.max(initial=0)))
+    widths = {
+        "upright": names + sum(max(7, _longest_word([name]) + PADDING) for name in classes),
+        "turned": names + len(classes) * (max(4, digits) + 1),  # the headings run upwards
+        "turned dense": 0.85 * (names + len(classes) * max(3, digits + 0.6)),  # smaller, and without percentages
+    }
+    fitting = (layout for layout, width in widths.items() if width <= PAGE_WIDTH)
+    return next(fitting, "") if len(classes) <= MOST_MATRIX_CLASSES else ""
 
 
 def _is_finite(value: Any) -> bool:

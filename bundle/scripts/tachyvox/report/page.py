@@ -1,6 +1,7 @@
 """A page that opens offline: one file, no script, and a policy that lets the browser fetch nothing."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from tachyvox import __version__
 from tachyvox.system.atomic import write_text
@@ -18,6 +19,7 @@ from tachyvox.system.atomic import write_text
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, YELLOW = COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442"),
 )
+LONGEST_WORD = 80  # characters; a longer one may be broken anywhere on a page
 SCORE_NAMES = {
     "dice": "Dice",
     "jaccard": "Jaccard",
@@ -97,11 +99,25 @@ def shown(value: Any) -> str:
     return format(float(value), style).replace("-", "−")
 
 
+def whole_words(text: str, longest: int = LONGEST_WORD) -> Markup:
+    """Escapes text, and keeps a browser from breaking its words, even at a hyphen.
+
+    A word of more than `longest` characters may break: after a slash if it has one, else after another separator.
+    """
+    most = f".{{1,{longest - 1}}}"
+    pieces = re.compile(f".{{1,{longest}}}$|{most}/|{most}[_|]|{most}[-.]|{most}.")
+
+    def kept(piece: str) -> Markup:
+        return Markup('<span class="word">{}</span>').format(piece) if re.search("[-–/|].", piece) else escape(piece)
+
+    return Markup(re.sub(r"\S+", lambda word: "<wbr>".join(map(kept, pieces.findall(word[0]))), str(text)))
+
+
 @cache
 def _environment() -> Environment:
     loader = FileSystemLoader(Path(__file__).with_name("templates"))
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["shown"] = shown
+    environment.filters.update(shown=shown, whole_words=whole_words)
     return environment
