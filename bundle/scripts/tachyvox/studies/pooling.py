@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tachyvox.formats.documents import read_json
-from tachyvox.report.blocks import table
-from tachyvox.report.charts import interval_chart
+from tachyvox.report.blocks import interval_chart, table
 from tachyvox.report.page import Section, shown
-from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import (
     IN_TRAINING,
     read_as_written,
@@ -16,6 +14,7 @@ from tachyvox.report.scores import (
     unseen,
     write_results,
 )
+from tachyvox.report.sections import write_score_page
 from tachyvox.runs.folder import RunFolder, read_plan, save_tensors
 from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder
 from tachyvox.tasks import task_class

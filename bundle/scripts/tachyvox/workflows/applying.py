@@ -17,7 +17,6 @@ from tachyvox.models.trained_model import TrainedModel
 from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.report.blocks import facts, gallery
 from tachyvox.report.page import Section, write_page
-from tachyvox.report.score_page import write_score_page
 from tachyvox.report.scores import (
     IN_TRAINING,
     RESULT_FILES,
@@ -27,6 +26,7 @@ from tachyvox.report.scores import (
     unseen,
     write_results,
 )
+from tachyvox.report.sections import write_score_page
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import require_writable

@@ -28,7 +28,7 @@ from tachyvox.planning.traits import outliers, trait_table
 from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example
-from tachyvox.report.score_page import left_out_section
+from tachyvox.report.sections import left_out_section
 from tachyvox.runs.progress import Limits
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import require_writable
