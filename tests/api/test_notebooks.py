@@ -1,4 +1,4 @@
-"""One real kernel runs the notebooks in docs/, and then what only a kernel shows."""
+"""One real kernel runs the notebooks in docs/tutorial/, and then what only a kernel shows."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 
 from commands import TIMEOUT, largest_difference, weights
 
-DOCS = Path(__file__).parents[2] / "docs"
+TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial"
 
 
 class Kernel:
@@ -63,7 +63,8 @@ def kernel(tmp_path_factory):
 
 @pytest.mark.parametrize("task", ["segmentation", "reconstruction", "classification"])
 def test_the_notebook_runs_and_shows_tables_and_pictures(kernel, task):
-    cells = [cell for cell in json.loads((DOCS / f"{task}.ipynb").read_text())["cells"] if cell["cell_type"] == "code"]
+    notebook = json.loads((TUTORIAL / f"{task}.ipynb").read_text())
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     assert not any(cell["outputs"] for cell in cells)
     outputs = [kernel.succeed("".join(cell["source"])) for cell in cells]
     shown = "".join(output.get("execute_result", "") for output in outputs)
