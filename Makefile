@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0
 # Without bytecode, each process that a test starts takes three times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench bench-scans gpu-kit
+.PHONY: install demo test lint docs bench bench-scans gpu-kit
 
 install: .venv/installed-$(TORCH_KIND)
 
@@ -26,7 +26,7 @@ demo: install
 	@echo "demo/predictions has the segmentations of demo/data/test/images, for any NIfTI viewer."
 
 test:
-	$(MAKE) --no-print-directory --jobs 2 .venv/browser lint .venv/optional
+	$(MAKE) --no-print-directory --jobs 2 .venv/browser lint docs .venv/optional
 	$(BIN)/pytest --quiet -rfEs --numprocesses 2 --dist loadfile
 
 lint: install .venv/test-tools
@@ -34,6 +34,10 @@ lint: install .venv/test-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# mkdocs.yml makes this fail on a broken link or anchor, and on a page that the navigation lacks.
+docs: install .venv/test-tools
+	$(BIN)/mkdocs build
 
 # make bench HIPPOCAMPUS=FOLDER, the Decathlon's task 4. BENCH takes the options in benchmarks/peers/README.md.
 bench: install .venv-peers/installed
