@@ -20,9 +20,8 @@ from monai.transforms import LoadImage, NormalizeIntensity, Resize, SaveImage
 from PIL import Image
 
 from harness import history, tachyvox, workspace
-from tachyvox.case import Case, DatasetInfo, Query
+from tachyvox.case import Case, DatasetInfo, Item, Query
 from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.preprocessed import Item
 from tachyvox.data.signatures import file_signature
 from tachyvox.layouts import find_cases
 from tachyvox.runs.folder import read_plan

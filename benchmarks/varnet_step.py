@@ -25,7 +25,7 @@ from fastmri.models import VarNet as PeerVarNet
 
 from tachyvox.augment.undersampling import draw_mask
 from tachyvox.case import Case, DatasetInfo, Source
-from tachyvox.data.preprocessed import read_entry, write_entry
+from tachyvox.data.disk_cache import read_entry, write_entry
 from tachyvox.networks.reconstruction import SsimLoss
 from tachyvox.networks.varnet import VarNet
 from tachyvox.simulate import simulate

@@ -20,7 +20,7 @@ import tachyvox
 from harness import workspace
 from scans import sets
 from tachyvox.case import Case, Source
-from tachyvox.engine.cpu_kernels import speed_up_convolutions
+from tachyvox.engine.kernels import speed_up_convolutions
 from tachyvox.engine.precision import channels_last, to_channels_last
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.segmentation.architectures import local_multiples

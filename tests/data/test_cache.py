@@ -10,9 +10,9 @@ import faults
 from caches import ROOM_FOR_THREE_CASES_GB, entries
 from commands import largest_difference, last_weights, refusal, run, train
 from phantoms import save, voxels, write_dataset
-from tachyvox.data import caching, datasets, disk_cache
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.preprocessed import Preprocessed, read_entry, write_entry
+from tachyvox.case import Preprocessed
+from tachyvox.data import datasets, disk_cache
+from tachyvox.data.disk_cache import DiskCache, read_entry, write_entry
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError
 from tachyvox.scans import reading as scans
@@ -129,7 +129,7 @@ def test_a_write_to_an_entry_is_noticed_without_a_request_to_verify(tmp_path):
 )
 def test_auto_follows_the_room_on_disk_and_in_ram(disk, cache_gb, mode, data, tmp_path, monkeypatch):
     monkeypatch.setattr(disk_cache, "free_disk_bytes", lambda folder: disk)
-    monkeypatch.setattr(caching, "is_in_memory", lambda folder: False)
+    monkeypatch.setattr(datasets, "is_in_memory", lambda folder: False)
     trained = train(data, tmp_path / "run", cache_dir=tmp_path / "cache", cache_gb=cache_gb, epochs=1)
     assert f"Cache: {mode}" in (trained / "train.log").read_text()
 

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tachyvox.case import Case, Cohort, DatasetInfo
-from tachyvox.data.split import Split, hold_out, make_split, read_split
-from tachyvox.data.split_choice import choose_split
+from tachyvox.data.split import Split, choose_split, hold_out, make_split, read_split
 from tachyvox.errors import UserError
 from tachyvox.layouts.columns import column_value, require_column
 from tachyvox.settings import Settings

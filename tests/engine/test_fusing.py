@@ -7,12 +7,12 @@ import torch
 from torch._dynamo.utils import counters
 
 from commands import largest_difference, last_weights, train
-from tachyvox.engine import fusing
+from tachyvox.engine import kernels
 
 
 @pytest.fixture
 def compile_with(monkeypatch):
-    monkeypatch.setattr(fusing, "LEAST_VALUES", 20_000)
+    monkeypatch.setattr(kernels, "LEAST_VALUES", 20_000)
     counters.clear()
     yield lambda backend: monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     torch.compiler.reset()

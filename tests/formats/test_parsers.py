@@ -20,8 +20,8 @@ from tachyvox.case import Case
 from tachyvox.data.split import read_split
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json, read_yaml
+from tachyvox.formats.fastmri import parse_encoding
 from tachyvox.formats.images import read_labels
-from tachyvox.formats.ismrmrd import parse_encoding
 from tachyvox.formats.listing import find_images
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.tables import read_rows, write_rows

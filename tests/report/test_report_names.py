@@ -10,6 +10,9 @@ from tachyvox.report.page import score_name
 from tachyvox.report.scores import summarise, worst_first
 from tachyvox.report.sections import curve_sections, write_score_page
 from tachyvox.tasks.reconstruction import score as reconstruction
+from tachyvox.tasks.segmentation.score import METRICS
+
+SUMMARISED = tuple(METRICS)
 
 
 def texts(pattern, html):
@@ -85,5 +88,5 @@ def test_curves_name_their_scores_and_leave_classes_as_typed():
 
 
 def test_every_score_of_the_three_tasks_has_a_name():
-    metrics = (*SUMMARISED, *reconstruction.METRICS, *classification.METRICS)
+    metrics = (*SUMMARISED, *reconstruction.METRICS, *reconstruction.SCOREBOARD.further, *classification.METRICS)
     assert [metric for metric in metrics if score_name(metric) == metric] == []

@@ -128,7 +128,7 @@ def test_one_that_an_earlier_release_began_with_idle_settings_continues(data, tm
     idle = {"split": tmp_path / "s.json", "stratify_by": "subject", "contrasts": "T2w"}
     assert "can have no effect" in refusal(crossval, data, tmp_path / "cv", **idle)
     with monkeypatch.context() as lenient:
-        for module in ("workflows.cohort", "data.split_choice"):
+        for module in ("workflows.cohort", "data.split"):
             lenient.setattr(f"tachyvox.{module}.refuse_idle", lambda *_: None)
         crossval(data, tmp_path / "cv", fold=0, **idle)
     assert read(crossval(data, tmp_path / "cv", **idle) / "summary.json")["cases"] == 6

@@ -20,7 +20,7 @@ from phantoms import write_dataset
 from tachyvox.system.signals import stop_requested
 from tachyvox.trackers import handler
 from tachyvox.trackers.__main__ import without_credentials
-from tachyvox.trackers.relay import Relay
+from tachyvox.trackers.handler import Relay
 
 ALL = "tensorboard,mlflow,wandb"
 KEY = "0123456789abcdef" * 2 + "76543210"
@@ -203,7 +203,7 @@ def test_a_hanging_tracker_delays_the_exit_only_by_the_limit(data, tmp_path, mon
 
 def test_a_hanging_tracker_ends_when_training_is_killed():
     script = (
-        "import time; from tachyvox.trackers.relay import Relay;"
+        "import time; from tachyvox.trackers.handler import Relay;"
         "Relay('mlflow').send(id='a', folder='.', parameters={}); time.sleep(100)"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:

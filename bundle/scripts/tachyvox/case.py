@@ -1,11 +1,17 @@
-"""The records of a dataset: files, grouped into cases, grouped into a cohort; and what reading a case tells."""
+"""The records that pass between the stages: from a case's files, through its figures, to its preprocessed arrays."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
 
 EACH_CASE = ".+"  # the subject_pattern that makes each case a subject, whatever else is known
+
+
+Stats = TypeVar("Stats", bound="CaseStats")
 
 
 @dataclass(frozen=True)
@@ -109,3 +115,25 @@ class CaseStats:
     def cache_key(self) -> str:
         """A name that changes whenever anything that preprocessing reads does."""
         return self.content_hash
+
+
+@dataclass(frozen=True)
+class Item(Generic[Stats]):
+    """A unit of work: a case, or one of its slices."""
+
+    case: Case
+    slice: int | None = None
+    stats: Stats = None  # type: ignore[assignment]  # None where no fingerprint is taken, as in prediction
+    nbytes: int = 0  # once preprocessed
+
+    @property
+    def identity(self) -> tuple[str, int | None]:
+        return self.case.name, self.slice
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    """An item as the network sees it. This is what the cache holds."""
+
+    arrays: dict[str, "np.ndarray"]
+    meta: dict[str, Any] = field(default_factory=dict)  # plain values only, so that a hit equals a miss

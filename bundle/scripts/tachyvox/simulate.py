@@ -13,9 +13,9 @@ from PIL import Image
 
 from tachyvox.case import Case, Query
 from tachyvox.errors import UserError, listing
+from tachyvox.formats.fastmri import header_xml
 from tachyvox.formats.hdf5 import MAX_SLICE_VALUES, writing
 from tachyvox.formats.images import read_image
-from tachyvox.formats.ismrmrd import header_xml
 from tachyvox.formats.kspace import combined_magnitude, to_kspace
 from tachyvox.formats.volume import Volume
 from tachyvox.layouts import find_cases

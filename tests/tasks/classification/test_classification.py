@@ -23,8 +23,7 @@ from commands import (
     train,
     weights,
 )
-from tachyvox.case import Case, DatasetInfo, Source
-from tachyvox.data.preprocessed import Item
+from tachyvox.case import Case, DatasetInfo, Item, Source
 from tachyvox.networks.resnet import ResNetEncoder
 from tachyvox.phantom import FIGURES, make_figures, write_classes, write_multi_label, write_pictures
 from tachyvox.planning.planner_input import PlannerInput

@@ -10,8 +10,7 @@ from scipy.ndimage import uniform_filter
 from commands import SHORT, column, evaluate, largest_difference, last_weights, launch, predict, refusal, rows, train
 from kspace_files import rss_image, write_kspace_file
 from tachyvox.augment.undersampling import draw_mask, file_rng
-from tachyvox.case import Case
-from tachyvox.data.preprocessed import Item
+from tachyvox.case import Case, Item
 from tachyvox.engine.evaluator import once_each
 
 VOLUMES = {"a": (3, 4, (32, 32)), "b": (13, 2, (48, 28)), "c": (5, 3, (32, 40)), "d": (8, 4, (36, 36))}

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from commands import evaluate, predict, run, train
 from phantoms import save, voxels
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import Preprocessed
 from tachyvox.phantom import make_phantom
 from tachyvox.runs.folder import read_plan
 from tachyvox.scans.normalization import Channel, normalized

@@ -1,8 +1,7 @@
 """tachyvox from Python: the commands' settings as keywords, results as objects, and exceptions instead of statuses."""
 
-from tachyvox.api.commands import compare, crossval, evaluate, predict, train
+from tachyvox.api.commands import Batch, compare, crossval, evaluate, predict, preview, train
 from tachyvox.api.model import Model, load
-from tachyvox.api.preview import Batch, preview
 from tachyvox.api.results import Comparison, CrossValidation, Predictions, Run, Scores
 from tachyvox.errors import UserError
 

@@ -11,8 +11,9 @@ from markupsafe import Markup
 from tachyvox.formats.documents import read_json, read_yaml
 from tachyvox.left_out import LEFT_OUT_FILE
 from tachyvox.report.blocks import OPEN_ROWS, table
+from tachyvox.report.page import score_name
 from tachyvox.report.scores import read_as_written
-from tachyvox.studies import compare
+from tachyvox.studies.compare import ComparedResults
 from tachyvox.studies.comparison_output import PAGE, as_text, in_words, write_comparison_page
 from tachyvox.studies.crossval_folder import CrossvalFolder
 
@@ -67,7 +68,10 @@ class Scores(_Folder):
         return Scores(path, scores, summary, read_as_written(path / "metrics.csv", summary.get("groups", ())))
 
     def _repr_html_(self) -> str:
-        rows = [{"score": name, **score} for name, score in self.summary.get("metrics", {}).items()]
+        rows = [
+            {"score": score_name(name, self.summary), **score}
+            for name, score in self.summary.get("metrics", {}).items()
+        ]
         return view(f"Scores in {self.path}", rows_table(rows), framed(self.report))
 
 
@@ -109,7 +113,7 @@ class Predictions(_Folder):
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(compare.Comparison):
+class Comparison(ComparedResults):
     def __repr__(self) -> str:
         return "\n".join([as_text(self), *self.notes])
 

@@ -1,6 +1,10 @@
-"""The cache's folder. Entries are named by a digest of all that made them, so none is ever stale."""
+"""The cache on disk. An entry is a JSON header and uncompressed arrays, named by a digest of all that made it."""
 
+import json
 import math
+import mmap
+import os
+import struct
 import time
 import uuid
 from collections import defaultdict
@@ -8,11 +12,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from tachyvox.data.preprocessed import Preprocessed, dataset_of, read_entry, write_entry
-from tachyvox.system.atomic import PARTIAL_PREFIX
+import numpy as np
+from isal import isal_zlib
+
+from tachyvox.case import Preprocessed
+from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path
 from tachyvox.system.machine import free_disk_bytes
+
+HEADER_LENGTH = struct.Struct("<Q")
+ALIGNMENT = 64
 
 # A survey leaves a case decoded, so that preparation need not read its source again.
 Kind = Literal["survey", "decoded", "prepared"]
@@ -21,6 +31,65 @@ BUFFERED_BYTES = 2**29  # so much is written to RAM alone; more has to wait for 
 DISK_BYTES_PER_SECOND = 1e8
 OWNER_ONLY = 0o700
 ABANDONED_SECONDS = 3600  # a newer unfinished file may be one that a run is writing
+
+
+def write_entry(path: Path, entry: Preprocessed, dataset: str) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in entry.arrays.items()}
+    content = {"meta": entry.meta, "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()}}
+    # Any later write moves the file's time off this seal. Some file systems keep only even seconds.
+    seal = int(time.time()) // 2 * 2 - 2
+    header = json.dumps({**content, "dataset": dataset, "seal": seal, "crc": _checksum(content, arrays)}).encode()
+    with atomic_path(path) as partial:
+        partial.touch(0o600)
+        with partial.open("wb") as file:
+            file.write(HEADER_LENGTH.pack(len(header)) + header)
+            for array in arrays.values():
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                file.write(array.reshape(-1).view(np.uint8).data)
+        os.utime(partial, (time.time(), seal))
+
+
+def read_entry(path: Path, verify: bool = False) -> Preprocessed | None:
+    """None if the file is missing or damaged. Its checksum is read on request, or when its seal is broken."""
+    try:
+        mapped, header, modified = _open(path)
+        arrays, offset = {}, HEADER_LENGTH.size + HEADER_LENGTH.unpack_from(mapped)[0]
+        for name, (dtype, shape) in header["arrays"].items():
+            offset += -offset % ALIGNMENT
+            arrays[name] = np.frombuffer(mapped, dtype, math.prod(shape), offset).reshape(shape)
+            offset += arrays[name].nbytes
+        sealed = modified == header["seal"]
+        content = {"meta": header["meta"], "arrays": header["arrays"]}
+        if (verify or not sealed) and _checksum(content, arrays) != header["crc"]:
+            return None
+    except (OSError, ValueError, KeyError, TypeError, struct.error):
+        return None
+    if not sealed:
+        with suppress(OSError):  # another user's cache may be read-only
+            os.utime(path, (time.time(), header["seal"]))
+    return Preprocessed(arrays, header["meta"])
+
+
+def dataset_of(path: Path) -> str | None:
+    try:
+        return str(_open(path)[1]["dataset"])
+    except (OSError, ValueError, KeyError, TypeError, struct.error):
+        return None
+
+
+def _open(path: Path) -> tuple[mmap.mmap, dict[str, Any], float]:
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        modified = os.fstat(file.fileno()).st_mtime
+    (length,) = HEADER_LENGTH.unpack_from(mapped)
+    return mapped, json.loads(mapped[HEADER_LENGTH.size : HEADER_LENGTH.size + length]), modified
+
+
+def _checksum(content: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
+    checksum = isal_zlib.crc32(json.dumps(content).encode())
+    for array in arrays.values():
+        checksum = isal_zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+    return checksum
 
 
 @dataclass(frozen=True)

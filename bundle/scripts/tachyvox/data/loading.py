@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from tachyvox.case import Item, Preprocessed
 from tachyvox.data.datasets import PersistentDataset
 from tachyvox.data.prefetch import attempt, prefetched, reader_threads
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import BatchLayout
 from tachyvox.data.transforms import SampleTransforms
 from tachyvox.distributed import Group

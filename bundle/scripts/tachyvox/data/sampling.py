@@ -9,8 +9,8 @@ from functools import lru_cache
 import monai.data
 import numpy as np
 
+from tachyvox.case import Item
 from tachyvox.data.datasets import SmartCacheDataset
-from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.draws import Purpose, generator
 from tachyvox.errors import UserError

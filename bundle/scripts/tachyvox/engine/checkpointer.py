@@ -14,8 +14,7 @@ from tachyvox.engine.parallel import for_rank_zero
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted, UserError
 from tachyvox.formats.tables import write_rows
-from tachyvox.runs.folder import Checkpoint, RunFolder, save_tensors
-from tachyvox.runs.progress import Progress
+from tachyvox.runs.folder import Checkpoint, Progress, RunFolder, save_tensors
 
 SAVING_SHARE = 0.01  # of the run's time; beyond it, epochs end without a checkpoint
 FREE_SECONDS = 0.25  # so that a run's first epochs are saved too

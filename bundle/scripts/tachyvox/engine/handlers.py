@@ -12,7 +12,7 @@ from tachyvox.data.loading import TrainLoader, is_cached
 from tachyvox.engine.evaluator import SupervisedEvaluator
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted
-from tachyvox.runs.progress import OpenEpoch
+from tachyvox.runs.folder import OpenEpoch
 from tachyvox.system.logs import progress_bar
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from tachyvox.distributed import Group
-from tachyvox.engine.cpu_kernels import speed_up_convolutions
+from tachyvox.engine.kernels import speed_up_convolutions
 from tachyvox.engine.precision import guard_convolutions, to_channels_last
 from tachyvox.networks.sync_norm import synchronize_norms
 

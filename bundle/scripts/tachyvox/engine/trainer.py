@@ -17,11 +17,11 @@ from monai.utils import CommonKeys
 
 from tachyvox.data.loading import MicroBatch, TrainLoader
 from tachyvox.draws import Purpose, generator
-from tachyvox.engine.fusing import fuse
+from tachyvox.engine.kernels import fuse
 from tachyvox.engine.parallel import ParallelNetwork
 from tachyvox.engine.precision import Precision, channels_last
 from tachyvox.errors import Interrupted, UserError
-from tachyvox.runs.progress import Limits, Progress
+from tachyvox.runs.folder import Limits, Progress
 from tachyvox.system.machine import keep_freed_memory
 from tachyvox.system.signals import stop_requested
 

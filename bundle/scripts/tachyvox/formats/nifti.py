@@ -81,20 +81,28 @@ def affine_mm(header: Any, path: Path) -> np.ndarray:
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     """Writes NIfTI on the grid of the NIfTI file `like`."""
-    with reading(like.path), open_stream(like.path) as stream:
-        original = _read_header(stream)
-    write_with_header(path, voxels, original)
+    write_with_header(path, voxels, header_of(like.path))
 
 
 def write_with_header(path: Path, voxels: np.ndarray, original: Any) -> None:
-    """Writes NIfTI with the geometry of the header `original`, and none of its other fields."""
-    shape = original.get_data_shape()
-    check_grid(voxels, shape)
-    header = Nifti2Header() if isinstance(original, Nifti2Header) else Nifti1Header()
+    """Writes NIfTI with the geometry of the header `original`."""
+    check_grid(voxels, original.get_data_shape())
+    _write(path, voxels, geometry_header(original))
+
+
+def geometry_header(original: Any) -> Any:
+    """Returns a header for one channel, with the geometry of `original` and none of its other fields."""
+    header, shape = Nifti2Header() if isinstance(original, Nifti2Header) else Nifti1Header(), original.get_data_shape()
     header.set_data_shape(shape if np.prod(shape[3:]) == 1 else shape[:3])
     for name in GEOMETRY_FIELDS:
         header[name] = original[name]
-    _write(path, voxels, header)
+    return header
+
+
+def header_of(path: Path) -> Any:
+    """Returns a NIfTI file's header."""
+    with reading(path), open_stream(path) as stream:
+        return _read_header(stream)
 
 
 def write_with_affine(path: Path, voxels: np.ndarray, affine: np.ndarray) -> None:

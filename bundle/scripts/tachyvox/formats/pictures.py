@@ -91,7 +91,7 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
     if pixels.dtype.kind == "f":
         pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
     elif pixels.dtype != np.uint8:
-        pixels = _narrowed(pixels)
+        pixels = in_png_type(pixels)
     with atomic_path(path) as partial:
         write_png(partial, pixels)
 
@@ -113,7 +113,8 @@ def _chunk(kind: bytes, data: bytes) -> bytes:
     return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", isal_zlib.crc32(kind + data))
 
 
-def _narrowed(pixels: np.ndarray) -> np.ndarray:
+def in_png_type(pixels: np.ndarray) -> np.ndarray:
+    """Returns labels as 8 or 16 bits of grey, or as RGB if their values are colours."""
     if pixels.min() < 0 or 0xFFFF < pixels.max() < COLOUR or pixels.max() >= 2 * COLOUR:
         raise ValueError(f"A PNG cannot hold values from {pixels.min()} to {pixels.max()}.")
     if pixels.max() >= COLOUR:

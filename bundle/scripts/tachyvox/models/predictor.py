@@ -8,8 +8,7 @@ from typing import Any
 
 from monai.networks import eval_mode
 
-from tachyvox.case import DatasetInfo
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import DatasetInfo, Preprocessed
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.planning.traits import Ranges, oddities, trait_ranges
 from tachyvox.tasks.base import Task

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal
 
-from tachyvox.case import DatasetInfo
-from tachyvox.data.preprocessed import Stats
+from tachyvox.case import DatasetInfo, Stats
 from tachyvox.distributed.devices import Hardware
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.settings import Settings

@@ -1,4 +1,4 @@
-"""The files of a run, and their formats."""
+"""A run's folder: its files and their formats, and how far the run has come."""
 
 import pickle
 from collections.abc import Mapping
@@ -8,18 +8,83 @@ from typing import Any
 
 import torch
 
-from tachyvox.data.caching import CacheChoice
+from tachyvox.data.datasets import CacheChoice
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json, read_yaml, write_yaml
 from tachyvox.plan import Plan, require_format
 from tachyvox.records import convert, to_plain
 from tachyvox.runs.overrides import from_version_1
-from tachyvox.runs.progress import Progress
 from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path, write_json
 
 CROSSVAL_RECORD = "crossval.json"  # marks a folder whose runs are the folds of one cross-validation
 RUN_FORMAT_VERSION = 2  # version 1 lacks left_out and signature, and has overrides as whole nodes
 CHECKPOINT_FORMAT_VERSION = 1
+
+
+@dataclass
+class OpenEpoch:
+    steps: int = 0
+    loss_sum: float = 0.0
+    training_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    seconds: float = 0.0  # in training and validation, over all sittings
+    open_epoch: OpenEpoch = field(default_factory=OpenEpoch)
+    history: list[dict[str, Any]] = field(default_factory=list)  # a row for each closed epoch
+    best_epoch: int | None = None  # whose weights are in model.pt
+    best_score: float | None = None
+
+    @property
+    def epochs(self) -> int:
+        return len(self.history)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What ends a run: whichever comes first."""
+
+    steps_per_epoch: int
+    key_metric: str
+    epochs: int | None = None
+    max_minutes: float | None = None
+    patience: int | None = None
+    min_improvement: float = 0.0
+    direction: int = 1  # -1 where a lower key metric is better
+
+    def to_plain(self) -> dict[str, Any]:
+        """Returns the limits under the keys that run.json has for them."""
+        stored = {name: value for name, value in vars(self).items() if name != "direction"}
+        return {"key_score" if name == "key_metric" else name: value for name, value in stored.items()}
+
+    @property
+    def ignores_the_clock(self) -> bool:
+        return self.max_minutes is None
+
+    def is_better(self, score: float, best: float, margin: float = 0.0) -> bool:
+        """Returns whether a validation score beats the best so far by more than the margin."""
+        return self.direction * score > self.direction * best + margin
+
+    def share_done(self, progress: Progress, steps_ahead: float = 0) -> float:
+        epochs = progress.epochs + (progress.open_epoch.steps + steps_ahead) / self.steps_per_epoch
+        by_steps = epochs / self.epochs if self.epochs else 0.0
+        by_clock = progress.seconds / 60 / self.max_minutes if self.max_minutes else 0.0
+        return min(1.0, max(by_steps, by_clock))
+
+    def reached(self, progress: Progress) -> bool:
+        return progress.open_epoch.steps == 0 and (self.share_done(progress) >= 1 or self.out_of_patience(progress))
+
+    def out_of_patience(self, progress: Progress) -> bool:
+        record, stale = None, 0
+        for row in progress.history:
+            score = row.get(f"val_{self.key_metric}")
+            if score is not None:
+                improved = record is None or self.is_better(score, record, self.min_improvement)
+                record, stale = (score, 0) if improved else (record, stale + 1)
+        return self.patience is not None and stale >= self.patience
 
 
 @dataclass(frozen=True)

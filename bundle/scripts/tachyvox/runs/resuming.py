@@ -8,8 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tachyvox.case import Cohort
-from tachyvox.data.split import Split, read_split
-from tachyvox.data.split_choice import folds_in, split_file
+from tachyvox.data.split import Split, folds_in, read_split, split_file
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json

@@ -14,8 +14,8 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from tachyvox.case import Case, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import image_extension
-from tachyvox.formats.nifti import GEOMETRY_FIELDS, _read_header, affine_mm, open_stream
-from tachyvox.formats.pictures import _narrowed
+from tachyvox.formats.nifti import affine_mm, geometry_header, header_of
+from tachyvox.formats.pictures import in_png_type
 from tachyvox.formats.refusal import reading
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, as_picture, check_affine, check_size, spatial_shape
 from tachyvox.records import Positive, convert
@@ -72,23 +72,18 @@ def volume_of(given: GivenImage, channels: int, takes_pictures: bool, usual_spac
 def labels_as_given(labels: np.ndarray, scan: Scan, given: GivenImage) -> Any:
     """Returns (i, j, k) labels as a nibabel image if the scan came as one, or as a volume's path; else as an array."""
     if scan.picture:
-        return _narrowed(labels[..., 0])
+        return in_png_type(labels[..., 0])
     if isinstance(given.image, SpatialImage):
         original = _nifti_header(given.image)
     elif not isinstance(given.image, Path):
         return labels[..., 0] if labels.shape[2] == 1 else labels
     elif image_extension(given.image.name) in (".nii", ".nii.gz"):
-        with open_stream(given.image) as stream:
-            original = _read_header(stream)
+        original = header_of(given.image)
     else:
         return nib.Nifti1Image(labels, np.array(scan.affine))
     kind = nib.Nifti2Image if isinstance(original, nib.Nifti2Header) else nib.Nifti1Image
-    header, shape = kind.header_class(), original.get_data_shape()
-    labels = labels.reshape(shape if np.prod(shape[3:]) == 1 else shape[:3])
-    header.set_data_shape(labels.shape)
-    for name in GEOMETRY_FIELDS:
-        header[name] = original[name]
-    return kind(labels, header.get_best_affine(), header, dtype=labels.dtype)
+    header = geometry_header(original)
+    return kind(labels.reshape(header.get_data_shape()), header.get_best_affine(), header, dtype=labels.dtype)
 
 
 def _nifti_header(image: Any) -> Any:

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from nibabel.orientations import apply_orientation, io_orientation
 
-from tachyvox.case import Case, Source
+from tachyvox.case import Case, Item, Preprocessed, Source
 from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.signatures import require_unchanged
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels

@@ -1,22 +1,104 @@
-"""Compares results with the first of them, on the cases that all have."""
+"""Reads results' metrics.csv, also as a spreadsheet has saved them again, and compares them with the first."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tachyvox.errors import UserError, counted, listing
-from tachyvox.report.scoreboard import Difference, Scoreboard, ScoreTable
-from tachyvox.studies.score_table import read_score_table
-from tachyvox.tasks import task_class
+from tachyvox.formats.tables import read_rows
+from tachyvox.report.scores import Difference, Row, Scoreboard, ScoreTable, unseen
+from tachyvox.tasks import TASKS, task_class
+
+UNDEFINED = re.compile(r"|[-–—]|#?n/?a|nan|null|none|#num!|#div/0!|[-+]?inf(inity)?", re.IGNORECASE)
+TOTAL = re.compile(r"(total|sum|mean|average|median):?", re.IGNORECASE)
 
 FEW_SUBJECTS = 10
 ROUNDING = 0.01  # a spreadsheet saves as few digits as it shows
 
 
+def read_score_table(result: Path) -> ScoreTable:
+    """Reads a result's scores. They are of the task whose metrics fit its columns best."""
+    path, boards = _find(result), {name: task_class(name).scoreboard() for name in TASKS}
+    metrics = {metric for board in boards.values() for metric in board.metrics}
+    rows = [{_column(name, metrics): cell for name, cell in row.items()} for row in unseen(read_rows(path))]
+    if not rows or "case" not in rows[0]:
+        raise UserError(f"{path} is not an evaluation's metrics.csv: it has no rows with a column 'case'.")
+    task, board = max(boards.items(), key=lambda named: named[1].fit(rows[0]))
+    if not any(board.fit(rows[0])):
+        raise UserError(f"{path} is not an evaluation's metrics.csv: it has no column such as dice, ssim or predicted.")
+    cases = _by_case(path, _with_numbers(path, rows, board.numeric_columns(rows[0])))
+    return ScoreTable(path, task, board.labels(cases), cases)
+
+
+def _find(result: Path) -> Path:
+    if not result.exists():
+        raise UserError(f"{result} does not exist. Give the output_dir of evaluate or crossval, or a metrics.csv.")
+    if not result.is_dir():
+        return result
+    if (result / "metrics.csv").is_file():
+        return result / "metrics.csv"
+    if (result / "crossval.json").exists():
+        raise UserError(f"The cross-validation in {result} is not finished. Repeat its command to continue it.")
+    if (result / "plan.yaml").exists() or (result / "models").is_dir():
+        raise UserError(
+            f"{result} holds a model, not scores. Score it first, and compare the SCORES folders:\n"
+            "  tachyvox evaluate TEST --model RUN --output_dir SCORES\n"
+            "  tachyvox evaluate DATA --model RUN --subset validation --output_dir SCORES"
+        )
+    raise UserError(f"{result} has no metrics.csv. Give the output_dir of evaluate or crossval.")
+
+
+def _column(name: str, metrics: Container[str]) -> str:
+    """Returns a metric's name even if it was retitled in words, such as `surface dice`. Other names stay."""
+    joined = re.sub("[ -]", "_", name)
+    return joined if joined in metrics else name
+
+
+def _with_numbers(path: Path, rows: list[dict[str, str]], columns: list[str]) -> list[Row]:
+    """Where no number has a decimal point, a comma is one."""
+    has_points = any("." in row[name] for row in rows for name in columns)
+
+    def number(row: Row, name: str) -> float:
+        text = row[name].replace("−", "-")
+        if UNDEFINED.fullmatch(text):
+            return math.nan
+        try:
+            value = float((text if has_points else text.replace(",", ".")).removesuffix("%"))
+        except ValueError:
+            raise UserError(f"{path}: the {name} of {row['case']} is '{row[name][:40]}', which is no number.") from None
+        return value / 100 if text.endswith("%") else value
+
+    return [{**row, **{name: number(row, name) for name in columns}} for row in rows]
+
+
+def _by_case(path: Path, rows: list[Row]) -> dict[str, dict[str, Row]]:
+    names = _without_leading_zeros({row["case"] for row in rows})
+    cases: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        label = re.sub(r"^(\d+)[.,]0+$", r"\1", row.get("label", ""))
+        is_total = TOTAL.fullmatch(row["case"]) and not row.get("subject")
+        if is_total or not row["case"] or ("label" in row and not label):
+            raise UserError(f"{path} has a row that is a total, or lacks its case or label. Delete that row.")
+        own = cases.setdefault(names[row["case"]], {})
+        if label in own:
+            raise UserError(f"{path} lists the case {row['case']} twice{f' for {label}' if label else ''}.")
+        own[label] = row
+    return cases
+
+
+def _without_leading_zeros(names: set[str]) -> dict[str, str]:
+    """A spreadsheet saves the case 007 as 7."""
+    short = {name: name.lstrip("0") or "0" if name.isdecimal() else name for name in names}
+    uses = Counter(short.values())
+    return {name: key if uses[key] == 1 else name for name, key in short.items()}
+
+
 @dataclass(frozen=True)
-class Comparison:
+class ComparedResults:
     """How some results differ from the first of them."""
 
     task: str
@@ -25,9 +107,10 @@ class Comparison:
     subjects: int
     rows: list[dict[str, Any]]  # for each other result, metric and label
     notes: list[str]
+    unit: str = ""  # of lengths
 
 
-def compare_results(results: Sequence[Path]) -> Comparison:
+def compare_results(results: Sequence[Path]) -> ComparedResults:
     """Returns each result's paired differences from the first."""
     if len(results) < 2:
         raise UserError("compare needs two results or more: output_dirs of evaluate or crossval, or their metrics.csv.")
@@ -45,7 +128,7 @@ def compare_results(results: Sequence[Path]) -> Comparison:
     if not rows:
         raise UserError(listing("These have no score in common:", map(str, results)))
     notes = [*_notes_on_cases(tables, cases, board), *_notes_on_scores(rows, subjects)]
-    return Comparison(first.task, baseline, len(cases), subjects, rows, notes)
+    return ComparedResults(first.task, baseline, len(cases), subjects, rows, notes, first.first_row.get("unit", ""))
 
 
 def _names(results: Sequence[Path]) -> list[str]:

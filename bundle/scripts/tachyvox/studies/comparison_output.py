@@ -10,23 +10,25 @@ from tachyvox.errors import counted
 from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
 from tachyvox.report.blocks import OPEN_ROWS, interval_chart, table
-from tachyvox.report.page import Section, shown, write_page
+from tachyvox.report.page import Section, score_name, shown, write_page
 from tachyvox.report.scores import Row
-from tachyvox.studies.compare import Comparison
+from tachyvox.studies.compare import ComparedResults
 
 TABLE, PAGE = "comparison.csv", "comparison.html"
 HALF_PLOT = 10  # characters on each side of zero
 
 
-def write_comparison(comparison: Comparison, folder: Path) -> None:
+def write_comparison(comparison: ComparedResults, folder: Path) -> None:
     with Outputs(folder, "compare").writing() as stage:
         write_rows(stage / TABLE, comparison.rows)
         write_comparison_page(comparison, stage / PAGE)
 
 
-def write_comparison_page(comparison: Comparison, path: Path) -> None:
+def write_comparison_page(comparison: ComparedResults, path: Path) -> None:
     headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
-    overall, by_label = ([_cells(row) for row in comparison.rows if bool(row["label"]) == own] for own in (False, True))
+    overall, by_label = (
+        [_cells(row, comparison.unit) for row in comparison.rows if bool(row["label"]) == own] for own in (False, True)
+    )
     note = "Where an interval crosses the line at zero, these cases do not show a difference."
     sections = [
         Section("Paired differences", [_chart(comparison, headline), table(overall)], note),
@@ -36,14 +38,14 @@ def write_comparison_page(comparison: Comparison, path: Path) -> None:
     write_page(path, "Comparison", in_words(comparison), sections, comparison.notes)
 
 
-def in_words(comparison: Comparison) -> str:
+def in_words(comparison: ComparedResults) -> str:
     return (
         f"Differences from {comparison.baseline} on {counted(comparison.cases, 'shared case')} of "
         f"{counted(comparison.subjects, 'subject')}, with 95% bootstrap intervals over subjects."
     )
 
 
-def as_text(comparison: Comparison) -> str:
+def as_text(comparison: ComparedResults) -> str:
     """Every metric over all labels, and the headline for each."""
     headline, lines = comparison.rows[0]["metric"], [in_words(comparison)]
     for name in dict.fromkeys(row["result"] for row in comparison.rows):
@@ -65,18 +67,21 @@ def as_text(comparison: Comparison) -> str:
     return "\n".join(lines)
 
 
-def _chart(comparison: Comparison, metric: str) -> Markup:
+def _chart(comparison: ComparedResults, metric: str) -> Markup:
     rows = (row for row in comparison.rows if row["metric"] == metric)
     intervals = {": ".join(filter(None, (row["result"], row["label"]))): _interval(row) for row in rows}
-    return interval_chart(f"{metric}: difference from {comparison.baseline}", intervals, 0)
+    return interval_chart(
+        f"{score_name(metric, {'unit': comparison.unit})}: difference from {comparison.baseline}", intervals, 0
+    )
 
 
 def _interval(row: Row) -> dict[str, Any]:
     return {"mean": row["difference"], "low": row["low"], "high": row["high"]}
 
 
-def _cells(row: Row) -> dict[str, Any]:
+def _cells(row: Row, unit: str) -> dict[str, Any]:
     names = {name: row[name] for name in ("result", "metric", "label") if row[name]}
+    names["metric"] = score_name(row["metric"], {"unit": unit})
     scores = {"baseline": row["baseline_score"], "score": row["score"], "difference": _interval(row)}
     return {**names, "cases": row["cases"], **scores, "verdict": row["verdict"]}
 

@@ -1,7 +1,7 @@
-"""Trains every fold, scores each on the cases that it has not seen, and pools those scores."""
+"""Trains every fold, scores each on the cases that it has not seen, and pools those scores into one evaluation."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,14 +9,27 @@ from typing import TYPE_CHECKING, Any
 from tachyvox.case import EACH_CASE
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
+from tachyvox.formats.documents import read_json
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
+from tachyvox.report.page import shown
+from tachyvox.report.scores import (
+    IN_TRAINING,
+    read_as_written,
+    score_outputs,
+    unseen,
+    write_results,
+)
+from tachyvox.report.sections import breakdown_section, write_score_page
+from tachyvox.runs.folder import RunFolder, read_plan, save_tensors
 from tachyvox.runs.overrides import comparable
 from tachyvox.settings import settings_of
-from tachyvox.studies.crossval_folder import CrossvalFolder, CrossvalRecord, changed_settings
+from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder, CrossvalRecord, changed_settings
 from tachyvox.system.atomic import require_writable, write_json, write_text
 from tachyvox.system.redaction import without_secrets
 from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
+from tachyvox.tasks import task_class
+from tachyvox.workflows.leakage import leak_warning
 
 if TYPE_CHECKING:
     from tachyvox.studies.folds import Folds
@@ -30,6 +43,10 @@ PLANNED = (
     *("model", "plan", "epochs", "steps_per_epoch", "max_minutes", "batch_size", "learning_rate", "patience"),
     "min_improvement",
     "subject_pattern",
+)
+FOLD_NOTE = (
+    "Each fold is scored with its last weights, which these cases had no say in. "
+    "Its worst cases are pictured in FOLD/validation/report.html."
 )
 SHARED = ("dataset_dir", "task", "trust", "amp", "gpu_ids", "num_workers", "class_column")
 
@@ -65,8 +82,6 @@ class Study:
             self.folder.refuse_if_any(list(changed_settings(earlier, now)))
 
     def run(self) -> None:
-        from tachyvox.studies.pooling import pool
-
         folds = range(self._begin())
         for fold in folds:
             if self._only in (None, fold):
@@ -80,8 +95,6 @@ class Study:
 
     def _begin(self) -> int:
         """Gives the number of folds."""
-        from tachyvox.studies.pooling import require_same_data
-
         folds = self._find_folds()
         splits = [split.to_json() for split in folds.splits]
         if self._only not in (None, *range(len(splits))):
@@ -130,8 +143,6 @@ class Study:
             raise
 
     def _score(self, fold: int) -> None:
-        from tachyvox.studies.pooling import discard_pooled, save_last_weights
-
         if not self._is_scored(fold):
             self.folder.stamp(fold).unlink(missing_ok=True)
             discard_pooled(self.folder)
@@ -166,3 +177,64 @@ class Study:
         """The run's record changes with its result and its cases."""
         record = (self.folder.run(fold) / "run.json").read_text(encoding="utf-8")
         return digest(record, self._shaping_settings(), self._evaluation(fold).settings.given(free=False))
+
+
+def save_last_weights(folder: CrossvalFolder, fold: int) -> None:
+    """Saves the weights that a fold is scored with. Those in model.pt were picked on the very cases."""
+    weights = RunFolder(folder.run(fold)).read_checkpoint().network
+    save_tensors(folder.last_weights(fold), {name: tensor.contiguous() for name, tensor in weights.items()})
+
+
+def discard_pooled(folder: CrossvalFolder) -> None:
+    """Removes the pooled scores, for when they are of an earlier state of a run."""
+    outputs = score_outputs(folder.path, "crossval")
+    outputs.require_free(POOLED)
+    outputs.remove(outputs.names)
+
+
+def require_same_data(folder: CrossvalFolder, count: int, now: Mapping[str, str] | None = None) -> None:
+    """Refuses folds that were trained on other content than each other, or than the dataset has `now`."""
+    runs = [RunFolder(folder.run(fold)) for fold in range(count)]
+    known, changes = {name: (own, "the dataset") for name, own in (now or {}).items()}, []
+    for run in (run for run in runs if run.record.is_file() and run.checkpoint.is_file()):
+        for name, own in run.read_record().cases.items():
+            if (first := known.setdefault(name, (own, run.path.name)))[0] != own:
+                changes.append(f"the case {name} differs between {first[1]} and {run.path.name}")
+    folder.refuse_if_any(changes)
+
+
+def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> None:
+    """Writes the tables and the report of all folds together."""
+    require_same_data(folder, count)
+    summaries = {folder.run(fold).name: read_json(folder.scores(fold) / "summary.json") for fold in range(count)}
+    first = summaries[folder.run(0).name]
+    metrics = list(first["metrics"])
+    columns = list(dict.fromkeys(column for one in summaries.values() for column in one.get("groups", {})))
+    rows = [
+        {**dict.fromkeys(columns, "n/a"), **row, "fold": fold}
+        for fold in range(count)
+        for row in read_as_written(folder.scores(fold) / "metrics.csv", columns)
+    ]
+    rows.sort(key=lambda row: row["case"])
+    board, fair = task_class(read_plan(RunFolder(folder.run(0)).plan).task).scoreboard(), unseen(rows)
+    summary = {
+        **board.summarise(fair, columns),
+        **{key: first[key] for key in ("headline", "tolerance") if key in first},
+    }
+    summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
+    if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
+        warnings = [*warnings, leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))]
+    for warning in warnings:
+        logger.warning(warning)
+    summary |= {"warnings": list(warnings), IN_TRAINING: leaked} if warnings else {}
+    logger.info("Out-of-fold scores:")
+    for name, one in summaries.items():
+        logger.info("  %s: %s %s", name, metrics[0], shown(one["metrics"][metrics[0]]["mean"]))
+    outputs = score_outputs(folder.path, "crossval")
+    outputs.require_free(POOLED)
+    summary = write_results(outputs, summary, rows, RunFolder(folder.run(0)).read_record().left_out)
+    subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
+    by_fold = breakdown_section("fold", summary["folds"], summary, FOLD_NOTE)
+    parts = board.worst_cases(fair), (), [by_fold, *board.sections(summary)]
+    with outputs.writing() as stage:
+        write_score_page(stage / "report.html", "Cross-validation", subtitle, summary, *parts)

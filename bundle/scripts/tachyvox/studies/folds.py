@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tachyvox.case import Cohort
-from tachyvox.data.split import Split, own_sets
-from tachyvox.data.split_choice import choose_split, folds_in, split_file
+from tachyvox.data.split import Split, choose_split, folds_in, own_sets, split_file
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing

@@ -14,10 +14,9 @@ from monai.inferers import SimpleInferer
 from monai.transforms import Transform
 from torch import nn
 
-from tachyvox.case import Case, CaseStats, Cohort, DatasetInfo, Query
+from tachyvox.case import Case, CaseStats, Cohort, DatasetInfo, Item, Preprocessed, Query, Stats
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.loading import DrawSample
-from tachyvox.data.preprocessed import Item, Preprocessed, Stats
 from tachyvox.data.sampling import Weigh, balancing_weights
 from tachyvox.distributed import Group
 from tachyvox.engine.evaluator import Results
@@ -32,8 +31,7 @@ from tachyvox.planning.fingerprint import Fingerprint, take_fingerprint
 from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.planning.traits import middle_spacing
 from tachyvox.report.pictures import Panel
-from tachyvox.report.scoreboard import Scoreboard
-from tachyvox.report.scores import Row, Rows, Scored
+from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
 from tachyvox.scans.reading import Scan, read_fingerprinted, read_scan, scan_of

@@ -1,16 +1,23 @@
-"""Sends a run's settings, plan and history to the trackers that the user chose."""
+"""Sends a run's settings, plan and history to the trackers that the user chose, each in a process of its own."""
 
 import json
+import logging
+import os
+import queue
 import re
+import subprocess
+import sys
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ignite.engine import Events
 
+import tachyvox
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import Interrupted, UserError
 from tachyvox.formats.documents import read_json
@@ -19,13 +26,84 @@ from tachyvox.records import to_plain
 from tachyvox.settings import Settings, settings_of
 from tachyvox.system.atomic import write_json
 from tachyvox.system.signals import stop_requested
-from tachyvox.trackers.relay import Relay
 from tachyvox.trackers.services import Ending, require_installed
+
+logger = logging.getLogger(__name__)
 
 ID_FILE = "tracking.json"
 FORMAT_VERSION = 1
 LAST_WAIT_SECONDS = 30.0
 HURRIED_WAIT_SECONDS = 3.0
+
+
+class Relay:
+    """Starts one tracker's process, and feeds it messages from a thread."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._process: subprocess.Popen[str] | None = None
+        self._only_note = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name=f"tracker {name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def busy(self) -> bool:
+        return self._thread.is_alive()
+
+    def send(self, **message: Any) -> None:
+        """Queues a message for the tracker. One with an `ending` is the last."""
+        self._messages.put(message)
+
+    def abandon(self) -> None:
+        """Kills the tracker's process, with a warning, if it has not finished."""
+        if self.busy:
+            self._note("it did not answer in time")
+            if self._process is not None:
+                self._process.kill()
+
+    def _run(self) -> None:
+        try:
+            self._process = self._start()
+        except OSError as error:
+            self._note(f"its process did not start: {error.strerror}")
+            return
+        with suppress(OSError), self._process:
+            if cause := self._converse(self._process):
+                self._note(cause)
+
+    def _start(self) -> "subprocess.Popen[str]":
+        paths = [os.environ.get("PYTHONPATH"), str(Path(tachyvox.__file__).parents[1])]  # a bundle is not installed
+        return subprocess.Popen(
+            [sys.executable, "-m", __package__, self._name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            start_new_session=True,  # Ctrl-C is for training, which then tells the tracker
+        )
+
+    def _converse(self, process: "subprocess.Popen[str]") -> str | None:
+        """Sends the messages up to the last, and returns the cause of a failure, if there is one."""
+        assert process.stdout is not None
+        while True:
+            message = self._messages.get()
+            with suppress(OSError):  # a process that has gone gives no answer either
+                print(json.dumps(message), file=process.stdin, flush=True)
+            answer = process.stdout.readline()
+            cause: str | None = json.loads(answer) if answer else "its process ended"
+            if cause or "ending" in message:
+                return cause
+
+    def _note(self, cause: str) -> None:
+        if self._only_note.acquire(blocking=False):
+            logger.warning(
+                "The tracker %s has stopped (%s). Training is not affected: history.csv has every epoch, "
+                "and the tracker catches up if the run is continued.",
+                self._name,
+                cause,
+            )
 
 
 class Trackers:

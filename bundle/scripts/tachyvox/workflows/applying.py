@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from tachyvox.case import Cohort
-from tachyvox.engine.evaluator import LoopOutput, SupervisedEvaluator
-from tachyvox.engine.notes import Notes, sparing_results
+from tachyvox.engine.evaluator import LoopOutput, Notes, SupervisedEvaluator, sparing_results
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import write_rows
 from tachyvox.left_out import LEFT_OUT_FILE, in_rows

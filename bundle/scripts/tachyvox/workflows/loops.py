@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tachyvox.case import Case, Cohort
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.case import Case, Cohort, Item, Preprocessed
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
-from tachyvox.engine.evaluator import Loop, Results
-from tachyvox.engine.notes import Notes
+from tachyvox.engine.evaluator import Loop, Notes, Results
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.errors import counted
 from tachyvox.models.predictor import Predictor

@@ -12,8 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tachyvox.case import Case
-from tachyvox.data.caching import discard_decoded
-from tachyvox.data.datasets import PersistentDataset
+from tachyvox.data.datasets import PersistentDataset, discard_decoded
 from tachyvox.data.prefetch import divide
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
@@ -29,14 +28,14 @@ from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example
 from tachyvox.report.sections import left_out_section
-from tachyvox.runs.progress import Limits
+from tachyvox.runs.folder import Limits
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import require_writable
 from tachyvox.system.machine import GB
 from tachyvox.tasks.base import Preprocess, Task
 from tachyvox.workflows.run_report import announce_plan
 from tachyvox.workflows.runner import running
-from tachyvox.workflows.stages import Run
+from tachyvox.workflows.stages import RunContext
 from tachyvox.workflows.training import build_trainer
 
 logger = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ NOTABLE_SHARE = 0.2
 def check() -> dict[str, Any]:
     """Says all that is wrong with a dataset, what it holds, and how it would be planned."""
     with running() as node, ExitStack() as stack:
-        run: Run = node("setup::run")
+        run: RunContext = node("setup::run")
         if folder := run.settings.output_dir:
             require_writable(folder)
             Outputs(folder, "check").require_free([PAGE])
@@ -90,7 +89,7 @@ def check() -> dict[str, Any]:
 def profile() -> dict[str, Any]:
     """Times a few steps and one validation, and says where the time goes and what would help."""
     with running() as node, ExitStack() as stack:
-        run: Run = node("setup::run")
+        run: RunContext = node("setup::run")
         stack.callback(run.lock.release)
         trainer, validator = build_trainer(node), node("validate::evaluator")
         for dataset in (trainer.loader.dataset, validator.loader.dataset):

@@ -9,8 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tachyvox.data.split import Split
-from tachyvox.engine.evaluator import LoopOutput
-from tachyvox.engine.notes import sparing_results
+from tachyvox.engine.evaluator import LoopOutput, sparing_results
 from tachyvox.errors import counted, listing
 from tachyvox.outputs import Outputs
 from tachyvox.planning.traits import range_in_words
@@ -18,8 +17,7 @@ from tachyvox.report.blocks import facts, tiles
 from tachyvox.report.page import Section, write_page
 from tachyvox.report.scores import group_columns, score_rows
 from tachyvox.report.sections import curve_sections, detail_sections, headline_section, left_out_section, worst_section
-from tachyvox.runs.folder import RunFolder, RunRecord
-from tachyvox.runs.progress import Progress
+from tachyvox.runs.folder import Progress, RunFolder, RunRecord
 from tachyvox.tasks.base import Task
 from tachyvox.workflows.provenance import provenance_in_words
 

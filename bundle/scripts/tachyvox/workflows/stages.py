@@ -7,11 +7,10 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tachyvox.case import Cohort
-from tachyvox.data import caching, split_choice
-from tachyvox.data.caching import Cache, open_disk_cache
-from tachyvox.data.preprocessed import Item
-from tachyvox.data.split import Split, hold_out
+from tachyvox.case import Cohort, Item
+from tachyvox.data import datasets
+from tachyvox.data.datasets import Cache, open_disk_cache
+from tachyvox.data.split import Split, choose_split, hold_out
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
 from tachyvox.errors import UserError, listing, require_all
@@ -26,8 +25,7 @@ from tachyvox.planning.planner_input import PlannerInput, device_kind
 from tachyvox.planning.traits import refuse_wrong_spacings, trait_ranges
 from tachyvox.report.scores import HIGHER
 from tachyvox.runs import resuming
-from tachyvox.runs.folder import Checkpoint, RunFolder, RunRecord, read_plan
-from tachyvox.runs.progress import Limits
+from tachyvox.runs.folder import Checkpoint, Limits, RunFolder, RunRecord, read_plan
 from tachyvox.settings import Settings, refuse_idle
 from tachyvox.tasks import from_plan, task_class
 from tachyvox.tasks.base import Preprocess, Task
@@ -43,7 +41,7 @@ LEAST_CHOOSING_CASES = 5
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContext:
     """What a training command starts from."""
 
     request: Request
@@ -79,15 +77,15 @@ class Start:
     epochs_done: int = 0
 
 
-def rehearsed_run(request: Request, group: Group) -> Run:
+def rehearsed_run(request: Request, group: Group) -> RunContext:
     """Returns a new run that is never begun, as `check` needs it. Its output folder is not looked at."""
     given = request.settings
     plan, folder = read_plan(given.plan) if given.plan else None, RunFolder(given.output_dir or Path())
     settings, base = given.inheriting(plan.defaults) if plan else given, model_to_fine_tune(given)
-    return Run(request, group, settings, plan, base, folder, FolderLock(folder.path), frozenset(given.given()))
+    return RunContext(request, group, settings, plan, base, folder, FolderLock(folder.path), frozenset(given.given()))
 
 
-def open_run(request: Request, group: Group) -> Run:
+def open_run(request: Request, group: Group) -> RunContext:
     """Locks the output folder, and finds the run that it holds. Refuses to continue that differently."""
     folder = RunFolder(request.settings.output)
     run = rehearsed_run(request, group)
@@ -108,7 +106,7 @@ def open_run(request: Request, group: Group) -> Run:
         raise
 
 
-def find_cases(run: Run) -> Cohort:
+def find_cases(run: RunContext) -> Cohort:
     """Lists the labelled cases, and their subjects. No voxel is read."""
     settings, models = run.settings, [plan for plan in (run.given_plan, run.base and run.base.plan) if plan]
     query = query_for(settings, labelled=True, told=run.told)
@@ -126,7 +124,7 @@ def find_cases(run: Run) -> Cohort:
     return cohort
 
 
-def fingerprint(cohort: Cohort, run: Run) -> Fingerprint:
+def fingerprint(cohort: Cohort, run: RunContext) -> Fingerprint:
     """Reads every case once, for its size, spacing, intensities and labels."""
     found = task_class(cohort.task).fingerprint_cohort(cohort, open_disk_cache(run.settings), run.group)
     if run.group.is_rank_zero and (notes := [note for stats in found.stats.values() for note in stats.notes]):
@@ -134,7 +132,7 @@ def fingerprint(cohort: Cohort, run: Run) -> Fingerprint:
     return found
 
 
-def require_usable(fingerprint: Fingerprint, run: Run) -> None:
+def require_usable(fingerprint: Fingerprint, run: RunContext) -> None:
     """Refuses all at once the cases that cannot be trained on. A given plan or model has its own say, later."""
     cohort, settings, kind = fingerprint.cohort, run.settings, task_class(fingerprint.cohort.task)
     test = hold_out(cohort.cases, settings.hold_out)[1] if settings.hold_out and not run.earlier else []
@@ -149,7 +147,7 @@ def require_usable(fingerprint: Fingerprint, run: Run) -> None:
     )
 
 
-def split(fingerprint: Fingerprint, run: Run) -> Split:
+def split(fingerprint: Fingerprint, run: RunContext) -> Split:
     """Refuses unusable cases, and divides the others by subject. A run that is continued keeps its split."""
     cohort = fingerprint.cohort
 
@@ -158,7 +156,7 @@ def split(fingerprint: Fingerprint, run: Run) -> Split:
             return resuming.stored_split(run.folder, run.earlier, cohort, run.request.settings)
         seen = known_to(run.base.folder, fingerprint) if run.base else set()
         with gathering_left_out() as left_out:
-            new = split_choice.choose_split(cohort, fingerprint.duplicate_images(), run.settings, seen, run.told)
+            new = choose_split(cohort, fingerprint.duplicate_images(), run.settings, seen, run.told)
         if not new.validation:
             refuse_idle(run.settings.given(), ["patience"], "no case is validated on")
         return replace(new, left_out=left_out)
@@ -167,7 +165,7 @@ def split(fingerprint: Fingerprint, run: Run) -> Split:
     return run.group.on_rank_zero(chosen)
 
 
-def planner_input(fingerprint: Fingerprint, split: Split, run: Run) -> PlannerInput:
+def planner_input(fingerprint: Fingerprint, split: Split, run: RunContext) -> PlannerInput:
     """Gathers all that a plan may depend on."""
     train, validation = ({name: fingerprint.stats[name] for name in names} for names in (split.train, split.validation))
     device, base = device_kind(run.group.hardware), run.base.plan if run.base else None
@@ -175,7 +173,7 @@ def planner_input(fingerprint: Fingerprint, split: Split, run: Run) -> PlannerIn
     return PlannerInput(*given, is_continued=run.earlier is not None)
 
 
-def make_plan(given: PlannerInput, cohort: Cohort, run: Run) -> Plan:
+def make_plan(given: PlannerInput, cohort: Cohort, run: RunContext) -> Plan:
     """Returns the user's plan, else the continued run's, else a new one; once it is known to fit."""
 
     def made() -> Plan:
@@ -199,14 +197,14 @@ def make_plan(given: PlannerInput, cohort: Cohort, run: Run) -> Plan:
     return run.group.on_rank_zero(made)
 
 
-def limits(task: Task, run: Run) -> Limits:
+def limits(task: Task, run: RunContext) -> Limits:
     """Returns what ends the run."""
     training, settings = task.plan.training, run.settings
     length = training.epochs, training.max_minutes, settings.patience, settings.min_improvement
     return Limits(training.steps_per_epoch, task.key_metric, *length, task.metrics.get(task.key_metric) or HIGHER)
 
 
-def start(run: Run) -> Start:
+def start(run: RunContext) -> Start:
     """Reads the checkpoint of a run that is continued. Refuses to lose a report or a history."""
 
     def read() -> Start:
@@ -217,12 +215,12 @@ def start(run: Run) -> Start:
     return run.group.on_rank_zero(read)
 
 
-def memory(task: Task, given: PlannerInput, run: Run) -> MemoryUse:
+def memory(task: Task, given: PlannerInput, run: RunContext) -> MemoryUse:
     """Counts what a step needs of a GPU, and whether it must recompute its activations."""
     return run.group.on_rank_zero(lambda: plan_memory(task, given, run.group.hardware))
 
 
-def items(task: Task, fingerprint: Fingerprint, split: Split, run: Run) -> Items:
+def items(task: Task, fingerprint: Fingerprint, split: Split, run: RunContext) -> Items:
     """Lists the cases, or their slices, to train on and to validate on."""
     cohort, validated = fingerprint.cohort, spread(split.validation, task.plan.training.validation_cases)
     if not (train := task.items(cohort.named(split.train), fingerprint.stats, training=True)):
@@ -232,16 +230,16 @@ def items(task: Task, fingerprint: Fingerprint, split: Split, run: Run) -> Items
     return Items(train, validation, keeps_last=are_few and run.settings.patience is None)
 
 
-def choose_cache(task: Task, items: Items, fingerprint: Fingerprint, run: Run) -> Cache:
+def choose_cache(task: Task, items: Items, fingerprint: Fingerprint, run: RunContext) -> Cache:
     """Decides where preprocessed cases are kept, from their size and the room that there is."""
     every, earlier = items.train + items.validation, run.earlier.cache if run.earlier else None
     preprocess, disk = Preprocess(task), fingerprint.disk
-    cache = caching.choose_cache(run.settings, every, preprocess, disk, run.group, task.worth_caching, earlier)
-    caching.discard_unused(cache, fingerprint.stats.values(), every)
+    cache = datasets.choose_cache(run.settings, every, preprocess, disk, run.group, task.worth_caching, earlier)
+    datasets.discard_unused(cache, fingerprint.stats.values(), every)
     return cache
 
 
-def _given_plan(run: Run) -> Plan | None:
+def _given_plan(run: RunContext) -> Plan | None:
     """Returns the user's plan with the augmentation asked for. A run that began with it unchanged keeps it."""
     plan, factor = run.given_plan, run.settings.augmentation
     if plan is None or factor is None or (run.earlier_plan and run.earlier_plan.recipe == plan.recipe):
@@ -260,7 +258,7 @@ def _layout_defaults(cohort: Cohort, settings: Settings) -> dict[str, object]:
     }
 
 
-def _names_the_network(run: Run, plan: Plan) -> bool:
+def _names_the_network(run: RunContext, plan: Plan) -> bool:
     """Returns whether the command itself asks for the plan's network."""
     given, own = run.given_plan or (run.base and run.base.plan), run.request.network
     if not (asked := own if own and own.name else given and given.network):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tachyvox.case import DatasetInfo
-from tachyvox.engine.cpu_kernels import speed_up_convolutions
+from tachyvox.engine.kernels import speed_up_convolutions
 from tachyvox.engine.precision import to_channels_last
 from tachyvox.errors import UserError
 from tachyvox.models.predictor import Predictor

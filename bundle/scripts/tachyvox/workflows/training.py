@@ -13,10 +13,9 @@ import torch
 from ignite.engine import Events
 from torch import nn
 
-from tachyvox.case import Case, Cohort
-from tachyvox.data.caching import Cache
+from tachyvox.case import Case, Cohort, Item
+from tachyvox.data.datasets import Cache
 from tachyvox.data.loading import EvalLoader
-from tachyvox.data.preprocessed import Item
 from tachyvox.data.sampling import Weigh
 from tachyvox.data.split import Split
 from tachyvox.draws import digest
@@ -32,8 +31,7 @@ from tachyvox.outputs import Outputs
 from tachyvox.plan import Plan
 from tachyvox.planning.fingerprint import Fingerprint
 from tachyvox.runs import resuming
-from tachyvox.runs.folder import Checkpoint, RunFolder, RunRecord, load_tensors
-from tachyvox.runs.progress import Limits, Progress
+from tachyvox.runs.folder import Checkpoint, Limits, Progress, RunFolder, RunRecord, load_tensors
 from tachyvox.system.atomic import write_json
 from tachyvox.system.logs import write_log_to
 from tachyvox.system.redaction import without_secrets
@@ -44,7 +42,7 @@ from tachyvox.workflows.loops import Score, final_validation_loop
 from tachyvox.workflows.provenance import provenance
 from tachyvox.workflows.run_report import announce_plan, announce_result, write_run_report
 from tachyvox.workflows.runner import running
-from tachyvox.workflows.stages import Run, Start
+from tachyvox.workflows.stages import RunContext, Start
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +60,7 @@ class Validated:
 def train() -> dict[str, Any]:
     """Trains, or continues a run, and returns its result. Nothing is written before the trainer is built."""
     with running() as node, ExitStack() as stack:
-        run: Run = node("setup::run")
+        run: RunContext = node("setup::run")
         stack.callback(run.lock.release)
         task, split, limits = (node(f"setup::{stage}") for stage in ("task", "split", "limits"))
         group, folder = run.group, run.folder
@@ -87,7 +85,7 @@ def train() -> dict[str, Any]:
 
 def build_trainer(node: Nodes) -> SupervisedTrainer:
     """Runs the stages that are left, and builds the network, the datasets and the trainer."""
-    run: Run = node("setup::run")
+    run: RunContext = node("setup::run")
     task, split, _ = node("setup::task"), node("setup::split"), node("setup::start")
     run.group.on_rank_zero(lambda: announce_plan(task, split))
     for stage in ("memory", "items", "cache"):
@@ -104,7 +102,7 @@ def planned_network(task: Task, seed: int, **_changes: Any) -> nn.Module:
     return task.network()
 
 
-def with_first_weights(network: nn.Module, task: Task, run: Run, start: Start) -> nn.Module:
+def with_first_weights(network: nn.Module, task: Task, run: RunContext, start: Start) -> nn.Module:
     """Loads the weights of the model to fine-tune, or of a pretrained encoder unless a checkpoint brings its own."""
     if (name := task.plan.training.pretrained) and not (run.base or start.checkpoint):
         return load_encoder(network, run.group.on_rank_zero(lambda: read_pretrained(name)))
@@ -132,7 +130,7 @@ def case_weights(task: Task, items: Sequence[Item], balance_by: str | None) -> W
     return task.weigh(items, balance_by) if balance_by else None
 
 
-def _refuse_other_preprocessing(node: Nodes, run: Run, task: Task) -> None:
+def _refuse_other_preprocessing(node: Nodes, run: RunContext, task: Task) -> None:
     for side in ("train", "validate") if not run.earlier else ():
         ids = ("train::preprocessing", f"{side}::preprocessing", f"{side}::dataset")
         is_touched = any(id.startswith(ids) for id in run.request.overrides)
@@ -163,7 +161,7 @@ def _validate_best(
     task: Task,
     cohort: Cohort,
     split: Split,
-    run: Run,
+    run: RunContext,
 ) -> Validated:
     """Lets the task tune its post-processing, and scores the best weights."""
     group, epoch = run.group, trainer.progress.best_epoch or 1
@@ -194,7 +192,7 @@ def _validate_best(
     return replace(of_epoch, task=task)
 
 
-def _evaluate(loop: Loop, task: Task, trainer: SupervisedTrainer, run: Run) -> SupervisedEvaluator:
+def _evaluate(loop: Loop, task: Task, trainer: SupervisedTrainer, run: RunContext) -> SupervisedEvaluator:
     group, dataset = run.group, monai.data.Dataset(loop.items, loop.load)
     sampler = monai.data.DistributedSampler(dataset, num_replicas=group.size, rank=group.rank, shuffle=False)
     loader = EvalLoader(dataset, sampler, group, run.settings.num_workers)
@@ -217,14 +215,14 @@ def _result(validated: Validated, progress: Progress, limits: Limits) -> dict[st
     }
 
 
-def _finished_result(run: Run, task: Task) -> dict[str, Any]:
+def _finished_result(run: RunContext, task: Task) -> dict[str, Any]:
     result = cast(RunRecord, run.earlier).result
     logger.info("This run has already finished, so nothing was changed. Raise epochs to extend it.")
     announce_result(result, task.key_metric, run.folder.weights)
     return result
 
 
-def _record(run: Run, plan: Plan, fingerprint: Fingerprint, split: Split, cache: Cache) -> RunRecord:
+def _record(run: RunContext, plan: Plan, fingerprint: Fingerprint, split: Split, cache: Cache) -> RunRecord:
     cohort, stats, earlier, group = fingerprint.cohort, fingerprint.stats, run.earlier, run.group
     hashes = {name: stats[name].content_hash for name in (*split.train, *split.validation)}
     inherited = group.on_rank_zero(lambda: inherited_from(run.base.folder) if run.base else {})
@@ -245,7 +243,7 @@ def _record(run: Run, plan: Plan, fingerprint: Fingerprint, split: Split, cache:
     )
 
 
-def _write_start(run: Run, record: RunRecord, plan: Plan, split: Split, checkpoint: Checkpoint | None) -> None:
+def _write_start(run: RunContext, record: RunRecord, plan: Plan, split: Split, checkpoint: Checkpoint | None) -> None:
     folder = run.folder
     folder.remove_partial_files()
     Outputs(folder.path, "train").remove([folder.report.name])  # it tells of weights that may be replaced

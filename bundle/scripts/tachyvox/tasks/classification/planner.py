@@ -41,7 +41,7 @@ VISIBLE_LEVEL = 0.25  # of the deviation within an image
 
 
 @dataclass(frozen=True)
-class Budget:
+class FrameBudget:
     frame_voxels: int
     batch: int
     width: int
@@ -51,11 +51,11 @@ class Budget:
     learning_rate: float
 
 
-GPU_2D = Budget(256**2, 32, 64, 2, 200, (2000, 50_000), 2e-3)
-GPU_3D = Budget(128**3, 8, 32, 2, 200, (2000, 50_000), 1e-3)
+GPU_2D = FrameBudget(256**2, 32, 64, 2, 200, (2000, 50_000), 2e-3)
+GPU_3D = FrameBudget(128**3, 8, 32, 2, 200, (2000, 50_000), 1e-3)
 BUDGETS = {
-    ("cpu", 2): Budget(96**2, 16, 24, 1, 60, (800, 6000), 4e-3),
-    ("cpu", 3): Budget(48**3, 8, 16, 1, 60, (800, 4000), 4e-3),
+    ("cpu", 2): FrameBudget(96**2, 16, 24, 1, 60, (800, 6000), 4e-3),
+    ("cpu", 3): FrameBudget(48**3, 8, 16, 1, 60, (800, 4000), 4e-3),
     ("small gpu", 2): replace(GPU_2D, frame_voxels=224**2),
     ("small gpu", 3): replace(GPU_3D, frame_voxels=96**3),
     ("gpu", 2): GPU_2D,
@@ -63,7 +63,7 @@ BUDGETS = {
     ("large gpu", 2): replace(GPU_2D, frame_voxels=384**2),
     ("large gpu", 3): replace(GPU_3D, frame_voxels=160**3),
 }
-PRETRAINED_ON_CPU = Budget(128**2, 16, 0, 0, 20, (150, 2000), 5e-4)
+PRETRAINED_ON_CPU = FrameBudget(128**2, 16, 0, 0, 20, (150, 2000), 5e-4)
 LEAST_PRETRAINED_SIDE = 64  # its encoder halves five times
 ARCHITECTURES: dict[str, type[nn.Module]] = {"resnet": ResNet}
 WEIGHT_DECAY = 0.05
@@ -106,7 +106,7 @@ def make_plan(given: PlannerInput) -> Plan:
     return Plan(CLASSIFICATION, network, _choose_training(given, budget), to_plain(recipe))
 
 
-def _choose_budget(given: PlannerInput, dimensions: int) -> Budget:
+def _choose_budget(given: PlannerInput, dimensions: int) -> FrameBudget:
     budget = BUDGETS[given.device, dimensions]
     if not (given.settings.pretrained or (given.base and given.base.network.arguments.get("smooth") is False)):
         return budget
@@ -123,7 +123,7 @@ def _choose_classes(given: PlannerInput, base: ClassificationPlan | None) -> tup
 
 
 def _choose_frame(
-    given: PlannerInput, base: ClassificationPlan | None, budget: Budget, dimensions: int
+    given: PlannerInput, base: ClassificationPlan | None, budget: FrameBudget, dimensions: int
 ) -> tuple[int, ...]:
     if asked := given.settings.patch_size:
         if len(asked) not in (1, dimensions):
@@ -185,7 +185,7 @@ def _choose_augmentation(
     return chosen
 
 
-def _choose_network(given: PlannerInput, recipe: ClassificationPlan, budget: Budget) -> Network:
+def _choose_network(given: PlannerInput, recipe: ClassificationPlan, budget: FrameBudget) -> Network:
     name, outputs = given.settings.architecture or "resnet", {"out_channels": len(recipe.classes)}
     if given.base:
         same = given.base.recipe["classes"] == list(recipe.classes)
@@ -199,7 +199,7 @@ def _choose_network(given: PlannerInput, recipe: ClassificationPlan, budget: Bud
     return Network(name, {**ends, "blocks": [budget.blocks] * stages, "width": budget.width, "smooth": True})
 
 
-def _choose_training(given: PlannerInput, budget: Budget) -> Training:
+def _choose_training(given: PlannerInput, budget: FrameBudget) -> Training:
     steps = len(given.train) * budget.passes / budget.batch
     # A case is validated alone, which on a GPU takes a good part of the time of a whole batch.
     validation_samples = len(given.validation) * (1 if given.device == "cpu" else budget.batch / 4)

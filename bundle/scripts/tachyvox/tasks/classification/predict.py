@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import Preprocessed
 from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.errors import UserError
 from tachyvox.metrics.classification import positive_class

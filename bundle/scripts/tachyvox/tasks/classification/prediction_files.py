@@ -8,8 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from tachyvox.case import Case, Cohort
-from tachyvox.data.preprocessed import Item
+from tachyvox.case import Case, Cohort, Item
 from tachyvox.distributed import Group
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import read_rows

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import Preprocessed
 from tachyvox.errors import UserError, counted
 from tachyvox.metrics.classification import membership
 from tachyvox.planning.traits import HIGH, LOW
@@ -18,7 +18,7 @@ from tachyvox.tasks.classification.plan import ClassificationPlan
 
 
 @dataclass(frozen=True)
-class Preprocessor:
+class FramePreprocessor:
     """The part of a plan that preprocessing depends on, and the steps themselves."""
 
     classes: tuple[str, ...]
@@ -29,8 +29,8 @@ class Preprocessor:
     white: int
 
     @staticmethod
-    def of(recipe: ClassificationPlan) -> "Preprocessor":
-        return Preprocessor(
+    def of(recipe: ClassificationPlan) -> "FramePreprocessor":
+        return FramePreprocessor(
             recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0
         )
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from tachyvox.augment.draw import draw
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.case import Item, Preprocessed
 from tachyvox.tasks.classification.plan import ClassificationPlan
 
 

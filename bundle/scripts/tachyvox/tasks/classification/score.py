@@ -22,8 +22,7 @@ from tachyvox.metrics.classification import (
 from tachyvox.report.blocks import confusion_section, table
 from tachyvox.report.page import Section
 from tachyvox.report.pictures import Panel
-from tachyvox.report.scoreboard import Difference, Scoreboard, ScoreTable
-from tachyvox.report.scores import Row, Rows
+from tachyvox.report.scores import Difference, Row, Rows, Scoreboard, ScoreTable
 from tachyvox.tasks.classification.predict import Classified
 
 logger = logging.getLogger(__name__)

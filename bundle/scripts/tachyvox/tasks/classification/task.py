@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, Cohort, DatasetInfo, Query
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.case import Case, Cohort, DatasetInfo, Item, Preprocessed, Query
 from tachyvox.data.sampling import Weigh
 from tachyvox.distributed import Group
 from tachyvox.engine.evaluator import Results
@@ -27,8 +26,7 @@ from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.planning.traits import HIGH, middle_spacing
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.report.scoreboard import Scoreboard
-from tachyvox.report.scores import HIGHER, Row, Rows
+from tachyvox.report.scores import HIGHER, Row, Rows, Scoreboard
 from tachyvox.runs.predictions import Destination, Origins
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
 from tachyvox.scans.reading import Scan, scan_of
@@ -39,7 +37,7 @@ from tachyvox.tasks.classification.fingerprint import ClassificationStats, measu
 from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Classified, Decision, FramedScan, class_probabilities
 from tachyvox.tasks.classification.prediction_files import find_rows
-from tachyvox.tasks.classification.preprocess import Preprocessor, panels_of_prepared, panels_of_scan
+from tachyvox.tasks.classification.preprocess import FramePreprocessor, panels_of_prepared, panels_of_scan
 from tachyvox.tasks.classification.sample import ClassificationLoss, shifted_sample, weigh_by_class
 from tachyvox.tasks.classification.score import (
     KEY_METRIC,
@@ -73,7 +71,7 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         self.recipe: ClassificationPlan = convert(plan.recipe, ClassificationPlan, "The plan's recipe")
         if self.recipe.white is None:  # a plan of 0.1.0, whose traits show whether its pictures had 8 bits
             self.recipe = replace(self.recipe, white=0 if max(plan.traits.get(HIGH, [math.inf])) <= 255 else 65535)
-        self._preprocessor = Preprocessor.of(self.recipe)
+        self._preprocessor = FramePreprocessor.of(self.recipe)
 
     @cached_property
     def decision(self) -> Decision:

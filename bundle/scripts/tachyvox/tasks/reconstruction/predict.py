@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tachyvox.case import Preprocessed
 from tachyvox.data.prefetch import prefetched
-from tachyvox.data.preprocessed import Preprocessed
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.formats.fastmri import KspaceHeader, write_reconstruction
 from tachyvox.formats.nifti import write_with_affine

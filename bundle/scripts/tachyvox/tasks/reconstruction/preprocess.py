@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tachyvox.case import Case, CaseStats
+from tachyvox.case import Case, CaseStats, Item, Preprocessed
 from tachyvox.crop import SSIM_WINDOW
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.formats.fastmri import (

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tachyvox.augment.undersampling import draw_mask, file_rng
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import Preprocessed
 from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.settings import Settings
 

@@ -9,9 +9,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from tachyvox.case import Case
+from tachyvox.case import Case, Item, Preprocessed
 from tachyvox.crop import centre_crop, square_crop
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.engine.evaluator import Results
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.fastmri import EXTENSIONS, KspaceHeader, read_reconstruction
@@ -19,8 +18,7 @@ from tachyvox.metrics.reconstruction import slice_sums, volume_scores
 from tachyvox.networks.reconstruction import SsimLoss, ZeroFilled
 from tachyvox.report.page import shown
 from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Panel, thinned
-from tachyvox.report.scoreboard import Scoreboard
-from tachyvox.report.scores import HIGHER, LOWER, Row, Rows, Scored
+from tachyvox.report.scores import HIGHER, LOWER, Row, Rows, Scoreboard, Scored
 from tachyvox.tasks.base import Glance
 from tachyvox.tasks.reconstruction.predict import Reconstructed
 from tachyvox.tasks.reconstruction.preprocess import KspaceScan, KspaceStats

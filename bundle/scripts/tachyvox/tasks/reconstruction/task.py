@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from tachyvox.case import Case, Cohort, DatasetInfo
+from tachyvox.case import Case, Cohort, DatasetInfo, Item, Preprocessed
 from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.signatures import require_unchanged
 from tachyvox.distributed import Group
 from tachyvox.engine.evaluator import Results
@@ -26,8 +25,7 @@ from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
-from tachyvox.report.scoreboard import Scoreboard
-from tachyvox.report.scores import Row, Rows, Scored
+from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage
 from tachyvox.settings import RECONSTRUCTION, Settings
 from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from scipy import ndimage
 
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.case import Item, Preprocessed
 from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW
 from tachyvox.report.pictures import (
     SIDE,
@@ -18,6 +18,7 @@ from tachyvox.report.pictures import (
     cut,
     picture_panel,
     plane_panels,
+    slice_panel,
     thinned,
 )
 from tachyvox.scans.normalization import Channel, in_own_colours
@@ -139,11 +140,15 @@ def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> l
     return prediction_panels(masks, Backdrop.of_training(entry.arrays["image"], recipe, item.stats), patch)
 
 
-def sample_view(recipe: SegmentationPlan, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
+def sample_view(
+    recipe: SegmentationPlan, image: np.ndarray, target: np.ndarray, picture: bool
+) -> tuple[list[Panel], str]:
     """A patch under its labels, and their names."""
     extent = [size * step for size, step in zip(image.shape[1:], recipe.spacing_mm, strict=True)]
     outlines = list(_outlines(target, recipe.labels))
     caption = ", ".join(outline.pen.name for outline in outlines) or "no label"
+    if recipe.slice_axis is not None and not picture:
+        return [slice_panel(image[0], recipe.slice_axis, extent, outlines, THUMBNAIL_SIDE)], caption
     if len(extent) == 2:
         pixels = in_own_colours(image, recipe.channels)
         return [picture_panel(pixels, extent[1] / extent[0], outlines, THUMBNAIL_SIDE)], caption

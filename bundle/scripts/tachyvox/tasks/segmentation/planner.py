@@ -18,13 +18,20 @@ from tachyvox.planning.planner_input import PlannerInput, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
-from tachyvox.tasks.segmentation.architectures import design, design_pretrained, local_multiples, nearest_fitting_patch
-from tachyvox.tasks.segmentation.budgets import Budget, choose_budget, small_picture_pixels
+from tachyvox.tasks.segmentation.architectures import (
+    Budget,
+    choose_budget,
+    design,
+    design_pretrained,
+    local_multiples,
+    nearest_fitting_patch,
+    small_picture_pixels,
+)
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_frequencies
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
 from tachyvox.tasks.segmentation.predict import VALIDATION_OVERLAP, planned_windows
-from tachyvox.tasks.segmentation.preprocess import Preprocessor
+from tachyvox.tasks.segmentation.preprocess import ScanPreprocessor
 
 PASSES_OVER_DATA = {"cpu": 100, "small gpu": 500, "gpu": 1000, "large gpu": 1000}
 MOST_DATA_IN_BATCH = 0.05
@@ -225,7 +232,7 @@ def _choose_augmentation(
 
 
 def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Network, budget: Budget) -> Training:
-    preprocess, patch_voxels = Preprocessor.of(recipe), math.prod(recipe.patch)
+    preprocess, patch_voxels = ScanPreprocessor.of(recipe), math.prod(recipe.patch)
     train, validation = (
         [preprocess.prepared_shape(scan.shape, scan) for scan in part.values()]
         for part in (given.train, given.validation)

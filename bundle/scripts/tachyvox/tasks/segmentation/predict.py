@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import Preprocessed
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.networks.losses import activate
 from tachyvox.plan import Network

@@ -9,9 +9,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from tachyvox.case import Case, Cohort, DatasetInfo, Source
+from tachyvox.case import Case, Cohort, DatasetInfo, Item, Source
 from tachyvox.data.prefetch import divide
-from tachyvox.data.preprocessed import Item
 from tachyvox.distributed import Group
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_stem, mask_colours

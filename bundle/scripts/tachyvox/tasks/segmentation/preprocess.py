@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from nibabel.orientations import apply_orientation, axcodes2ornt, ornt_transform
 
-from tachyvox.data.preprocessed import Preprocessed
+from tachyvox.case import Preprocessed
 from tachyvox.errors import UserError, counted
 from tachyvox.formats.volume import MAX_VALUES
 from tachyvox.planning.geometry import coarse_axes
@@ -51,7 +51,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Preprocessor:
+class ScanPreprocessor:
     """The part of a plan that preprocessing depends on, and the steps themselves."""
 
     slice_axis: int | None
@@ -64,11 +64,11 @@ class Preprocessor:
     air_below_hu: float | None
 
     @staticmethod
-    def of(recipe: SegmentationPlan) -> "Preprocessor":
+    def of(recipe: SegmentationPlan) -> "ScanPreprocessor":
         spacings = recipe.spacing_mm, recipe.typical_spacing_mm
         frame = recipe.patch if recipe.framing == "whole" else None
         cropping = recipe.long_side, recipe.air_below_hu
-        return Preprocessor(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping)
+        return ScanPreprocessor(recipe.slice_axis, *spacings, recipe.channels, recipe.labels, frame, *cropping)
 
     def __call__(self, scan: Scan) -> Preprocessed:
         """Returns `image`, `label` as (raters, 1 or classes, x, y, z), and `foreground` voxels, class after class."""

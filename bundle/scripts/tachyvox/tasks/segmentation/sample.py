@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tachyvox.augment.draw import draw, source_shape
+from tachyvox.case import Item, Preprocessed
 from tachyvox.data.loading import Curriculum, DrawSample
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
 
 TRIES_FOR_EMPTY_PATCH = 10

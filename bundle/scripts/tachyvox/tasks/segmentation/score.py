@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tachyvox.case import Case, DatasetInfo
-from tachyvox.data.preprocessed import Item, Preprocessed
+from tachyvox.case import Case, DatasetInfo, Item, Preprocessed
 from tachyvox.engine.evaluator import Results
 from tachyvox.errors import UserError, counted
 from tachyvox.formats.images import is_picture
@@ -19,8 +18,7 @@ from tachyvox.metrics.lesions import lesion_scores
 from tachyvox.metrics.overlap import dice, overlap_scores
 from tachyvox.metrics.surface import surface_scores
 from tachyvox.report.page import shown
-from tachyvox.report.scoreboard import Scoreboard
-from tachyvox.report.scores import HIGHER, LOWER, NEITHER, Row, Rows
+from tachyvox.report.scores import HIGHER, LOWER, NEITHER, Row, Rows, Scoreboard
 from tachyvox.scans.reading import Scan, VoxelGrid, as_fractions, distinct_values, read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.base import Glance

@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from tachyvox.augment.apply import augment
-from tachyvox.case import Case, Cohort, DatasetInfo, Query
+from tachyvox.case import Case, Cohort, DatasetInfo, Item, Preprocessed, Query
 from tachyvox.data.loading import DrawSample
-from tachyvox.data.preprocessed import Item, Preprocessed
 from tachyvox.data.sampling import Weigh
 from tachyvox.distributed import Group
 from tachyvox.engine.evaluator import Results
@@ -27,8 +26,7 @@ from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.planning.traits import middle_spacing
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
-from tachyvox.report.scoreboard import Scoreboard
-from tachyvox.report.scores import Row, Rows
+from tachyvox.report.scores import Row, Rows, Scoreboard
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, labels_as_given, volume_of
 from tachyvox.scans.reading import Scan, scan_of
@@ -51,7 +49,7 @@ from tachyvox.tasks.segmentation.predict import (
     segment,
 )
 from tachyvox.tasks.segmentation.prediction_files import find_masks
-from tachyvox.tasks.segmentation.preprocess import Preprocessor
+from tachyvox.tasks.segmentation.preprocess import ScanPreprocessor
 from tachyvox.tasks.segmentation.sample import PatchSampler, patch_sampler, weigh_by_label
 from tachyvox.tasks.segmentation.score import (
     METRICS,
@@ -98,7 +96,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         self._names = [one.name for one in self.recipe.labels.classes]
         if unknown := self.tuned.cleanup.keys() - self._names:
             raise UserError(f"The plan's tuned cleanup names {', '.join(sorted(unknown))}, which is no class of it.")
-        self._preprocessor = Preprocessor.of(self.recipe)
+        self._preprocessor = ScanPreprocessor.of(self.recipe)
         self._cleanups = cleanups(self.settings, self._names, self.tuned)
         self._files = SegmentationFiles.of(self.recipe.labels, self.info.is_bids, self.settings)
 
@@ -350,7 +348,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         return pictures.label_panels(self.recipe, item, case)
 
     def show_sample(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
-        return pictures.sample_view(self.recipe, image, target)
+        return pictures.sample_view(self.recipe, image, target, "size (foot–head)" not in self.plan.traits)
 
     def show_prediction(self, prediction: Segmented) -> Glance:
         masks, backdrop = prediction.volumes.masks, cast(Backdrop, prediction.backdrop)

@@ -1,5 +1,9 @@
-"""Steers convolutions on a CPU away from torch's slowest kernels. Results change only by rounding."""
+"""Steers a network to quicker kernels: a CPU's best convolutions, and compiled work between a GPU's convolutions.
 
+Results change only by rounding.
+"""
+
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 ONEDNN_ABOVE = 20480  # channels × x × y; up to it, torch gives a lone fp32 volume to a kernel that is 5 times slower
+
+logger = logging.getLogger(__name__)
+
+LEAST_VALUES = 2**23  # a smaller feature map is done sooner than a compiled function is called
+MOST_SHAPES = 64
 
 
 def speed_up_convolutions(network: nn.Module) -> None:
@@ -96,3 +105,32 @@ class _Product(torch.autograd.Function):
         (rows, weight), (gradient,) = ctx.saved_tensors, gradients
         for_rows = torch.bmm(gradient.mT, weight.T.expand(len(rows), -1, -1))  # `@` would copy the gradient first
         return for_rows, (gradient @ rows).sum(0).T, gradient.sum((0, 2))
+
+
+def fuse(*networks: nn.Module) -> None:
+    """Compiles each module's method `fusable(features, ...)` in place: the norms, sums and activations, and the loss.
+
+    Unfused, each of those reads and writes a whole feature map. Convolutions stay with cuDNN, so the graphs are small.
+    A shape is compiled when training first meets it; validation stays as it is.
+    """
+    compiler = _Compiler()
+    for module in (module for network in networks for module in network.modules() if hasattr(module, "fusable")):
+        module.fusable = partial(compiler.run, module.fusable, torch.compile(module.fusable, dynamic=False))  # type: ignore[arg-type, assignment]
+
+
+class _Compiler:
+    def __init__(self) -> None:
+        torch._dynamo.config.recompile_limit = max(MOST_SHAPES, torch._dynamo.config.recompile_limit)
+        self._works = True
+
+    def run(self, plain: Callable, compiled: Callable, features: torch.Tensor, *others: Any) -> torch.Tensor:
+        if self._works and torch.is_grad_enabled() and features.numel() >= LEAST_VALUES:
+            try:
+                return compiled(features, *others)
+            except torch._dynamo.exc.TorchDynamoException as error:  # such as no C compiler; nothing has run yet
+                self._works = False
+                logger.warning(
+                    "torch.compile failed, so training is slower: %s",
+                    str(error).partition("\n\n")[0].replace("\n", " ")[:300],
+                )
+        return plain(features, *others)
