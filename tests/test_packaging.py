@@ -1,5 +1,6 @@
 """The package away from the checkout: as a wheel, and as a bundle that is not installed."""
 
+import re
 import shutil
 import sysconfig
 import zipfile
@@ -62,3 +63,10 @@ for kind in ("yaml", "json"):
     names = [f"case_{index}_seg.nii.gz" for index in range(6)]
     for kind in ("yaml", "json"):
         assert all((tmp_path / kind / name).read_bytes() == (expected / name).read_bytes() for name in names)
+
+
+def test_the_tests_mirror_the_package_and_import_none_of_their_kind():
+    tests, package = CHECKOUT / "tests", CHECKOUT / "bundle" / "scripts" / "tachyvox"
+    files = list(tests.rglob("test_*.py"))
+    assert [path for path in files if not (package / path.parent.relative_to(tests)).is_dir()] == []
+    assert [path for path in tests.rglob("*.py") if re.search(r"(?m)^\s*(from|import) test_", path.read_text())] == []

@@ -1,9 +1,11 @@
 import logging
 import os
+import re
 import signal
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import h5py
 import nibabel as nib
@@ -189,3 +191,45 @@ def test_the_preview_is_the_batch_that_training_takes(data, tmp_path, monkeypatc
     tachyvox.train(data, "run", loss=noting, **SHORT)
     assert torch.equal(torch.stack(batch.targets), seen[4]) and not torch.equal(seen[3], seen[4])
     assert batch._repr_html_().count("<img") == 3 * len(batch.inputs)
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification", "reconstruction"])
+def test_a_loaded_model_touches_no_file(task):
+    stored = Path(__file__).parents[1] / "stored" / "0.1.0" / task
+    first = min(path for path in (stored / "data").rglob("*.*") if "labels" not in path.parts)
+    readers = {
+        ".gz": voxels,
+        ".png": lambda path: np.asarray(Image.open(path)),
+        ".h5": lambda path: h5py.File(path)["kspace"][()],
+    }
+    array, model, events = readers[first.suffix](first), tachyvox.load(stored / "finished", **PLAIN), []
+    before = array.copy()
+
+    def note(event, arguments):  # a hook cannot be removed, so it listens only while the list is open
+        if events[:1] == ["open list"] and re.match(r"open|os\.|tempfile|shutil|mmap", event):
+            events.append((event, arguments[0]))
+
+    sys.addaudithook(note)
+    events.append("open list")
+    first.open().close()
+    results = [model(array), model(array)]
+    del events[0]
+    assert events == [("open", str(first))]
+    np.testing.assert_equal(*results)
+    assert np.array_equal(array, before)
+
+
+def test_a_network_and_a_loss_from_a_script_serve_two_processes(data, tmp_path):
+    script = f"""
+import torch, tachyvox
+class Mine(torch.nn.Conv3d):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels, 3, padding=1)
+loss = lambda logits, target: torch.nn.functional.cross_entropy(logits, target[:, 0].long())
+for count in (1, 2):
+    run = tachyvox.train({str(data)!r}, f"{tmp_path}/{{count}}", network=Mine, loss=loss, processes=count, **{BRIEF})
+tachyvox.predict({str(data)!r}, "{tmp_path}/out", model=run, network=Mine, processes=2, **{PLAIN})
+"""
+    Process("-c", script).succeed()
+    assert largest_difference(weights(tmp_path / "1"), weights(tmp_path / "2")) < 1e-4
+    assert len(list((tmp_path / "out").glob("*_seg.nii.gz"))) == 6

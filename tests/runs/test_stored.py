@@ -1,15 +1,18 @@
 """Runs and bundles as releases stored them, which must open, continue and predict for ever. See stored/make.py."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import h5py
+import monai.bundle
 import numpy as np
 import pytest
 
-from commands import column, largest_difference, last_weights, predict, rows, train
+from commands import column, largest_difference, last_weights, predict, rows, train, weights
 from phantoms import voxels
 from stored_runs import SETTINGS
+from tachyvox.networks.unet import ResidualUNet
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("stored/*/segmentation"))
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -58,3 +61,14 @@ def test_a_stopped_run_continues_to_the_same_weights_and_can_be_extended(release
 def test_a_stored_bundle_predicts_the_same(release, tmp_path):
     stored = release / "segmentation"
     assert_same_predictions(stored / "predictions", predict(stored / "data", tmp_path, model=stored / "bundle.zip"))
+
+
+@every_release
+@pytest.mark.filterwarnings("ignore:parsing config_file")
+@pytest.mark.parametrize("workflow", ["inference", "train"])
+def test_monai_loads_a_stored_bundle_with_todays_package(release, workflow, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    shutil.unpack_archive(release / "segmentation" / "bundle.zip", tmp_path)
+    network = monai.bundle.load("bundle", bundle_dir=tmp_path, workflow_type=workflow, device="cpu")
+    assert type(network) is ResidualUNet
+    assert largest_difference(network.state_dict(), weights(release / "segmentation" / "finished")) == 0

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from ignite.engine import Events
 
@@ -120,3 +121,10 @@ def slowed(cut):
 class EndsTheRun:
     def attach(self, engine):
         engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), engine.terminate)
+
+
+class GlobalNoise:
+    """A transform as people write them, which knows nothing of MONAI's seeding."""
+
+    def __call__(self, sample):
+        return {**sample, "image": sample["image"] + torch.randn_like(sample["image"]) * np.random.rand()}

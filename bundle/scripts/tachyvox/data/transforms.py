@@ -52,6 +52,8 @@ class SampleTransforms:
                 f"train#transforms failed, {str(error).splitlines()[0]}: {type(root).__name__}: {root}\n"
                 "  Each gets a dictionary with the keys image and label, as MONAI's do whose names end in d."
             ) from error
+        if arrays["label"].shape[1:] == arrays["image"].shape[1:]:
+            _require_moved_together(result)
         return {**sample, **{key: _checked(key, result, given[key].dtype, arrays[key].shape) for key in KEYS}}
 
 
@@ -71,6 +73,16 @@ def _global_generators_seeded(seed: int) -> Iterator[None]:
         for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             set_seed(seed)
         yield
+
+
+def _require_moved_together(result: Any) -> None:
+    """Refuses an image and a label whose affines, in which MONAI follows flips, turns and zooms, have parted."""
+    if isinstance(result, Mapping):
+        image, label = (np.asarray(getattr(result.get(key), "affine", np.eye(4))) for key in KEYS)
+        if image.shape == label.shape and not np.allclose(image, label):
+            raise UserError(
+                "train#transforms moved the image but not its label. Give a spatial one keys: [image, label]."
+            )
 
 
 def _checked(key: str, result: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> np.ndarray:
