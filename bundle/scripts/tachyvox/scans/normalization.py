@@ -77,12 +77,19 @@ def tissue_levels(volume: np.ndarray) -> tuple[float, float, float]:
     More air around the body changes neither of the first two, as it does a z-score. A few extreme voxels do not either.
     """
     sample = volume[tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in volume.shape)].astype(float)
-    air, brightest = np.percentile(sample, [0.1, 99.9])
+    air, brightest = percentiles(sample, 0.1, 99.9)
     if brightest == air:  # a speck in a void
         air, brightest = sample.min(), sample.max()
     above = sample.clip(air, brightest) - air
     tissue = above[above * above.sum() > TISSUE_SHARE * np.square(above).sum()]
     return float(air), float(tissue.mean()) if len(tissue) else 0.0, 1 - len(tissue) / sample.size
+
+
+def percentiles(values: np.ndarray, *percents: float) -> list[float]:
+    """Returns what np.percentile does, sooner: NumPy sorts with vector instructions, but selects without."""
+    ordered = np.sort(values.astype(float), axis=None)
+    places = (len(ordered) - 1) * (np.array(percents) / 100)
+    return [float(np.quantile(ordered[int(place) : int(place) + 2], place % 1)) for place in places]
 
 
 def least_white(brightest: float) -> int:
@@ -118,7 +125,7 @@ def usual_range(channel: np.ndarray) -> list[float]:
     ends = [float(channel.min()), float(channel.max())]
     if without_fill := _without_fill(channel, sample, ends):
         return without_fill
-    low, high = np.percentile(sample.astype(float), [MOST_PERCENT, 100 - MOST_PERCENT]).tolist()
+    low, high = percentiles(sample, MOST_PERCENT, 100 - MOST_PERCENT)
     if low == high or max(low - ends[0], ends[1] - high) <= SCATTERED_GAP * (high - low):
         return []
     clipped = [-_highest_usual(channel, -1, -low, -high), _highest_usual(channel, 1, high, low)]

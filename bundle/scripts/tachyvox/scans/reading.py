@@ -16,7 +16,7 @@ from tachyvox.formats.images import read_image, read_labels
 from tachyvox.formats.volume import Volume, copy_into, ordered
 from tachyvox.scans.alignment import aligned
 from tachyvox.scans.edge_shades import without_edge_shades
-from tachyvox.scans.normalization import usual_range
+from tachyvox.scans.normalization import percentiles, usual_range
 from tachyvox.scans.resampling import nearest, shrunk, shrunk_shape
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Scan:
             if self.sized:
                 traits[f"spacing ({axis})"] = step
         stride = max(1, round((self.image[0].size / TRAIT_SAMPLES) ** (1 / len(axes))))
-        low, high = np.percentile(self.image[:, ::stride, ::stride, ::stride].astype(float), [1, 99])
+        low, high = percentiles(self.image[:, ::stride, ::stride, ::stride], 1, 99)
         return {**traits, "low intensity": float(low), "high intensity": float(high)}
 
     def to_entry(self) -> Preprocessed:

@@ -18,6 +18,7 @@ from tachyvox.tasks.segmentation.cleanup import Cleanup, cleaned_classes
 from tachyvox.tasks.segmentation.plan import LabelScheme
 
 CHUNK_VOXELS = 2**20
+CPU_CHUNK_SHARE = 1 / 16  # which fits its cache, and holds fewer classes
 
 LEAST_GROWTH = 3
 SMOOTHING_PIXELS = 0.7
@@ -55,6 +56,8 @@ class Masks:
         """The user's own values. Where classes overlap, regions go in their order, and other classes largest first."""
         values = [0, *(one.written for one in self.labels.classes)]
         palette = np.array(values, np.promote_types(np.min_scalar_type(min(values)), np.min_scalar_type(max(values))))
+        if self.labels.exclusive and values == list(range(len(values))):
+            return self.codes[0].astype(palette.dtype, copy=False)
         if self.labels.exclusive and len(palette) == 2:
             return self.codes[0] * palette[1]  # many times quicker than looking each voxel up
         if self.labels.exclusive:
@@ -75,12 +78,23 @@ def set_bits(codes: np.ndarray, planes: Iterable[np.ndarray]) -> None:
         codes[index // 8] |= plane.view(np.uint8) << index % 8
 
 
-def likeliest(probabilities: torch.Tensor, threshold: float | None) -> torch.Tensor:
-    """Among exclusive classes, the background first. With a threshold, the likeliest other class that reaches it."""
-    if len(probabilities) == 1:
-        return torch.zeros_like(probabilities[0], dtype=torch.long)
-    best, index = probabilities[1:].max(dim=0)
-    return (index + 1) * (best > probabilities[0] if threshold is None else best >= threshold)
+def likeliest(probabilities: torch.Tensor, threshold: float | None) -> np.ndarray:
+    """Returns each voxel's exclusive class. With a threshold, the likeliest but the background that reaches it."""
+    if not probabilities.is_cpu:
+        best, index = probabilities[1:].max(dim=0)
+        return (
+            ((index + 1) * (best > probabilities[0] if threshold is None else best >= threshold)).short().cpu().numpy()
+        )
+    planes = (
+        probabilities.float().numpy()
+    )  # class by class, NumPy is several times quicker than torch's max with indices
+    below = np.nextafter(np.float32(threshold or 0), np.float32(0))
+    top = planes[0].copy() if threshold is None else np.full_like(planes[0], below)
+    winners = np.zeros(top.shape, np.min_scalar_type(len(planes)))
+    for number, plane in enumerate(planes[1:], 1):
+        np.maximum(winners, (plane > top) * winners.dtype.type(number), out=winners)
+        np.maximum(top, plane, out=top)
+    return winners
 
 
 @dataclass(frozen=True)
@@ -113,10 +127,8 @@ class Volumes:
                     codes = self.masks.codes[:, box[0].start, box[1], box[2]]
                     fill_enlarged(codes, slabs[0][:, 0], lambda part: self._codes(part, threshold))
                     return self
-        row = box[0].start
-        for chunk in _rows_resized(
-            map(require_finite, slabs), rows, size[0], max(1, CHUNK_VOXELS // (size[1] * size[2]))
-        ):
+        row, most = box[0].start, CHUNK_VOXELS / (size[1] * size[2])
+        for chunk in _rows_resized(map(require_finite, slabs), rows, size[0], most):
             region = (..., slice(row, row + chunk.shape[1]), box[1], box[2])
             row += chunk.shape[1]
             if only_winners:
@@ -127,16 +139,18 @@ class Volumes:
 
     def _decide_among_contenders(self, chunk: torch.Tensor, region: tuple, size: Sequence[int]) -> None:
         """A class that nowhere beats the background cannot win after interpolation, and most rows hold few classes."""
-        contends = (chunk - chunk[0]).flatten(1).amax(dim=1) > 0
-        contends[0] = True
-        contenders = contends.nonzero()[:, 0]
+        if chunk.is_cpu:
+            planes = chunk.float().numpy()
+            contenders = [0, *(index for index in range(1, len(planes)) if (planes[index] > planes[0]).any())]
+        else:
+            contenders = [0, *((chunk - chunk[0]).flatten(1).amax(dim=1) > 0).nonzero()[:, 0].tolist()]
         if len(contenders) > 1:
-            winners = contenders.short()[likeliest(_plane_resized(chunk[contenders], size), None)]
-            self.masks.codes[region] = winners.cpu().numpy()
+            winners = likeliest(_plane_resized(chunk[contenders], size), None)
+            self.masks.codes[region] = np.array(contenders, self.masks.codes.dtype).take(winners)
 
     def _codes(self, probabilities: torch.Tensor, threshold: float | None) -> np.ndarray:
         if self.masks.labels.exclusive:
-            return likeliest(probabilities, threshold).short().cpu().numpy()[None]
+            return likeliest(probabilities, threshold)[None]
         codes = np.zeros((len(self.masks.codes), *probabilities.shape[1:]), np.uint8)
         set_bits(codes, (probabilities >= (threshold or 0.5)).cpu().numpy())
         return codes
@@ -173,10 +187,14 @@ def _entropy(probabilities: torch.Tensor, exclusive: bool) -> torch.Tensor:
     return (torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)).amax(dim=0) / math.log(2)
 
 
-def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: int) -> Iterator[torch.Tensor]:
+def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: float) -> Iterator[torch.Tensor]:
     """Linear along the axis that the slabs arrive in, in chunks of at most `most` rows."""
+
+    def rows_in(slab: torch.Tensor) -> int:
+        return max(1, int(most * (CPU_CHUNK_SHARE if slab.is_cpu else 1)))
+
     if rows == target:
-        yield from (chunk for slab in slabs for chunk in slab.split(most, dim=1))
+        yield from (chunk for slab in slabs for chunk in slab.split(rows_in(slab), dim=1))
         return
     position = ((np.arange(target) + 0.5) * rows / target - 0.5).clip(0, rows - 1)
     below, above = np.floor(position).astype(int), np.ceil(position).astype(int)
@@ -185,8 +203,8 @@ def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: i
         held = slab if held is None else torch.cat([held[:, -1:], slab], dim=1)
         received += slab.shape[1]
         first, ready = received - held.shape[1], int(np.searchsorted(above, received))
-        for start in range(emitted, ready, most):
-            part = slice(start, min(start + most, ready))
+        for start in range(emitted, ready, rows_in(slab)):
+            part = slice(start, min(start + rows_in(slab), ready))
             weight = torch.from_numpy(position[part] - below[part]).to(held)[:, None, None]
             yield torch.lerp(held[:, below[part] - first], held[:, above[part] - first], weight)
         emitted = ready

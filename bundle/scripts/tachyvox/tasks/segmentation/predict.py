@@ -11,6 +11,7 @@ import torch
 from tachyvox.case import Preprocessed
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.networks.losses import activate
+from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Network
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.architectures import local_multiples
@@ -114,7 +115,7 @@ def probabilities(
 
     def predict(windows: torch.Tensor) -> torch.Tensor:
         windows = (windows[:, :, 0] if recipe.spatial_dims == 2 else windows).float()
-        outputs = (view.undo(activate(model(view.apply(windows)), recipe.labels.activation)) for view in seen)
+        outputs = (view.undo(_activated(model, view.apply(windows), recipe.labels.activation)) for view in seen)
         mean = next(outputs) if len(seen) == 1 else sum(outputs, torch.tensor(0.0)) / len(seen)
         return mean[:, :, None] if recipe.spatial_dims == 2 else mean
 
@@ -123,6 +124,15 @@ def probabilities(
         return [model.inferer(inputs.float(), predict)[0]]
     result = model.inferer(inputs, predict)
     return [result[0]] if isinstance(result, torch.Tensor) else result
+
+
+def _activated(model: DeviceNetwork, windows: torch.Tensor, activation: str) -> torch.Tensor:
+    logits = model(windows)
+    # Fresh memory for a whole scan's classes costs a CPU as much as the softmax. Another network may keep its output.
+    if activation == "softmax" and logits.is_cpu and type(model.network) is ResidualUNet and not logits.requires_grad:
+        logits = logits.float().contiguous()
+        return torch.softmax(logits, 1, out=logits)
+    return activate(logits, activation)
 
 
 def _shifted(tensor: torch.Tensor, shift: Iterable[int]) -> torch.Tensor:
