@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 KINDS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000")  # some others start programs, such as EPS
 COLOUR = 0x1000000  # added to a mask's 0xRRGGBB. Greys keep their value, so white is 255 in every file and blue is not.
 MAX_MASK_COLOURS = 256
+WITH_ALPHA = (2, 4)  # counts of bands whose last is alpha
 QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
 WEBP_START_BYTES = 2**16  # a colour profile may come before the pixels
 PNG_ROWS_AT_ONCE = 64
@@ -39,16 +40,11 @@ class _Decoded(NamedTuple):
         """Returns the bands without alpha."""
         return self.bands[..., : 3 if self.bands.shape[2] > 2 else 1]
 
-    @property
-    def has_alpha(self) -> bool:
-        """Returns whether the last band is alpha."""
-        return self.bands.shape[2] in (2, 4)
-
 
 def read(source: Source, long_side: int | None = None) -> Volume:
     """Reads a picture. With `long_side` a JPEG may come at a reduced scale, of at least that many pixels."""
     picture = _decode(source.path, as_labels=False, long_side=long_side)
-    if source.keeps_alpha and picture.has_alpha and picture.bands.itemsize > 1:
+    if source.keeps_alpha and picture.bands.shape[2] in WITH_ALPHA and picture.bands.itemsize > 1:
         raise ValueError("its alpha is a channel of 16 bits; save each channel as a file of its own")
     volume = as_picture(picture.bands if source.keeps_alpha else picture.visible, source.pixel_size_mm)
     return replace(volume, full_shape=picture.full_shape)
@@ -62,7 +58,7 @@ def read_mask(source: Source) -> Volume:
         logger.info("%s: lossy compression blurs a mask's values, so it is thresholded to 0 and 255.", source.path)
     else:
         labels = _one_value_per_colour(picture.visible)
-    if picture.has_alpha:
+    if picture.bands.shape[2] in WITH_ALPHA:
         opacity = picture.bands[..., -1]
         labels = _without_hidden(labels, opacity >> 8 if opacity.itemsize > 1 else opacity)
     return as_picture(labels, source.pixel_size_mm)
@@ -105,12 +101,9 @@ def write_png(path: Path, pixels: np.ndarray) -> None:
         band = np.ascontiguousarray(pixels[start : start + PNG_ROWS_AT_ONCE], pixels.dtype.newbyteorder(">"))
         rows = np.pad(band.reshape(len(band), -1).view(np.uint8), ((0, 0), (1, 0)))  # each begins with its filter: 0
         parts.append(compressor.compress(rows.data))
-    data = b"".join([*parts, compressor.flush()])
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", header) + _chunk(b"IDAT", data) + _chunk(b"IEND", b""))
-
-
-def _chunk(kind: bytes, data: bytes) -> bytes:
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", isal_zlib.crc32(kind + data))
+    chunks = b"IHDR" + header, b"".join([b"IDAT", *parts, compressor.flush()]), b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", isal_zlib.crc32(chunk)) for chunk in chunks)
+    path.write_bytes(b"".join([b"\x89PNG\r\n\x1a\n", *framed]))
 
 
 def in_png_type(pixels: np.ndarray) -> np.ndarray:
@@ -147,15 +140,10 @@ def _decode_tiff(path: Path, as_labels: bool) -> _Decoded:
         page = file.pages.first
         palette, is_lossy = tiff.palette(page), page.compression in (tiff.OLD_JPEG, tiff.JPEG)
         (bands,) = tiff.read_pages(path, [page], as_labels and not is_lossy)
-    if min(bands.strides) < 0:  # turned; torch takes no such view
-        bands = bands.copy()
-    if palette is None:
-        return _Decoded(bands, is_lossy=is_lossy)
-    if as_labels:
-        return _Decoded(bands[..., :1])
-    image = Image.fromarray(bands[..., 0])
-    image.putpalette(palette.tobytes())
-    return _Decoded(_bands(image))
+    if palette is not None:
+        bands = bands[..., :1] if as_labels else palette.take(bands[..., 0], axis=0)
+    is_turned = min(bands.strides) < 0  # torch takes no such view
+    return _Decoded(bands.copy() if is_turned else bands, is_lossy=is_lossy and palette is None)
 
 
 @contextmanager

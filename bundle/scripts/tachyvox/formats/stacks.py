@@ -3,6 +3,7 @@
 import math
 import re
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,14 +85,10 @@ def _pages(file: Any, path: Path, stated: int | None) -> np.ndarray:
         return tiff.read_end_to_end(first, count)
     if len(pages) != count:
         raise ValueError(f"it is truncated, or continues in other files: it has {len(pages)} of its {count} pages")
-    for page in pages:
-        if _kind(page) != _kind(first):
-            raise ValueError(f"its page {page.index + 1} differs from the first in size or type, so it is not a stack")
+    kind = attrgetter("imagelength", "imagewidth", "samplesperpixel", "dtype", "photometric")
+    if odd := [page.index + 1 for page in pages if kind(page) != kind(first)]:
+        raise ValueError(f"its page {odd[0]} differs from the first in size or type, so it is not a stack")
     return tiff.read_pages(path, pages, as_labels=True)
-
-
-def _kind(page: Any) -> tuple[Any, ...]:
-    return page.imagelength, page.imagewidth, page.samplesperpixel, page.dtype, page.photometric
 
 
 def _layout(file: Any) -> _Layout:
@@ -99,9 +96,11 @@ def _layout(file: Any) -> _Layout:
     page = file.pages.first
     if page.description.startswith("ImageJ="):
         return _imagej_layout(file.imagej_metadata, page)
-    if pixels := re.findall(r"<(?:\w+:)?Pixels\s([^<>]*)", page.description):
-        if len(pixels) > 1:
-            raise ValueError(f"it holds {len(pixels)} images; save each in a file of its own")
+    if re.search(r"<(\w+:)?OME\s", page.description) and "OME>" not in page.description:
+        raise ValueError("its OME description is truncated or damaged")
+    if len(pixels := re.findall(r"<(?:\w+:)?Pixels\s([^<>]*)", page.description)) > 1:
+        raise ValueError(f"it holds {len(pixels)} images; save each in a file of its own")
+    if pixels:
         return _ome_layout(dict(re.findall(r'\b(\w+)="([^"]*)"', pixels[0])), page)
     shape = re.match(r'\{"shape": \[([\d, ]+)\]', page.description)
     if shape and sum(int(size) > 1 for size in shape[1].split(",")[: -len(page.shape)]) > 1:
