@@ -70,3 +70,13 @@ def test_the_tests_mirror_the_package_and_import_none_of_their_kind():
     files = list(tests.rglob("test_*.py"))
     assert [path for path in files if not (package / path.parent.relative_to(tests)).is_dir()] == []
     assert [path for path in tests.rglob("*.py") if re.search(r"(?m)^\s*(from|import) test_", path.read_text())] == []
+
+
+def test_monai_verifies_a_packed_network_where_tachyvox_is_not_installed(model, tmp_path):
+    shutil.unpack_archive(pack(model, tmp_path / "shared.zip"), tmp_path / "zoo")
+    configs = tmp_path / "zoo" / "shared" / "configs"
+    assert "inspect" not in "".join(path.read_text() for path in configs.glob("*.yaml"))
+    script = f"{UNINSTALLED}import runpy; runpy.run_module('monai.bundle', run_name='__main__')"
+    files = ["--meta_file", configs / "metadata.json", "--config_file", "zoo/shared/configs/inference.yaml"]
+    done = Process("-S", "-c", script, "verify_net_in_out", "network_def", *files, cwd=tmp_path, **ISOLATED).succeed()
+    assert "verified with no error" in done.output
