@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from markupsafe import Markup
+from torch import Tensor, nn
 
+from tachyvox.api.own_parts import applying_with, training_with, trial_nodes
 from tachyvox.api.results import Comparison, CrossValidation, Predictions, Run, Scores, view
 from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings, plain
 from tachyvox.launching import Invocation
@@ -19,14 +21,9 @@ from tachyvox.studies.comparison_output import write_comparison
 from tachyvox.studies.crossval import cross_validate
 from tachyvox.tasks import from_plan
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-OwnNetwork = Callable[..., "nn.Module | Tensor"] | None  # a module, its class, or a function that makes one
+OwnNetwork = Callable[..., nn.Module | Tensor] | None  # a module, its class, or a function that makes one
 OwnLoss = Callable[..., Any] | dict[str, Any] | None  # a module, a function of (prediction, target), or a node
 
-if TYPE_CHECKING:
-    from torch import Tensor
 
 MOST_SHOWN = 16
 # Without a cache, so that only the batch's own cases are prepared.
@@ -47,12 +44,9 @@ def train(
     An instance is copied, with its weights, and stays as it is.
     """
     given = given_settings(settings, dataset_dir=dataset_dir, output_dir=output_dir, network=network, loss=loss)
-    with called_from_python():
-        from tachyvox.api.own_parts import training_with
-
-        with training_with(given) as values:
-            invocation = Invocation.of("training", values)
-            invocation.run()
+    with called_from_python(), training_with(given) as values:
+        invocation = Invocation.of("training", values)
+        invocation.run()
         return Run.read(invocation.settings.output)
 
 
@@ -66,11 +60,8 @@ def crossval(
 ) -> CrossValidation:
     """Trains every fold as `train` does, and pools their out-of-fold scores. As a model, the result is an ensemble."""
     given = given_settings(settings, dataset_dir=dataset_dir, output_dir=output_dir, network=network, loss=loss)
-    with called_from_python():
-        from tachyvox.api.own_parts import training_with
-
-        with training_with(given) as values:
-            return CrossValidation.read(cross_validate(values))
+    with called_from_python(), training_with(given) as values:
+        return CrossValidation.read(cross_validate(values))
 
 
 def predict(
@@ -110,8 +101,6 @@ def compare(*results: PathLike, output_dir: PathLike | None = None) -> Compariso
 def _apply(workflow: str, given: dict[str, Any], network: OwnNetwork) -> Path:
     with called_from_python():
         invocation = Invocation.of(workflow, given)
-        from tachyvox.api.own_parts import applying_with
-
         with applying_with(network, invocation):
             invocation.run()
     return invocation.settings.output
@@ -121,8 +110,6 @@ def preview(dataset_dir: Paths | None = None, *, step: int = 0, **settings: Any)
     """Returns the augmented batch that `train` would take at this step, counted from 0. Makes no run."""
     step = convert(step, Index, "step")
     with called_from_python():
-        from tachyvox.api.own_parts import training_with, trial_nodes
-
         given = {**given_settings(settings, dataset_dir=dataset_dir), "processes": 1}
         with training_with(given) as values, trial_nodes({**values, **UNCACHED}) as node:
             task = node("setup::task")
@@ -135,8 +122,8 @@ def preview(dataset_dir: Paths | None = None, *, step: int = 0, **settings: Any)
 
 @dataclass(frozen=True, repr=False)
 class Batch:
-    inputs: list["Tensor"]  # for each sample, what the network gets
-    targets: list["Tensor"]  # and what the loss sets its output against
+    inputs: list[Tensor]  # for each sample, what the network gets
+    targets: list[Tensor]  # and what the loss sets its output against
     plan: Plan = field(compare=False)
 
     def __repr__(self) -> str:

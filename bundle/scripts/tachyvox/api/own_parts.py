@@ -23,6 +23,7 @@ from tachyvox.networks import from_python
 from tachyvox.networks.build import TARGET
 from tachyvox.networks.from_python import NetworkFromPython, loss_from_python, name_of
 from tachyvox.plan import Network
+from tachyvox.studies.crossval import SCORING
 from tachyvox.system.logs import log_levels
 
 logger = logging.getLogger(__name__)
@@ -74,8 +75,6 @@ def trial_nodes(values: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def _checked(values: Mapping[str, Any]) -> Invocation:
-    from tachyvox.studies.crossval import SCORING
-
     return Invocation.of("training", {name: value for name, value in values.items() if name not in SCORING})
 
 

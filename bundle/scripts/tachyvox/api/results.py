@@ -68,10 +68,8 @@ class Scores(_Folder):
         return Scores(path, scores, summary, read_as_written(path / "metrics.csv", summary.get("groups", ())))
 
     def _repr_html_(self) -> str:
-        rows = [
-            {"score": score_name(name, self.summary), **score}
-            for name, score in self.summary.get("metrics", {}).items()
-        ]
+        metrics = self.summary.get("metrics", {})
+        rows = [{"score": score_name(name, self.summary), **score} for name, score in metrics.items()]
         return view(f"Scores in {self.path}", rows_table(rows), framed(self.report))
 
 
@@ -98,12 +96,9 @@ class Predictions(_Folder):
     @staticmethod
     def read(path: Path) -> "Predictions":
         table, flags = path / "predictions.csv", path / "flags.csv"
-        found = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
-        files = [
-            file
-            for file in found
-            if file not in (flags, path / LEFT_OUT_FILE) and file.suffix not in (".html", ".json", ".tsv")
-        ]
+        lists = flags, path / LEFT_OUT_FILE
+        visible = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
+        files = [file for file in visible if file not in lists and file.suffix not in (".html", ".json", ".tsv")]
         return Predictions(path, files, *(read_as_written(one) if one.exists() else [] for one in (table, flags)))
 
     def _repr_html_(self) -> str:

@@ -42,35 +42,26 @@ def _workflow(workflow: str, usage: str, summary: str) -> Command:
     return _with_settings(workflow, usage, summary, lambda given: Invocation.of(workflow, given).run())
 
 
+def _like_train(usage: str, function: Callable[[dict[str, Any]], None]) -> Command:
+    summary, details = commands.documentation(function)
+    return _with_settings("training", usage, summary, function, details)
+
+
 def _tool(function: Callable[..., None]) -> Command:
-    summary, _, details = commands.documentation(function).partition("\n\n")
+    summary, details = commands.documentation(function)
     return Command(summary, partial(commands.call, function), lambda: details)
 
 
 COMMANDS = {
-    "check": _with_settings(
-        "training", "check DATA", "Find a dataset's problems, and describe it.", commands.check, commands.CHECK_HELP
-    ),
+    "check": _like_train("check DATA", commands.check),
     "train": _workflow("training", "train DATA --output_dir RUN", "Train a model, or continue a run."),
     "predict": _workflow("inference", "predict SCANS --model RUN --output_dir OUT", "Apply a model."),
     "evaluate": _workflow(
         "evaluation", "evaluate TEST --model RUN --output_dir SCORES", "Score a model, or another tool's predictions."
     ),
-    "crossval": _with_settings(
-        "training",
-        "crossval DATA --output_dir CV",
-        "Train every fold, and pool their out-of-fold scores.",
-        commands.crossval,
-        commands.CROSSVAL_HELP,
-    ),
+    "crossval": _like_train("crossval DATA --output_dir CV", commands.crossval),
     "compare": _tool(commands.compare),
-    "profile": _with_settings(
-        "training",
-        "profile DATA",
-        "Time a few steps, and say what would help.",
-        commands.profile,
-        commands.PROFILE_HELP,
-    ),
+    "profile": _like_train("profile DATA", commands.profile),
     "pack": _tool(commands.pack),
     "export": _tool(commands.export),
     "import": _tool(commands.import_configuration),
@@ -117,10 +108,9 @@ def _run(command: Command, arguments: list[str]) -> None:
 def _with_bare_flags(flags: dict[str, str], arguments: list[str]) -> dict[str, Any]:
     """Fire gives a flag without a value as the text "True", which would pass for a folder's name."""
     following = dict(zip(arguments, [*arguments[1:], "--"], strict=True))
-    bare = {
-        flag.lstrip("-").replace("-", "_") for flag, word in following.items() if flag[:1] == "-" and word != "True"
-    }
-    return {name: True if text == "True" and name in bare else text for name, text in flags.items()}
+    bare = {flag for flag, word in following.items() if flag[:1] == "-" and word != "True"}
+    names = {flag.lstrip("-").replace("-", "_") for flag in bare}
+    return {name: True if text == "True" and name in names else text for name, text in flags.items()}
 
 
 def _overview() -> str:

@@ -1,4 +1,4 @@
-"""The commands that are more than one workflow. A tool's docstring is its help, and annotations check its arguments."""
+"""The commands that are more than one workflow. Each one's docstring is its help; annotations check its arguments."""
 
 import inspect
 import logging
@@ -16,30 +16,33 @@ from tachyvox.launching import Invocation
 from tachyvox.records import Location, convert_given, field_types
 from tachyvox.settings import Settings
 
-PROFILE_HELP = "It takes train's settings, fills the cache as train would, and writes nothing else."
-CHECK_HELP = "It takes train's settings. With --output_dir FOLDER it also draws the labels over their images."
-
 logger = logging.getLogger(__name__)
-
-CROSSVAL_HELP = (
-    "Trains CV/fold_0, CV/fold_1, ... and scores each on its own validation cases. Repeat the command to continue. "
-    "With --fold N it does only that fold, and the last to finish pools the scores. It takes train's settings, "
-    "below, and those of evaluate that shape the scores, such as --group_by and --mirror."
-)
 
 
 def check(given: dict[str, Any]) -> None:
-    """Runs `tachyvox check`."""
+    """Find a dataset's problems, and describe it.
+
+    It takes train's settings. With --output_dir FOLDER it also draws the labels over their images.
+    """
     Invocation.rehearsal(given, "check").run()
 
 
 def profile(given: dict[str, Any]) -> None:
-    """Runs `tachyvox profile`."""
+    """Time a few steps, and say what would help.
+
+    It takes train's settings, fills the cache as train would, and writes nothing else.
+    """
     with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
         Invocation.rehearsal({**given, "output_dir": str(Path(folder, "run"))}, "profile").run()
 
 
 def crossval(given: dict[str, Any]) -> None:
+    """Train every fold, and pool their out-of-fold scores.
+
+    Trains CV/fold_0, CV/fold_1, ... and scores each on its own validation cases. Repeat the command to continue.
+    With --fold N it does only that fold, and the last to finish pools the scores. It takes train's settings,
+    below, and those of evaluate that shape the scores, such as --group_by and --mirror.
+    """
     from tachyvox.studies.crossval import cross_validate
 
     cross_validate(given)
@@ -118,8 +121,10 @@ def export(model: tuple[Location, ...], *, output: Path, checksum: str | None = 
     print(exporting.export(open_models(model, checksum, trust), output))
 
 
-def documentation(function: Callable[..., None]) -> str:
-    return inspect.getdoc(function) or ""
+def documentation(function: Callable[..., None]) -> tuple[str, str]:
+    """Returns a command's summary and the rest of its help, from its docstring."""
+    summary, _, details = (inspect.getdoc(function) or "").partition("\n\n")
+    return summary, details
 
 
 def call(function: Callable[..., None], positional: Sequence[str], flags: Mapping[str, str]) -> None:
@@ -152,19 +157,14 @@ def cache(
     from tachyvox.system.machine import default_cache_dir
 
     disk = DiskCache(cache_dir or default_cache_dir())
-    contents = {
-        name: files
-        for name, files in disk.contents().items()
-        if dataset_dir is None or str(dataset_dir) in name.split(", ")
-    }
-    print(
-        f"{'Clearing' if action == 'clear' else 'The cache in'} {disk.folder}:"
-        if contents
-        else f"Nothing is stored in {disk.folder}."
-    )
+    contents = disk.contents()
+    if dataset_dir is not None:
+        contents = {name: files for name, files in contents.items() if str(dataset_dir) in name.split(", ")}
+    heading = "Clearing" if action == "clear" else "The cache in"
+    print(f"{heading} {disk.folder}:" if contents else f"Nothing is stored in {disk.folder}.")
     for dataset, files in contents.items():
-        prepared = sum(path.parents[1].name == "prepared" for path in files)
-        print(f"  {sum(map(size_of, files)) / 1e6:10.1f} MB  {prepared:6} entries  {dataset}")
+        entries = sum(path.parents[1].name == "prepared" for path in files)
+        print(f"  {sum(map(size_of, files)) / 1e6:10.1f} MB  {entries:6} entries  {dataset}")
         for path in files if action == "clear" else ():
             path.unlink(missing_ok=True)
 

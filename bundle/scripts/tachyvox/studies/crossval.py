@@ -4,35 +4,28 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tachyvox.case import EACH_CASE
+from tachyvox.data.prefetch import attempt
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
 from tachyvox.report.page import shown
-from tachyvox.report.scores import (
-    IN_TRAINING,
-    read_as_written,
-    score_outputs,
-    unseen,
-    write_results,
-)
+from tachyvox.report.scores import IN_TRAINING, read_as_written, score_outputs, unseen, write_results
 from tachyvox.report.sections import breakdown_section, write_score_page
 from tachyvox.runs.folder import RunFolder, read_plan, save_tensors
 from tachyvox.runs.overrides import comparable
 from tachyvox.settings import settings_of
 from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder, CrossvalRecord, changed_settings
+from tachyvox.studies.folds import Folds, find_folds
 from tachyvox.system.atomic import require_writable, write_json, write_text
 from tachyvox.system.redaction import without_secrets
 from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
 from tachyvox.tasks import task_class
 from tachyvox.workflows.leakage import leak_warning
-
-if TYPE_CHECKING:
-    from tachyvox.studies.folds import Folds
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +34,7 @@ SCORING -= {"predictions", "subset"}
 # Training lets these change or be left out as a run continues, since the run's plan remembers them.
 PLANNED = (
     *("model", "plan", "epochs", "steps_per_epoch", "max_minutes", "batch_size", "learning_rate", "patience"),
-    "min_improvement",
-    "subject_pattern",
+    *("min_improvement", "subject_pattern"),
 )
 FOLD_NOTE = (
     "Each fold is scored with its last weights, which these cases had no say in. "
@@ -109,11 +101,8 @@ class Study:
             self._training["split"] = self.folder.splits
         return len(splits)
 
-    def _find_folds(self) -> "Folds":
+    def _find_folds(self) -> Folds:
         """A cross-validation of 0.1.0 keeps its folds, for which no subject was taken from a name or a header."""
-        from tachyvox.data.prefetch import attempt
-        from tachyvox.studies.folds import find_folds
-
         settings, scoring = self._first.settings, self._evaluation(0).settings
         folds = attempt(find_folds, settings, scoring, self._earlier is not None)
         if self._earlier and not settings.subject_pattern and getattr(folds, "digest", "") != self._earlier.splits:
@@ -147,31 +136,22 @@ class Study:
             self.folder.stamp(fold).unlink(missing_ok=True)
             discard_pooled(self.folder)
             raise_if_stop_requested()
-            save_last_weights(self.folder, fold)
+            save_last_weights(RunFolder(self.folder.run(fold)))
             self._evaluation(fold).run()
             write_text(self.folder.stamp(fold), self._stamp(fold))
 
     def _evaluation(self, fold: int) -> Invocation:
-        first = self._first
+        first, folder = self._first, self.folder
         shared = {name: to_plain(getattr(first.settings, name)) for name in SHARED}
         device = {"device": first.request.device} if first.request.device else {}
-        own = {
-            "model": [self.folder.last_weights(fold)],
-            "subset": "validation",
-            "output_dir": self.folder.scores(fold),
-        }
+        own = {"model": [folder.last_weights(fold)], "subset": "validation", "output_dir": folder.scores(fold)}
         return Invocation.of("evaluation", {**self._scoring, **shared, **device, **own, "processes": first.processes})
 
     def _is_scored(self, fold: int) -> bool:
-        scores = self.folder.scores(fold)
-        files = (
-            self.folder.stamp(fold),
-            self.folder.run(fold) / "run.json",
-            self.folder.last_weights(fold),
-            scores / "metrics.csv",
-            scores / "summary.json",
-        )
-        return all(file.is_file() for file in files) and files[0].read_text() == self._stamp(fold)
+        run, stamp = RunFolder(self.folder.run(fold)), self.folder.stamp(fold)
+        tables = (self.folder.scores(fold) / name for name in ("metrics.csv", "summary.json"))
+        is_complete = all(file.is_file() for file in (stamp, run.record, run.last_weights, *tables))
+        return is_complete and stamp.read_text() == self._stamp(fold)
 
     def _stamp(self, fold: int) -> str:
         """The run's record changes with its result and its cases."""
@@ -179,10 +159,10 @@ class Study:
         return digest(record, self._shaping_settings(), self._evaluation(fold).settings.given(free=False))
 
 
-def save_last_weights(folder: CrossvalFolder, fold: int) -> None:
+def save_last_weights(run: RunFolder) -> None:
     """Saves the weights that a fold is scored with. Those in model.pt were picked on the very cases."""
-    weights = RunFolder(folder.run(fold)).read_checkpoint().network
-    save_tensors(folder.last_weights(fold), {name: tensor.contiguous() for name, tensor in weights.items()})
+    weights = run.read_checkpoint().network
+    save_tensors(run.last_weights, {name: tensor.contiguous() for name, tensor in weights.items()})
 
 
 def discard_pooled(folder: CrossvalFolder) -> None:
@@ -217,10 +197,7 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
     ]
     rows.sort(key=lambda row: row["case"])
     board, fair = task_class(read_plan(RunFolder(folder.run(0)).plan).task).scoreboard(), unseen(rows)
-    summary = {
-        **board.summarise(fair, columns),
-        **{key: first[key] for key in ("headline", "tolerance") if key in first},
-    }
+    summary = board.summarise(fair, columns) | {key: first[key] for key in ("headline", "tolerance") if key in first}
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
     if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
         warnings = [*warnings, leak_warning(dict.fromkeys(leaked, ""), len({row["case"] for row in rows}))]
