@@ -39,15 +39,11 @@ def are_colour_pictures(scans: Sequence[ImageStats]) -> bool:
 
 def require_channels(expected: int, stats: Mapping[str, ImageStats]) -> None:
     """Grey and colour pictures can stand for each other."""
-    odd = [
-        f"{name}: {found.channels}"
-        for name, found in stats.items()
-        if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
-    ]
+    differing = {name: scan for name, scan in stats.items() if scan.channels != expected}
+    odd = [name for name, scan in differing.items() if not (scan.picture and {scan.channels, expected} == {1, 3})]
     if odd:
-        raise UserError(
-            listing(f"The plan takes {counted(expected, 'channel')}, but these cases have other numbers:", odd)
-        )
+        heading = f"The plan takes {counted(expected, 'channel')}, but these cases have other numbers:"
+        raise UserError(listing(heading, (f"{name}: {stats[name].channels}" for name in odd)))
 
 
 def refuse_other_units(info: DatasetInfo, stats: Mapping[str, ImageStats]) -> None:
@@ -82,9 +78,8 @@ def require_same_channels(channels: Sequence[Channel], info: DatasetInfo) -> Non
         short, long = sorted((own.lower(), other.lower()), key=len)
         is_elsewhere = any(are_alike(other, name) for name in taken) or any(are_alike(own, name) for name in given)
         is_abbreviated = long.startswith(short) and (len(short) == 1 or long == f"{short}w")  # R for red, T1 for T1w
-        if not (
-            are_alike(own, other) or says_nothing(own) or says_nothing(other) or (is_abbreviated and not is_elsewhere)
-        ):
+        is_same = are_alike(own, other) or (is_abbreviated and not is_elsewhere)
+        if not (is_same or says_nothing(own) or says_nothing(other)):
             raise UserError(
                 f"The model takes the channels {', '.join(taken)}, but the data has {', '.join(given)}. Put them in "
                 "the model's order; if they differ only in name, rename them in dataset.json."
@@ -110,15 +105,14 @@ def compressed(channels: Sequence[Channel], scans: Sequence[ImageStats]) -> tupl
     """Bends wide CT windows about their typical tissue, whose contrast would be lost beside that of bone or air."""
 
     def bent(index: int, channel: Channel) -> Channel:
+        if not (channel.is_ct and np.ptp(channel.clip) > WIDE_WINDOW_HU):
+            return channel
         labelled = [value for scan in scans if scan.channels == len(channels) for value in scan.intensities[index]]
         low, middle, high = np.percentile(labelled, [25, 50, 75]).round(1).tolist()
         scale = round(max((high - low) / 2, LEAST_WINDOW_HU / 2), 1)
         return replace(channel, normalization="ct_asinh", mean=middle, deviation=scale)
 
-    return tuple(
-        bent(index, one) if one.is_ct and np.ptp(one.clip) > WIDE_WINDOW_HU else one
-        for index, one in enumerate(channels)
-    )
+    return tuple(bent(index, channel) for index, channel in enumerate(channels))
 
 
 def _channel(name: str, index: int, scans: Sequence[ImageStats], is_named: bool) -> Channel:
@@ -146,6 +140,5 @@ def _ct_channel(name: str, labelled: np.ndarray) -> Channel:
     margin = max(0, LEAST_WINDOW_HU - (high - low)) / 2
     low, high = low - margin, high + margin
     deviation = max(labelled.std(), (high - low) / 6)
-    return Channel(
-        name, "ct", (round(float(low), 1), round(float(high), 1)), *np.round([labelled.mean(), deviation], 1).tolist()
-    )
+    window = round(float(low), 1), round(float(high), 1)
+    return Channel(name, "ct", window, *np.round([labelled.mean(), deviation], 1).tolist())

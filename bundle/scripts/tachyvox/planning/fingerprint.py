@@ -62,12 +62,12 @@ def take_fingerprint(
         return stats
 
     def outcome(case: Case) -> Stats | str:
-        found = attempt(remembered_or_measured, case)
-        return str(found) if isinstance(found, UserError) else found
+        result = attempt(remembered_or_measured, case)
+        return str(result) if isinstance(result, UserError) else result
 
     outcomes = list(zip(cohort.cases, divide(outcome, cohort.cases, group, "The fingerprint"), strict=True))
-    stats = {case.name: found for case, found in outcomes if not isinstance(found, str)}
-    return Fingerprint(cohort, stats, {case: found for case, found in outcomes if isinstance(found, str)}, disk)
+    stats = {case.name: result for case, result in outcomes if not isinstance(result, str)}
+    return Fingerprint(cohort, stats, {case: result for case, result in outcomes if isinstance(result, str)}, disk)
 
 
 def basic_stats(scan: Scan, *content: Any) -> CaseStats:

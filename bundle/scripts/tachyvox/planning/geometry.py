@@ -60,22 +60,18 @@ def stages(patch: Sequence[float], spacing: Sequence[float], most: int, halve_fi
     """
     size, step = np.array(patch, float), np.array(spacing, float)
     thick = np.zeros(len(size), bool)
-    found: list[Stage] = []
-    while len(found) < most:
-        long_enough = (size >= (7 if found else 16)) & ((size % 2 == 0) | (not exact))
-        halved = long_enough & (step < 2 * step[long_enough if found else size > 1].min(initial=math.inf))
-        if found and not halved.any():
+    chosen: list[Stage] = []
+    while len(chosen) < most:
+        long_enough = (size >= (7 if chosen else 16)) & ((size % 2 == 0) | (not exact))
+        halved = long_enough & (step < 2 * step[long_enough if chosen else size > 1].min(initial=math.inf))
+        if chosen and not halved.any():
             break
-        if not found and not halve_first:
+        if not chosen and not halve_first:
             halved[:] = False
         thick |= (step < 2 * step.min()) & (size > 1) | halved
-        found.append(Stage(tuple(1 + int(axis) for axis in halved), tuple(1 + 2 * int(axis) for axis in thick)))
+        chosen.append(Stage(tuple(1 + int(axis) for axis in halved), tuple(1 + 2 * int(axis) for axis in thick)))
         size, step = size / (1 + halved), step * (1 + halved)
-    return found
-
-
-def total_stride(found: Sequence[Stage]) -> np.ndarray:
-    return np.prod([stage.stride for stage in found], axis=0)
+    return chosen
 
 
 def shrunk(patch: Sequence[int], share: float) -> tuple[int, ...]:

@@ -51,11 +51,8 @@ class PlannerInput(Generic[Stats]):
         """The planned network, or the user's. An override without a name changes only arguments."""
         if self.network is None:
             return network
-        return (
-            self.network
-            if self.network.name
-            else Network(network.name, {**network.arguments, **self.network.arguments})
-        )
+        arguments = {**network.arguments, **self.network.arguments}
+        return self.network if self.network.name else Network(network.name, arguments)
 
     def training(
         self,
@@ -81,10 +78,8 @@ class PlannerInput(Generic[Stats]):
         if batch_size > device_batch and not self.settings.batch_size:
             total_steps = max(total_steps, step_limits[0])
             logger.warning(
-                "The batch grows from %d to %d, so that each process has a sample. The model will differ from that "
-                "of fewer processes, unless they are given this run's plan.",
-                device_batch,
-                batch_size,
+                f"The batch grows from {device_batch} to {batch_size}, so that each process has a sample. The model "
+                "will differ from that of fewer processes, unless they are given this run's plan."
             )
         validated = clamp(affordable / max(1, validation_samples), (1 / max(1, len(self.validation)), 1))
         balanced_steps = validated * validation_samples / VALIDATION_SHARE / batch_size

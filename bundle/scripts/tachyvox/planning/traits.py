@@ -56,9 +56,8 @@ def _is_usual(name: str, traits: Mapping[str, float], ranges: Ranges) -> bool:
     value, (low, high) = traits[name], ranges[name]
     if name == LOW:
         return HIGH not in traits or HIGH not in ranges or _sign_is_usual(traits, ranges)
-    if (
-        name == HIGH and low > 0
-    ):  # a scale that varied in training is arbitrary, as MRI's is, and may vary as much again
+    # A scale that varied in training is arbitrary, as MRI's is, and may vary as much again.
+    if name == HIGH and low > 0:
         margin = max(INTENSITY_MARGIN, high / low)
         return low / margin <= value <= high * margin
     if name == HIGH or low <= 0:
@@ -80,19 +79,11 @@ def _rounded(value: float) -> float:
 
 
 def trait_table(stats: Mapping[str, CaseStats]) -> list[dict[str, Any]]:
-    return [
-        {
-            "trait": trait,
-            **dict(
-                zip(
-                    ("lowest", "median", "highest"),
-                    np.percentile([*values.values()], [0, 50, 100]).tolist(),
-                    strict=True,
-                )
-            ),
-        }
-        for trait, values in _by_trait(stats).items()
-    ]
+    rows = []
+    for trait, values in _by_trait(stats).items():
+        lowest, median, highest = np.percentile([*values.values()], [0, 50, 100]).tolist()
+        rows.append({"trait": trait, "lowest": lowest, "median": median, "highest": highest})
+    return rows
 
 
 def outliers(stats: Mapping[str, CaseStats]) -> dict[str, list[str]]:
@@ -123,10 +114,9 @@ def refuse_wrong_spacings(stats: Mapping[str, CaseStats]) -> None:
         own.sort(reverse=True)
         limits = (WRONG_FACTOR_OF_PICTURES,) if "spacing (width)" in stats[name].traits else WRONG_FACTORS
         if any(factor >= limit for (factor, _), limit in zip(own, limits, strict=False)):
-            values = traits[own[0][1]]
-            lines.append(
-                f"{name}: {own[0][1]} is {values[name]:.4g}, where the median is {np.median([*values.values()]):.4g}"
-            )
+            trait = own[0][1]
+            median = np.median([*traits[trait].values()])
+            lines.append(f"{name}: {trait} is {traits[trait][name]:.4g}, where the median is {median:.4g}")
     if lines:
         heading = "By their headers, these scans are many times larger or smaller than the others. Mend their spacing:"
         raise UserError(listing(heading, lines))
@@ -142,7 +132,7 @@ def _far_factors(values: Mapping[str, float]) -> dict[str, float]:
 
 def _by_trait(stats: Mapping[str, CaseStats]) -> dict[str, dict[str, float]]:
     traits: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, found in stats.items():
-        for trait, value in found.traits.items():
+    for name, case in stats.items():
+        for trait, value in case.traits.items():
             traits[trait][name] = value
     return traits

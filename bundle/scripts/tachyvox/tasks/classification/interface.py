@@ -45,13 +45,8 @@ def _steps(recipe: ClassificationPlan) -> list[str]:
     pad = f"Pad each channel on both sides to {times(recipe.frame)}, with the median of its border."
     white = recipe.white or "the least of 255, 1023, 4095, 16383 and 65535 that holds its values"
     is_scaled = recipe.white != 65535 and recipe.channels[0].normalization == "colour"
-    return [
-        read,
-        *[f"Scale a 16-bit picture so that {white} becomes 65535."] * is_scaled,
-        *normalization_steps(recipe.channels),
-        resize,
-        pad,
-    ]
+    scaling = [f"Scale a 16-bit picture so that {white} becomes 65535."] if is_scaled else []
+    return [read, *scaling, *normalization_steps(recipe.channels), resize, pad]
 
 
 def _decision(recipe: ClassificationPlan, threshold: float | None, positive: str | None) -> str:

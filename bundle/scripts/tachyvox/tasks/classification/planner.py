@@ -92,16 +92,8 @@ def make_plan(given: PlannerInput) -> Plan:
     channels = base.channels if base else _choose_channels(given, classes)
     strength = 1.0 if settings.augmentation is None else settings.augmentation
     augmentation = _choose_augmentation(scans, classes, len(channels), spacing).scaled(strength)
-    recipe = ClassificationPlan(
-        classes,
-        given.info.multi_label,
-        frame,
-        spacing,
-        channels,
-        augmentation,
-        SHIFT * min(1.0, strength),
-        _choose_white(scans),
-    )
+    shift, white = SHIFT * min(1.0, strength), _choose_white(scans)
+    recipe = ClassificationPlan(classes, given.info.multi_label, frame, spacing, channels, augmentation, shift, white)
     network = given.overridden(_choose_network(given, recipe, budget))
     return Plan(CLASSIFICATION, network, _choose_training(given, budget), to_plain(recipe))
 
@@ -142,17 +134,14 @@ def _choose_channels(given: PlannerInput, classes: Sequence[str]) -> tuple[Chann
     if are_colour_pictures(scans):
         return true_colours()
     channels = choose_channels(given.info, scans)
-    if all(one.normalization != "zscore" for one in channels) or not depend_on_brightness(
-        scans, classes, len(channels)
-    ):
+    zscored = [index for index, one in enumerate(channels) if one.normalization == "zscore"]
+    if not (zscored and depend_on_brightness(scans, classes, len(channels))):
         return channels
     logger.warning(
         "The classes differ in plain brightness, so it is kept. If that comes from the scanners and not from the "
         "subjects, set the channels' normalization to zscore in the plan."
     )
-    return tuple(
-        _fixed(one, index, scans) if one.normalization == "zscore" else one for index, one in enumerate(channels)
-    )
+    return tuple(_fixed(one, index, scans) if index in zscored else one for index, one in enumerate(channels))
 
 
 def _choose_white(scans: Sequence[ClassificationStats]) -> int:

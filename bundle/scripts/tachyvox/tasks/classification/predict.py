@@ -1,7 +1,6 @@
 """Gives one scan's probabilities, with one model or an ensemble, and decides on classes from probabilities."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,8 +12,6 @@ from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.errors import UserError
 from tachyvox.metrics.classification import positive_class
 from tachyvox.report.pictures import Panel
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,8 @@ class Decision:
             )
         has_positive = not self.multi_label and positive_class(self.classes, self.positive) is not None
         if self.positive is not None and not has_positive:
-            raise UserError(
-                f"positive_class must be one of two exclusive classes, and these are {', '.join(self.classes)}."
-            )
+            classes = ", ".join(self.classes)
+            raise UserError(f"positive_class must be one of two exclusive classes, and these are {classes}.")
         if self.threshold is not None and not (self.multi_label or has_positive):
             raise UserError(f"threshold needs positive_class: set it to {' or '.join(self.classes)}.")
 

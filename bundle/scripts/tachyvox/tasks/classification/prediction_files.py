@@ -85,26 +85,24 @@ class _Columns:
         return name.lower() in self._names
 
     def probabilities(self, cohort: Cohort, multi_label: bool) -> dict[str, np.ndarray]:
-        info = cohort.info.classes
-        found = {name: self._checked(name) for name in info if self.has(name)}
-        needed = info if multi_label else sorted({name for case in cohort.cases for name in case.classes})
+        classes = cohort.info.classes
+        found = {name: self._checked(name) for name in classes if self.has(name)}
+        needed = classes if multi_label else sorted({name for case in cohort.cases for name in case.classes})
         missing = [name for name in needed if name not in found]
         rest = 1 - sum(found.values(), np.zeros(len(self._rows)))
-        others = {} if multi_label or np.abs(rest).max() < ROUNDING else self._other_classes(info)
+        others = {} if multi_label or np.abs(rest).max() < ROUNDING else self._other_classes(classes)
         if len(missing) == 1 and found and not multi_label and not others and rest.max() > ROUNDING:
             logger.info("%s has no column for %s, which gets what the others leave of 1.", self.path, missing[0])
             return {**found, missing[0]: rest.clip(0)}
         if missing:
-            raise UserError(
-                f"predictions: {self.path} has no column for {', '.join(missing)}. "
-                f"Its columns: {', '.join(self._rows[0])}."
-            )
+            has = ", ".join(self._rows[0])
+            raise UserError(f"predictions: {self.path} has no column for {', '.join(missing)}. Its columns: {has}.")
         if others:
             logger.info("No case has these classes, but they can be predicted: %s.", ", ".join(others))
         return {**found, **others}
 
-    def _other_classes(self, info: Sequence[str]) -> dict[str, np.ndarray]:
-        known = {name.lower() for name in info}
+    def _other_classes(self, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        known = {name.lower() for name in classes}
         others = {name: self._numbers(name) for name in self._names if name not in known | self._ignored}
         return {name: values for name, values in others.items() if not np.isnan(values).any()}
 
@@ -129,9 +127,8 @@ def _probability(cell: str) -> float:
 
 def _named(named: list[list[str]], decide: Decision, columns: _Columns) -> np.ndarray:
     known = {"", *(name.lower() for name in decide.classes)}
-    if unknown := sorted(
-        {one for names in named for one in names if one.lower() not in known and not columns.has(one)}
-    ):
+    predicted = {one for names in named for one in names}
+    if unknown := sorted(one for one in predicted if one.lower() not in known and not columns.has(one)):
         heading = f"predictions: the classes are {', '.join(decide.classes)}, but {columns.path} also predicts:"
         raise UserError(listing(heading, unknown))
     return membership(named, decide.classes)
@@ -164,9 +161,8 @@ def _rows_of(cases: Sequence[Case], table: Sequence[TextRow], key: str, path: Pa
     if missing := [name for name, rows in found.items() if not rows]:
         raise UserError(listing(f"predictions: the column '{key}' of {path} lacks these cases:", missing))
     taken: dict[int, str] = {}
-    if unclear := [
-        name for name, rows in found.items() if len(rows) > 1 or taken.setdefault(id(rows[0]), name) != name
-    ]:
+    unclear = [name for name, own in found.items() if len(own) > 1 or taken.setdefault(id(own[0]), name) != name]
+    if unclear:
         raise UserError(listing(f"predictions: {path} has no row that is for one of these cases alone:", unclear))
     if len(table) > len(cases):
         logger.info("Left out %s of %s, for other cases.", counted(len(table) - len(cases), "row"), path)

@@ -30,9 +30,8 @@ class FramePreprocessor:
 
     @staticmethod
     def of(recipe: ClassificationPlan) -> "FramePreprocessor":
-        return FramePreprocessor(
-            recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, recipe.long_side, recipe.white or 0
-        )
+        reading = recipe.long_side, recipe.white or 0
+        return FramePreprocessor(recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, *reading)
 
     def __call__(self, scan: Scan) -> Preprocessed:
         """Returns the `image`, and a `target` that marks its classes."""
@@ -100,7 +99,7 @@ def panels_of_scan(scan: Scan) -> list[Panel]:
     return scan_panels(scan.image, spacing_mm.tolist(), scan.picture, THUMBNAIL_SIDE)
 
 
-def panels_of_prepared(image: np.ndarray, recipe: ClassificationPlan) -> list[Panel]:
+def panels_of_preprocessed(image: np.ndarray, recipe: ClassificationPlan) -> list[Panel]:
     """What the network saw, in the picture's own colours."""
     if recipe.spacing_mm:
         return plane_panels(image[0], np.multiply(recipe.frame, recipe.spacing_mm).tolist(), side=THUMBNAIL_SIDE)

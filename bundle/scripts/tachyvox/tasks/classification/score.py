@@ -10,15 +10,9 @@ import numpy as np
 
 from tachyvox.case import Case, DatasetInfo
 from tachyvox.errors import UserError, listing
+from tachyvox.metrics import classification
 from tachyvox.metrics.bootstrap import RESAMPLES, SEED
-from tachyvox.metrics.classification import (
-    PROBABILITY,
-    WEIGHTS_AT_ONCE,
-    Outcomes,
-    joined,
-    membership,
-    scores_with_intervals,
-)
+from tachyvox.metrics.classification import PROBABILITY, Outcomes, joined, membership, scores_with_intervals
 from tachyvox.report.blocks import confusion_section, table
 from tachyvox.report.page import Section
 from tachyvox.report.pictures import Panel
@@ -101,9 +95,8 @@ def outcome_of(prediction: Classified, reference: TrueClasses) -> Outcomes:
     scored = np.flatnonzero(membership([decision.classes if known is None else known], decision.classes)[0])
     classes = tuple(decision.classes[index] for index in scored)
     predicted = prediction.chosen[None, scored], prediction.probabilities[None, scored]
-    return Outcomes(
-        classes, decision.multi_label, membership([reference.classes], classes), *predicted, decision.positive
-    )
+    true = membership([reference.classes], classes)
+    return Outcomes(classes, decision.multi_label, true, *predicted, decision.positive)
 
 
 def _classes_in(columns: Collection[str]) -> tuple[str, ...]:
@@ -146,11 +139,8 @@ def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
         }
     tied = ~predicted.any(axis=1, keepdims=True)
     counts = true.T.astype(float) @ (np.hstack([predicted, tied]) if tied.any() else predicted)
-    return {
-        "true": classes,
-        "predicted": [*classes, UNDECIDED][: counts.shape[1]],
-        "counts": counts.astype(int).tolist(),
-    }
+    columns = [*classes, UNDECIDED][: counts.shape[1]]
+    return {"true": classes, "predicted": columns, "counts": counts.astype(int).tolist()}
 
 
 def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> dict[str, Any]:
@@ -204,7 +194,7 @@ def _outcomes(table: ScoreTable, cases: Sequence[str], classes: Sequence[str]) -
 def _weightings(subjects: Sequence[str]) -> Iterator[np.ndarray]:
     """(weightings, cases), a few at a time: first every case once, then the resamples of the subjects."""
     names, subject_of = np.unique(subjects, return_inverse=True)
-    rng, step = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // len(subjects))
+    rng, step = np.random.default_rng(SEED), max(1, classification.WEIGHTS_AT_ONCE // len(subjects))
     yield np.ones((1, len(subjects)))
     for start in range(0, RESAMPLES, step):
         times = rng.multinomial(len(names), np.full(len(names), 1 / len(names)), min(step, RESAMPLES - start))

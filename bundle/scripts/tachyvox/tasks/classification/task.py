@@ -32,24 +32,14 @@ from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import CLASSIFICATION, Settings
 from tachyvox.tasks.base import Glance, StoredPredictions, Task
-from tachyvox.tasks.classification import interface, planner
+from tachyvox.tasks.classification import interface, planner, score
 from tachyvox.tasks.classification.fingerprint import ClassificationStats, measure_image, spread_axes
 from tachyvox.tasks.classification.plan import ClassificationPlan
 from tachyvox.tasks.classification.predict import Classified, Decision, FramedScan, class_probabilities
 from tachyvox.tasks.classification.prediction_files import find_rows
-from tachyvox.tasks.classification.preprocess import FramePreprocessor, panels_of_prepared, panels_of_scan
+from tachyvox.tasks.classification.preprocess import FramePreprocessor, panels_of_preprocessed, panels_of_scan
 from tachyvox.tasks.classification.sample import ClassificationLoss, shifted_sample, weigh_by_class
-from tachyvox.tasks.classification.score import (
-    KEY_METRIC,
-    ClassScoreboard,
-    TrueClasses,
-    answer,
-    caption,
-    merits,
-    note_unknown_classes,
-    outcome_of,
-    require_classes,
-)
+from tachyvox.tasks.classification.score import ClassScoreboard, TrueClasses
 from tachyvox.tasks.classification.write import PredictionTable, earlier_rows
 from tachyvox.tasks.interface import Interface
 
@@ -111,7 +101,7 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
 
     @classmethod
     def score(cls, prediction: Classified, reference: TrueClasses) -> list[Row]:
-        return outcome_of(prediction, reference).rows()
+        return score.outcome_of(prediction, reference).rows()
 
     # Reading and planning
 
@@ -160,7 +150,7 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
 
     def items(self, cases: Sequence[Case], stats: Mapping[str, ClassificationStats], training: bool) -> list[Item]:
         recipe = self.recipe
-        require_classes(cases, recipe.classes, recipe.multi_label)
+        score.require_classes(cases, recipe.classes, recipe.multi_label)
         nbytes = 2 * len(recipe.channels) * math.prod(recipe.frame) + 4 * len(recipe.classes)
         return [Item(case, None, stats[case.name], nbytes) for case in cases]
 
@@ -177,12 +167,13 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
 
     @property
     def key_metric(self) -> str:
-        return KEY_METRIC
+        return score.KEY_METRIC
 
     def validation_metrics(self, results: Results) -> dict[str, float]:
         outcomes = Outcomes.of_rows([row for _, (row,) in results])
         scores = {name: float(value) for name, value in outcomes.scores().items()}
-        return {KEY_METRIC: outcomes.soft_balanced_accuracy(), **scores, "log_loss": float(outcomes.log_loss.mean())}
+        log_loss = float(outcomes.log_loss.mean())
+        return {score.KEY_METRIC: outcomes.soft_balanced_accuracy(), **scores, "log_loss": log_loss}
 
     # Predicting
 
@@ -193,10 +184,8 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         require_all(lambda: require_same_channels(self.recipe.channels, info), lambda: self.decision)
 
     def scan_from(self, given: GivenImage) -> Scan:
-        volume = volume_of(
-            given, len(self.recipe.channels), len(self.recipe.frame) == 2, middle_spacing(self.plan.traits)
-        )
-        return scan_of(volume, IN_MEMORY, self.long_side)
+        layout = len(self.recipe.channels), len(self.recipe.frame) == 2, middle_spacing(self.plan.traits)
+        return scan_of(volume_of(given, *layout), IN_MEMORY, self.long_side)
 
     def preprocess_input(self, scan: Scan) -> FramedScan:
         panels = panels_of_scan(scan) if self.settings.contact_sheet else ()
@@ -229,14 +218,14 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
     # Scoring
 
     def test_items(self, cohort: Cohort, group: Group) -> list[Item]:
-        require_classes(cohort.cases, self.recipe.classes, self.recipe.multi_label)
+        score.require_classes(cohort.cases, self.recipe.classes, self.recipe.multi_label)
         if self.recipe.multi_label:
-            group.on_rank_zero(lambda: note_unknown_classes(self.recipe.classes, cohort.info))
+            group.on_rank_zero(lambda: score.note_unknown_classes(self.recipe.classes, cohort.info))
         return super().test_items(cohort, group)
 
     def reference(self, item: Item, case: Preprocessed, scan: Scan | None) -> TrueClasses:
         if scan is None:
-            return TrueClasses(item.case.classes, partial(panels_of_prepared, case.arrays["image"], self.recipe))
+            return TrueClasses(item.case.classes, partial(panels_of_preprocessed, case.arrays["image"], self.recipe))
         known = self.info.classes if self.recipe.multi_label else None
         return TrueClasses(item.case.classes, partial(list, panels_of_scan(scan)), known)
 
@@ -244,9 +233,8 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
     def stored_predictions(
         cls, cohort: Cohort, settings: Settings, plan: Plan | None, group: Group
     ) -> StoredPredictions:
-        return find_rows(
-            cohort, cohort.info.multi_label or bool(plan and cls(plan).recipe.multi_label), settings, group
-        )
+        multi_label = cohort.info.multi_label or bool(plan and cls(plan).recipe.multi_label)
+        return find_rows(cohort, multi_label, settings, group)
 
     @classmethod
     def scoreboard(cls) -> Scoreboard:
@@ -262,20 +250,22 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         return [{"class": name, "cases": counts[name.lower()]} for name in self.recipe.classes]
 
     def show_case(self, item: Item, case: Preprocessed) -> list[Panel]:
-        return panels_of_prepared(case.arrays["image"], self.recipe)
+        return panels_of_preprocessed(case.arrays["image"], self.recipe)
 
     def show_sample(self, image: np.ndarray, target: np.ndarray) -> tuple[list[Panel], str]:
-        return panels_of_prepared(image, self.recipe), ", ".join(compress(self.recipe.classes, target)) or "no label"
+        caption = ", ".join(compress(self.recipe.classes, target)) or "no label"
+        return panels_of_preprocessed(image, self.recipe), caption
 
     def show_prediction(self, prediction: Classified) -> Glance:
         row = prediction.probabilities
         certainty = np.maximum(row, 1 - row).min() if self.recipe.multi_label else row.max()
-        return Glance(float(certainty), answer(self.recipe.classes, prediction.chosen, row), lambda: prediction.panels)
+        caption = score.answer(self.recipe.classes, prediction.chosen, row)
+        return Glance(float(certainty), caption, lambda: prediction.panels)
 
     @classmethod
     def show_errors(cls, prediction: Classified, reference: TrueClasses, rows: Rows) -> Glance:
-        outcome = outcome_of(prediction, reference)
-        return Glance(float(merits(outcome)[0]), caption(outcome), reference.panels)
+        outcome = score.outcome_of(prediction, reference)
+        return Glance(float(score.merits(outcome)[0]), score.caption(outcome), reference.panels)
 
     def interface(self) -> Interface:
         return interface.describe(self.recipe, self.decision)

@@ -14,18 +14,15 @@ SMALL_IMAGE_PIXELS = 160
 def make_plan(given: PlannerInput) -> Plan:
     network, learning_rate = _design(given)
     network = given.base.network if given.base else network
-    train, validation = (
-        sum(found.header.slices for found in part.values()) for part in (given.train, given.validation)
-    )
-    training = given.training(
-        1, PASSES_OVER_DATA * train, STEPS[given.device], validation / 2, learning_rate, weight_decay=0.0
-    )
+    train, validation = (sum(one.header.slices for one in part.values()) for part in (given.train, given.validation))
+    steps = PASSES_OVER_DATA * train
+    training = given.training(1, steps, STEPS[given.device], validation / 2, learning_rate, weight_decay=0.0)
     return Plan(RECONSTRUCTION, network, training, defaults={"accelerations": [4], "mask_type": "random"})
 
 
 def _design(given: PlannerInput) -> tuple[Network, float]:
     """With its learning rate. A CPU's U-Nets pool once more for larger images, whose aliases lie further apart."""
-    wider = int(max(min(found.header.crop) for found in given.train.values()) > SMALL_IMAGE_PIXELS)
+    wider = int(max(min(stats.header.crop) for stats in given.train.values()) > SMALL_IMAGE_PIXELS)
     published = {"varnet": (_varnet(12, 18, 4, 8, 4), 3e-4), "unet": (_unet(32, 4), 1e-3)}
     sized = {
         "cpu": {"varnet": (_varnet(6, 8, 1 + wider, 2, 0), 4e-3), "unet": (_unet(16, 2 + wider), 3e-3)},

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, product
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -25,9 +25,8 @@ from tachyvox.tasks.reconstruction.preprocess import KspaceScan, KspaceStats
 from tachyvox.tasks.reconstruction.sample import Masking
 
 METRICS = {"ssim": HIGHER, "psnr": HIGHER, "nmse": LOWER}
-SCOREBOARD = Scoreboard(
-    METRICS, tuple(f"zero_filled_{name}" for name in METRICS), reference_columns=("zero_filled_ssim",)
-)
+ZERO_FILLED = tuple(f"zero_filled_{name}" for name in METRICS)
+SCOREBOARD = Scoreboard(METRICS, ZERO_FILLED, reference_columns=("zero_filled_ssim",))
 
 ERROR_GAIN = 5
 
@@ -65,9 +64,8 @@ def volume_rows(results: Results) -> Scored:
     for _, grouped in groupby(results, key=lambda result: result[0].case.name):
         items, rows = zip(*grouped, strict=True)
         slices, data_range = list(chain(*rows)), items[0].stats.header.square_maximum
-        model, baseline = (
-            volume_scores([one[whose] for one in slices], data_range) for whose in ("model", "zero_filled")
-        )
+        model = volume_scores([one["model"] for one in slices], data_range)
+        baseline = volume_scores([one["zero_filled"] for one in slices], data_range)
         scored.append((items[0].case, [{**model, **{f"zero_filled_{name}": one for name, one in baseline.items()}}]))
     return scored
 
@@ -89,9 +87,8 @@ def read_stored(path: Path, item: Item[KspaceStats], masking: Masking) -> tuple[
     if len(volume) != header.slices:
         raise UserError(f"{path} has {counted(len(volume), 'slice')}, but {item.case.name} has {header.slices}.")
     if min(volume.shape[1:]) < (side := min(header.crop)):
-        raise UserError(
-            f"{path}: A reconstruction of {volume.shape[1:]} does not cover its target's {side}×{side} centre."
-        )
+        centre = f"its target's {side}×{side} centre"
+        raise UserError(f"{path}: A reconstruction of {volume.shape[1:]} does not cover {centre}.")
     read = KspaceScan.of(item.case, header).preprocessed
     return Reconstructed(volume), TargetSlices(header, masking, range(header.slices), read)
 
@@ -107,12 +104,7 @@ def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]
         if folder.is_file():
             return folder if len(cases) == 1 else None
         names = [case.name, *([base] if bases[base] == 1 else [])]
-        paths = (
-            folder / f"{name}{ending}{extension}"
-            for name in names
-            for ending in ("", "_v2")
-            for extension in EXTENSIONS
-        )
+        paths = (folder / "".join(parts) for parts in product(names, ("", "_v2"), EXTENSIONS))
         return next((path for path in paths if path.is_file()), None)
 
     found = {case.name: find(case) for case in cases}

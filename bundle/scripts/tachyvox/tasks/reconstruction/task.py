@@ -30,33 +30,20 @@ from tachyvox.scans.arrays import IN_MEMORY, GivenImage
 from tachyvox.settings import RECONSTRUCTION, Settings
 from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task
 from tachyvox.tasks.interface import Interface
-from tachyvox.tasks.reconstruction import interface, planner
+from tachyvox.tasks.reconstruction import interface, planner, score
 from tachyvox.tasks.reconstruction.predict import Reconstructed, WholeVolume, reconstruct, write_volume
 from tachyvox.tasks.reconstruction.preprocess import KspaceScan, KspaceStats, measure_kspace, slice_items
 from tachyvox.tasks.reconstruction.sample import Masking
-from tachyvox.tasks.reconstruction.score import (
-    METRICS,
-    SCOREBOARD,
-    TargetSlices,
-    find_reconstructions,
-    read_stored,
-    slice_loss,
-    slice_rows,
-    volume_panels,
-    volume_rows,
-    worst_slice,
-)
+from tachyvox.tasks.reconstruction.score import METRICS, SCOREBOARD, TargetSlices
+
+NETWORKS: dict[str, type[nn.Module]] = {"varnet": VarNet, "unet": ReconstructionUNet, "zero_filled": ZeroFilled}
 
 
 class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
     """Turns undersampled k-space into images."""
 
     metrics = METRICS
-    networks: ClassVar[Mapping[str, type[nn.Module]]] = {
-        "varnet": VarNet,
-        "unet": ReconstructionUNet,
-        "zero_filled": ZeroFilled,
-    }
+    networks = NETWORKS
     untrained_models: ClassVar[Mapping[str, Plan]] = {
         "zero_filled": Plan(RECONSTRUCTION, Network("zero_filled"), Training(1, 1, 1.0, 0.0, epochs=1))
     }
@@ -97,7 +84,7 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
 
     @classmethod
     def score(cls, prediction: Reconstructed, reference: TargetSlices) -> list[Row]:
-        return slice_rows(prediction, reference)
+        return score.slice_rows(prediction, reference)
 
     def write(self, prediction: Reconstructed, case: Case, folder: Path) -> None:
         write_volume(prediction, *(folder / name for name in self.output_names(case)))
@@ -139,10 +126,11 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
 
     @classmethod
     def validation_score(cls, prediction: Reconstructed, reference: TargetSlices) -> list[Row]:
-        return [{**row, "loss": slice_loss(prediction, reference)} for row in slice_rows(prediction, reference)]
+        rows = score.slice_rows(prediction, reference)
+        return [{**row, "loss": score.slice_loss(prediction, reference)} for row in rows]
 
     def validation_metrics(self, results: Results) -> dict[str, float]:
-        volumes, losses = [row for _, (row,) in volume_rows(results)], [row["loss"] for _, (row,) in results]
+        volumes, losses = [row for _, (row,) in score.volume_rows(results)], [row["loss"] for _, (row,) in results]
         means = {name: defined_mean([row[name] for row in volumes]) for name in (*METRICS, *SCOREBOARD.further)}
         return {**means, "loss": math.fsum(losses) / len(losses)}
 
@@ -178,10 +166,10 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
         cls, cohort: Cohort, settings: Settings, plan: Plan | None, group: Group
     ) -> StoredPredictions:
         folder, masking = cast(Path, settings.predictions), Masking.of(settings)
-        files = group.on_rank_zero(lambda: find_reconstructions(folder, cohort.cases))
+        files = group.on_rank_zero(lambda: score.find_reconstructions(folder, cohort.cases))
         stats = cls._test_stats(cohort, masking, group)
         items = [Item(case, None, stats[case.name]) for case in cohort.cases]
-        return StoredPredictions(items, lambda item: read_stored(files[item.case.name], item, masking))
+        return StoredPredictions(items, lambda item: score.read_stored(files[item.case.name], item, masking))
 
     @classmethod
     def _test_stats(cls, cohort: Cohort, masking: Masking, group: Group) -> dict[str, KspaceStats]:
@@ -192,7 +180,7 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
 
     @classmethod
     def case_rows(cls, results: Results) -> Scored:
-        return volume_rows(results)
+        return score.volume_rows(results)
 
     @classmethod
     def scoreboard(cls) -> Scoreboard:
@@ -215,11 +203,11 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
 
     def show_prediction(self, prediction: Reconstructed) -> Glance:
         images, header = prediction.images, cast(KspaceHeader, prediction.header)
-        return Glance(0, "", lambda: volume_panels(images, header), flags=() if images.any() else (EMPTY,))
+        return Glance(0, "", lambda: score.volume_panels(images, header), flags=() if images.any() else (EMPTY,))
 
     @classmethod
     def show_errors(cls, prediction: Reconstructed, reference: TargetSlices, rows: Rows) -> Glance:
-        return worst_slice(prediction, reference, rows)
+        return score.worst_slice(prediction, reference, rows)
 
     def interface(self) -> Interface:
         return interface.describe(self.masking)

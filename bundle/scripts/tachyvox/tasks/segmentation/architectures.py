@@ -49,10 +49,7 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
     halvings = [stride for stride in strides if max(stride) > 1]
     own: dict[str, dict[str, Any]] = {
         "unet": {"features": features, "strides": strides, "kernels": kernels, "depth": size.depth, "norm": "batch"},
-        "attention_unet": {
-            "channels": [*[half] * (len(halvings) == len(stages)), *features],
-            "strides": halvings,
-        },
+        "attention_unet": {"channels": [*[half] * (len(halvings) == len(stages)), *features], "strides": halvings},
         "segresnet": {"init_filters": half},
         "swin_unetr": {"feature_size": 12 if size.width < 32 else 48},
     }
@@ -123,9 +120,7 @@ class Budget:
 
 
 # Widths are multiples of 16, which a CPU's kernels are made for: 24 costs as much as 32.
-CPU_2D = Budget(
-    128 * 128, (4, 8), Size(32, 128, 1), 4, (500, 6000), 6e-3, halve_first=True, scan_voxels=100 * 128 * 128
-)
+CPU_2D = Budget(128**2, (4, 8), Size(32, 128, 1), 4, (500, 6000), 6e-3, halve_first=True, scan_voxels=100 * 128**2)
 CPU_3D = replace(
     CPU_2D,
     patch_voxels=48**3,

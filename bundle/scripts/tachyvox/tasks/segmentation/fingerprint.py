@@ -1,7 +1,7 @@
 """What the fingerprint holds of a scan to segment: its size, its intensities, and where its structures lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -79,12 +79,7 @@ def sampled(flat: np.ndarray, most: int) -> np.ndarray:
     return flat if len(flat) <= most else flat[np.sort(np.random.default_rng(0).choice(len(flat), most, replace=False))]
 
 
-def locations_by_value(labels: np.ndarray, ignore: int | None) -> dict[int, np.ndarray]:
-    """A sample of flat indices for each value other than 0 and `ignore`."""
-    return {value: sample for value, (sample, _) in _samples_and_counts(labels, ignore).items()}
-
-
-def _samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
+def samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
     flat = np.flatnonzero(labels != 0 if ignore is None else (labels != 0) & (labels != ignore))
     values = labels.reshape(-1)[flat]
     each = ((int(value), flat[values == value]) for value in distinct_values(values))
@@ -102,12 +97,11 @@ def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
         _structure_map(raters[0], scan.picture and _are_grey_levels(own))
         for raters, own in zip(scan.labels, values, strict=True)
     ]
-    locations = [_samples_and_counts(labels, ignore) for labels in maps]
+    locations = [samples_and_counts(labels, ignore) for labels in maps]
     labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat, _ in by_value.values())])
-    shape = tuple(
-        round((axis.stop - axis.start) * size)
-        for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
-    )
+    box = nonzero_box(scan.image)
+    shape = tuple(round((axis.stop - axis.start) * size) for axis, size in zip(box, step.tolist(), strict=True))
+    spacing_mm = (step * scan.spacing_mm).tolist()
     return SegmentationStats(
         **vars(basic_stats(scan, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk)),
         shape=shape,
@@ -124,10 +118,7 @@ def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
         overlap_share=_overlap_share(maps),
         raters=max(map(len, scan.labels)),
         structures=tuple(
-            replace(
-                _structure(file, value, flat, maps[file], (step * scan.spacing_mm).tolist()),
-                share=count / maps[file].size,
-            )
+            _structure(file, value, flat, count, maps[file], spacing_mm)
             for file, by_value in enumerate(locations)
             for value, (flat, count) in by_value.items()
         ),
@@ -167,7 +158,9 @@ def _intensities(channel: np.ndarray, labelled: np.ndarray) -> tuple[float, ...]
     return tuple(np.quantile(sample, np.linspace(0.002, 0.998, SAMPLED_INTENSITIES)).tolist())
 
 
-def _structure(file: int, value: int, flat: np.ndarray, labels: np.ndarray, spacing_mm: list[float]) -> Structure:
+def _structure(
+    file: int, value: int, flat: np.ndarray, count: int, labels: np.ndarray, spacing_mm: list[float]
+) -> Structure:
     points = np.array(np.unravel_index(flat, labels.shape))
     thickness = []
     for axis, step in enumerate(np.eye(3, dtype=int)):
@@ -177,7 +170,7 @@ def _structure(file: int, value: int, flat: np.ndarray, labels: np.ndarray, spac
         thickness.append(spacing_mm[axis] * len(flat) / leaving)
     positions = (points.T + 0.5) / labels.shape
     centre, spread = (tuple(moment.tolist()) for moment in (positions.mean(axis=0), positions.std(axis=0)))
-    return Structure(file, value, centre, spread, tuple(thickness))
+    return Structure(file, value, centre, spread, tuple(thickness), count / labels.size)
 
 
 def _overlap_share(maps: list[np.ndarray]) -> float:
@@ -191,15 +184,8 @@ def class_frequencies(labels: LabelScheme, scans: Sequence[SegmentationStats]) -
     rows = []
     for index, one in enumerate(labels.classes):
         file = index if labels.file_per_class else 0
-        shares = [
-            sum(
-                part.share
-                for part in scan.structures
-                if part.file == file and (labels.are_masks or part.value in one.values)
-            )
-            for scan in scans
-        ]
-        rows.append(
-            {"class": one.name, "cases": int(np.count_nonzero(shares)), "% of voxels": 100 * float(np.mean(shares))}
-        )
+        parts = ([part for part in scan.structures if part.file == file] for scan in scans)
+        shares = [sum(part.share for part in own if labels.are_masks or part.value in one.values) for own in parts]
+        cases, percent = int(np.count_nonzero(shares)), 100 * float(np.mean(shares))
+        rows.append({"class": one.name, "cases": cases, "% of voxels": percent})
     return rows

@@ -65,11 +65,11 @@ def _patch_steps(recipe: SegmentationPlan, multiples: tuple[int, ...]) -> list[s
     unit = "mm" if recipe.typical_spacing_mm else "of the picture's pixels"
     whole = f"to multiples of {times(multiples)}. Cut it into windows only beyond {recipe.window_voxels:,} voxels"
     windows = whole if multiples else "cut windows of that size"
+    without_air = f"Crop that to where the first CT channel is above {recipe.air_below_hu}."
     return [
         turn,
         "Crop it to the box that holds all non-zero values.",
-        *[f"Crop that to where the first CT channel is above {recipe.air_below_hu}."]
-        * (recipe.air_below_hu is not None),
+        *([] if recipe.air_below_hu is None else [without_air]),
         *normalization_steps(recipe.channels),
         f"Resample it to a spacing of {times(recipe.spacing_mm)} {unit}.",
         f"Pad it with zeros, on both sides, to at least {times(recipe.patch)}, and {windows}.",

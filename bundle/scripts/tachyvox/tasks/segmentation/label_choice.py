@@ -25,7 +25,7 @@ MOST_UNDECLARED_CLASSES = 250
 
 
 def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], soft: bool) -> LabelScheme:
-    values: list[Values] = [found.values for found in stats.values()]
+    values: list[Values] = [scan.values for scan in stats.values()]
     if soft:
         values = [[_soft_values(stats.values(), file) for file in range(len(values[0]))]]
     else:
@@ -33,7 +33,7 @@ def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], sof
     labels = classes_of(info, values)
     if soft:
         return replace(labels, activation="relu", soft=True)
-    overlapping = labels.file_per_class and max(found.overlap_share for found in stats.values()) > OVERLAP_SHARE
+    overlapping = labels.file_per_class and max(scan.overlap_share for scan in stats.values()) > OVERLAP_SHARE
     return replace(labels, activation="sigmoid" if overlapping or info.region_order else "softmax")
 
 
@@ -66,9 +66,7 @@ def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> li
     for value in present:
         is_near = are_greys and groups and value - groups[-1][0] <= GREY_ROUNDING
         if is_near and not any(value in own and not {*groups[-1]}.isdisjoint(own) for own in files):
-            logger.warning(
-                "Some masks have the grey %d and some %d; they are taken as one class.", groups[-1][0], value
-            )
+            logger.warning(f"Some masks have the grey {groups[-1][0]} and some {value}; they are taken as one class.")
             groups[-1] += (value,)
         else:
             groups.append((value,))
@@ -78,7 +76,7 @@ def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> li
 def check_labels(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     check_names(labels, info)
     files = len(labels.classes) if labels.file_per_class else 1
-    if any(len(found.values) != files for found in stats.values()):
+    if any(len(scan.values) != files for scan in stats.values()):
         raise UserError(f"The plan expects {counted(files, 'label file')} for each case; check label_suffix.")
     require_all(
         lambda: _check_fractions(labels, stats) if labels.soft else _refuse_fractions(info, stats),
@@ -89,7 +87,7 @@ def check_labels(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, Seg
 def check_hard_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     """What can be told before there is a plan."""
     if info.labels:
-        check_labels(classes_of(info, [found.values for found in stats.values()]), info, stats)
+        check_labels(classes_of(info, [scan.values for scan in stats.values()]), info, stats)
     else:
         _refuse_fractions(info, stats)
 
@@ -97,9 +95,9 @@ def check_hard_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats])
 def _refuse_unknown_values(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
     known = {value for own in info.labels.values() for value in own} | {info.ignore}
     problems = []
-    for name, found in stats.items():
+    for name, scan in stats.items():
         strict = info.labels and not labels.soft and not labels.file_per_class
-        if unknown := (strict and sorted(set(found.values[0]) - known)) or labels.unknown(found.values[0]):
+        if unknown := (strict and sorted(set(scan.values[0]) - known)) or labels.unknown(scan.values[0]):
             problems.append(f"{name}: {', '.join(map(str, unknown[:10]))}")
     if problems:
         heading = "These labels hold values that dataset.json, or the plan, does not declare. Add or relabel them:"
@@ -128,29 +126,24 @@ def check_names(labels: LabelScheme, info: DatasetInfo, where: str = "the datase
 
 def _soft_values(stats: Collection[SegmentationStats], file: int) -> Collection[int]:
     """Whole values are classes, unless they are fractions saved in 8 bits."""
-    values = {value for found in stats for value in found.values[file]}
+    values = {value for scan in stats for value in scan.values[file]}
     if values and max(values) <= 255 and (255 in values or len(values) > MOST_PICTURE_CLASSES):
         return (255,)
-    return values or ((1,) if any(found.fractions for found in stats) else ())
-
-
-def _has_grey_levels(found: SegmentationStats, values: Collection[int]) -> bool:
-    return len(values) > (MOST_PICTURE_CLASSES if found.picture else MOST_UNDECLARED_CLASSES)
+    return values or ((1,) if any(scan.fractions for scan in stats) else ())
 
 
 def _refuse_fractions(info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
-    fractional = [
-        name
-        for name, found in stats.items()
-        if found.fractions or (not info.labels and any(_has_grey_levels(found, own) for own in found.values))
-    ]
-    if fractional:
+    def has_grey_levels(scan: SegmentationStats) -> bool:
+        most = MOST_PICTURE_CLASSES if scan.picture else MOST_UNDECLARED_CLASSES
+        return not info.labels and any(len(values) > most for values in scan.values)
+
+    if fractional := [name for name, scan in stats.items() if scan.fractions or has_grey_levels(scan)]:
         heading = "These labels hold fractions or grey levels. Add --soft_labels true, or threshold them:"
         raise UserError(listing(heading, fractional))
 
 
 def _check_fractions(labels: LabelScheme, stats: Mapping[str, SegmentationStats]) -> None:
-    ranges = {name: found.fractions for name, found in stats.items() if found.fractions}
+    ranges = {name: scan.fractions for name, scan in stats.items() if scan.fractions}
     if ranges and not labels.are_masks:
         raise UserError(listing("Soft labels need a file per class, but other labels hold several classes:", ranges))
     outside = {name: max(-low, high - 1) for name, (low, high) in ranges.items() if low < -1e-4 or high > 1 + 1e-4}

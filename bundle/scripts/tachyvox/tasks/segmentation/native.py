@@ -58,9 +58,8 @@ class Masks:
         if self.labels.exclusive and len(palette) == 2:
             return self.codes[0] * palette[1]  # many times quicker than looking each voxel up
         if self.labels.exclusive:
-            return np.stack(
-                [palette[row] for row in self.codes[0]]
-            )  # at once, NumPy would widen every index to 8 bytes
+            # Row by row: at once, NumPy would widen every index to 8 bytes.
+            return np.stack([palette[row] for row in self.codes[0]])
         order = list(range(len(self.labels.classes)))
         if self.labels.file_per_class:
             order.sort(key=lambda index: -np.count_nonzero(self.plane(index)))
@@ -114,9 +113,8 @@ class Volumes:
                     fill_enlarged(codes, slabs[0][:, 0], lambda part: self._codes(part, threshold))
                     return self
         row = box[0].start
-        for chunk in _rows_resized(
-            map(require_finite, slabs), rows, size[0], max(1, CHUNK_VOXELS // (size[1] * size[2]))
-        ):
+        most = max(1, CHUNK_VOXELS // (size[1] * size[2]))
+        for chunk in _rows_resized(map(require_finite, slabs), rows, size[0], most):
             region = (..., slice(row, row + chunk.shape[1]), box[1], box[2])
             row += chunk.shape[1]
             if only_winners:
@@ -210,9 +208,8 @@ def fill_enlarged(codes: np.ndarray, probabilities: torch.Tensor, decide: Decide
     padded = functional.pad(probabilities.cpu()[None], (0, 1, 0, 1), mode="replicate")[0]
     coarse = decide(padded)
     corner = coarse[:, :-1, :-1]
-    mixed = ((corner != coarse[:, 1:, :-1]) | (corner != coarse[:, :-1, 1:]) | (corner != coarse[:, 1:, 1:])).any(
-        axis=0
-    )
+    differs = (corner != coarse[:, 1:, :-1]) | (corner != coarse[:, :-1, 1:]) | (corner != coarse[:, 1:, 1:])
+    mixed = differs.any(axis=0)
     (tops, downs), (lefts, rights) = map(_cells, probabilities.shape[1:], codes.shape[1:])
     for top in np.unique(tops).tolist():
         band = slice(*np.searchsorted(tops, (top, top + 1)))

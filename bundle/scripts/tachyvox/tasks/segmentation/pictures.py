@@ -8,19 +8,9 @@ import numpy as np
 from scipy import ndimage
 
 from tachyvox.case import Item, Preprocessed
+from tachyvox.report import pictures
 from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW
-from tachyvox.report.pictures import (
-    SIDE,
-    THUMBNAIL_SIDE,
-    Outline,
-    Panel,
-    Pen,
-    cut,
-    picture_panel,
-    plane_panels,
-    slice_panel,
-    thinned,
-)
+from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Outline, Panel, Pen, cut, thinned
 from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
@@ -54,10 +44,10 @@ class Backdrop:
         return Backdrop(image, extent, scan.picture, geometry.axes, box=box)
 
     @staticmethod
-    def of_training(image: np.ndarray, recipe: SegmentationPlan, found: SegmentationStats) -> "Backdrop":
+    def of_training(image: np.ndarray, recipe: SegmentationPlan, stats: SegmentationStats) -> "Backdrop":
         axes = working_axes(recipe.slice_axis)
-        spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [found.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
-        return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), found.picture, axes, recipe.channels)
+        spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [stats.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
+        return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), stats.picture, axes, recipe.channels)
 
     def panels(
         self, point: Callable[[], Sequence[float]], outlines: Callable[[Slicer], list[Outline]], side: int = SIDE
@@ -72,8 +62,8 @@ class Backdrop:
 
         if self.picture:
             pixels = in_own_colours(thinned(image[..., 0], 2 * side), self.channels)
-            return [picture_panel(pixels, extent[1] / extent[0], across(2), side)]
-        return plane_panels(image[0], extent, through, across, side)
+            return [pictures.picture_panel(pixels, extent[1] / extent[0], across(2), side)]
+        return pictures.plane_panels(image[0], extent, through, across, side)
 
     def _in_ras_order(self, array: np.ndarray) -> np.ndarray:
         return np.moveaxis(array, (-3, -2, -1), [axis - 3 for axis in self.axes])
@@ -148,16 +138,16 @@ def sample_view(
     outlines = list(_outlines(target, recipe.labels))
     caption = ", ".join(outline.pen.name for outline in outlines) or "no label"
     if recipe.slice_axis is not None and not picture:
-        return [slice_panel(image[0], recipe.slice_axis, extent, outlines, THUMBNAIL_SIDE)], caption
+        return [pictures.slice_panel(image[0], recipe.slice_axis, extent, outlines, THUMBNAIL_SIDE)], caption
     if len(extent) == 2:
         pixels = in_own_colours(image, recipe.channels)
-        return [picture_panel(pixels, extent[1] / extent[0], outlines, THUMBNAIL_SIDE)], caption
+        return [pictures.picture_panel(pixels, extent[1] / extent[0], outlines, THUMBNAIL_SIDE)], caption
     through = (np.median(np.argwhere(outlines[-1].mask), 0) + 0.5) / image.shape[1:] if outlines else (0.5,) * 3
 
     def across(axis: int) -> list[Outline]:
         return [Outline(pen, cut(mask, axis, through)) for pen, mask in outlines]
 
-    return plane_panels(image[0], extent, through, across, THUMBNAIL_SIDE), caption
+    return pictures.plane_panels(image[0], extent, through, across, THUMBNAIL_SIDE), caption
 
 
 def _outlines(target: np.ndarray, labels: LabelScheme) -> Iterator[Outline]:

@@ -18,15 +18,8 @@ from tachyvox.planning.planner_input import PlannerInput, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
-from tachyvox.tasks.segmentation.architectures import (
-    Budget,
-    choose_budget,
-    design,
-    design_pretrained,
-    local_multiples,
-    nearest_fitting_patch,
-    small_picture_pixels,
-)
+from tachyvox.tasks.segmentation import architectures
+from tachyvox.tasks.segmentation.architectures import Budget, local_multiples
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_frequencies
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
@@ -53,11 +46,11 @@ AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 def make_plan(given: PlannerInput) -> Plan:
     settings, scans = given.settings, list(given.train.values())
     base: SegmentationPlan | None = convert(given.base.recipe, SegmentationPlan, "recipe") if given.base else None
-    labels = choose_labels(given.info, {**given.train, **given.validation}, bool(settings.soft_labels))
+    labels = choose_labels(given.info, given.all_stats, bool(settings.soft_labels))
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
-    framing = choose_framing(given, base, small_picture_pixels(given))
-    budget = choose_budget(given, framing, len(axes), labels.out_channels)
+    framing = choose_framing(given, base, architectures.small_picture_pixels(given))
+    budget = architectures.choose_budget(given, framing, len(axes), labels.out_channels)
     channels = plan_channels(given.info, scans, len(axes))
     channels = channels_to_fine_tune(base, channels, labels) if base else channels
     typical, spacing, wanted = _choose_grid(given, base, framing, axes, budget)
@@ -69,9 +62,9 @@ def make_plan(given: PlannerInput) -> Plan:
         usual = for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans))
     else:
         usual = budget.augmentation
-    augmentation = _choose_augmentation(
-        _for_field_of_view(usual, channels, scans, len(axes)), spacing, patch, mirror_axes
-    )
+    usual = _for_field_of_view(usual, channels, scans, len(axes))
+    augmentation = _choose_augmentation(usual, spacing, patch, mirror_axes)
+    frequencies = class_frequencies(labels, scans) if budget.muon and labels.exclusive else []
     recipe = SegmentationPlan(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
@@ -84,7 +77,7 @@ def make_plan(given: PlannerInput) -> Plan:
         slice_filter=settings.slice_filter,
         augmentation=augmentation.scaled(1.0 if settings.augmentation is None else settings.augmentation),
         framing=framing,
-        class_shares=_class_shares(labels, scans) if budget.muon and labels.exclusive else (),
+        class_shares=tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in frequencies),
         early_patch=() if settings.patch_size or base else _choose_early_patch(network, patch, spacing, budget),
         air_below_hu=air_below_hu(channels) if slice_axis is None else None,
         window_voxels=budget.window_voxels if _may_grow_windows(network, labels, base) else 0,
@@ -105,10 +98,6 @@ def _colours(info: DatasetInfo, labels: LabelScheme) -> dict[str, int]:
     values = [0, *(value for one in labels.classes for value in one.values), *filter(None, [labels.ignore])]
     colours = {str(value): info.colours[value] for value in dict.fromkeys(values) if value in info.colours}
     return colours if len(set(colours.values())) == len(set(values)) else {}
-
-
-def _class_shares(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> tuple[float, ...]:
-    return tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in class_frequencies(labels, scans))
 
 
 def _choose_slice_axis(settings: Settings, scans: Sequence[SegmentationStats]) -> int | None:
@@ -164,7 +153,7 @@ def _thinnest_mm(scans: Sequence[SegmentationStats]) -> np.ndarray:
     for scan in scans:
         for one in scan.structures:
             by_class.setdefault((one.file, one.value), []).append(one.thickness_mm)
-    return np.min([np.median(found, axis=0) for found in by_class.values()] or [np.zeros(3)], axis=0)
+    return np.min([np.median(own, axis=0) for own in by_class.values()] or [np.zeros(3)], axis=0)
 
 
 def _per_axis(values: Sequence[float], axes: list[int], name: str) -> list[float]:
@@ -179,18 +168,18 @@ def _choose_network(
     is_asked = given.settings.patch_size is not None
     stages = geometry.stages(patch, spacing.tolist(), budget.stages, budget.halve_first, exact=is_asked)
     name = given.settings.architecture or "unet"
-    network = design(name, stages, budget.size, in_channels, labels.out_channels)
-    if given.settings.pretrained:
-        network = design_pretrained(given.settings.pretrained, len(patch), in_channels, labels.out_channels)
+    network = architectures.design(name, stages, budget.size, in_channels, labels.out_channels)
+    if encoder := given.settings.pretrained:
+        network = architectures.design_pretrained(encoder, len(patch), in_channels, labels.out_channels)
     if given.base is not None:
-        network = Network(
-            given.base.network.name, {**given.base.network.arguments, "out_channels": labels.out_channels}
-        )
+        base = given.base.network
+        network = Network(base.name, {**base.arguments, "out_channels": labels.out_channels})
     network = given.overridden(network)
     if is_asked or given.base is not None:
         return network, tuple(map(int, patch))
-    rounded = geometry.rounded_to(patch, geometry.total_stride(stages).tolist())
-    return network, nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
+    total_stride = np.prod([stage.stride for stage in stages], axis=0)
+    rounded = geometry.rounded_to(patch, total_stride.tolist())
+    return network, architectures.nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
 
 
 def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndarray, budget: Budget) -> tuple[int, ...]:
@@ -233,10 +222,8 @@ def _choose_augmentation(
 
 def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Network, budget: Budget) -> Training:
     preprocess, patch_voxels = ScanPreprocessor.of(recipe), math.prod(recipe.patch)
-    train, validation = (
-        [preprocess.prepared_shape(scan.shape, scan) for scan in part.values()]
-        for part in (given.train, given.validation)
-    )
+    train = [preprocess.resampled_shape(scan.shape, scan) for scan in given.train.values()]
+    validation = [preprocess.resampled_shape(scan.shape, scan) for scan in given.validation.values()]
     patches = sum(max(1, math.prod(shape) / patch_voxels) for shape in train)
     room = budget.batches[0] * budget.patch_voxels / patch_voxels
     least = min(budget.batches[0], 8 if recipe.framing == "whole" else 4)

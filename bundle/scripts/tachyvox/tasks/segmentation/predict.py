@@ -61,9 +61,8 @@ def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwor
         box = [slice(0, size) for size in shape]
         return Segmented(Volumes.empty(recipe.labels, shape).fill(slabs, shape[0], box, settings.threshold))
     volumes = Volumes.empty(recipe.labels, first.geometry.shape, first.probabilities_in, settings.uncertainty)
-    return Segmented(
-        volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold), first.geometry, first.backdrop
-    )
+    volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold)
+    return Segmented(volumes, first.geometry, first.backdrop)
 
 
 @dataclass(frozen=True)
@@ -83,9 +82,8 @@ class View:
 def views(recipe: SegmentationPlan, mirror: bool, uncertainty: bool) -> list[View]:
     """Only the axes that training mirrored are mirrored: any other could swap left and right."""
     augmentation = recipe.augmentation
-    axes = [
-        2 + axis for axis in augmentation.mirror_axes if augmentation.mirror_probability and (mirror or uncertainty)
-    ]
+    is_mirrored = augmentation.mirror_probability and (mirror or uncertainty)
+    axes = [2 + axis for axis in augmentation.mirror_axes if is_mirrored]
     flips = [subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count)]
     if not uncertainty:
         return [View(subset) for subset in flips]
@@ -130,7 +128,6 @@ def _shifted(tensor: torch.Tensor, shift: Iterable[int]) -> torch.Tensor:
     for dimension, voxels in enumerate(shift, 2):
         if voxels:
             size = tensor.shape[dimension]
-            tensor = tensor.index_select(
-                dimension, (torch.arange(size, device=tensor.device) - voxels).clamp(0, size - 1)
-            )
+            sources = (torch.arange(size, device=tensor.device) - voxels).clamp(0, size - 1)
+            tensor = tensor.index_select(dimension, sources)
     return tensor

@@ -62,7 +62,7 @@ def find_masks(cohort: Cohort, settings: Settings, recipe: SegmentationPlan | No
         _require_same_values(labels, references, predicted)
     check_names(labels, info)
     whose = "the model" if recipe else "the dataset"
-    group.on_rank_zero(lambda: check_names(labels, _declared_beside(folder), "the predictions", whose))
+    group.on_rank_zero(lambda: check_names(labels, _info_beside(folder), "the predictions", whose))
     items: list[Item] = [Item(case) for case in cohort.cases]
     return StoredPredictions(items, lambda item: _read_pair(item.case, files[item.case.name], labels, info, settings))
 
@@ -144,17 +144,15 @@ def _require_same_values(
         )
 
 
-def _declared_beside(folder: Path | None) -> DatasetInfo:
+def _info_beside(folder: Path | None) -> DatasetInfo:
     """Returns the classes that a folder of predictions names: nnU-Net's in a dataset.json, and ours in their ledger."""
     if folder is None or not folder.is_dir():
         return DatasetInfo()
     outputs = Outputs(folder, "predict")
     noted = next((entry["labels"] for name in outputs.names if "labels" in (entry := outputs.entry(name))), None)
-    return (
-        DatasetInfo(labels={name: tuple(own) for name, own in noted.items()})
-        if noted
-        else read_description(folder).info
-    )
+    if noted:
+        return DatasetInfo(labels={name: tuple(own) for name, own in noted.items()})
+    return read_description(folder).info
 
 
 def _by_base_name(files: Mapping[str, Source]) -> dict[str, Source]:
@@ -172,9 +170,8 @@ def _files_of(case: Case, labels: LabelScheme, cohort: Cohort, index: Mapping[st
         choices.append([Output("mask", k).name(case, labels, bids) for k in classes])
         choices.append([f"{case.name}_class-{k}_pred" for k in classes])
     choices.append([Output("dseg").name(case, labels, bids)])
-    choices.append(
-        [str(PurePosixPath(case.name).with_name(image_stem(raters[0].path) or "_")) for raters in case.labels]
-    )
+    stems = (image_stem(raters[0].path) or "_" for raters in case.labels)
+    choices.append([str(PurePosixPath(case.name).with_name(stem)) for stem in stems])
     choices += [[case.name + suffix] for suffix in SUFFIXES]
     for names in choices:
         sources = [index.get(name) or index.get(PurePosixPath(name).name) for name in names]

@@ -15,13 +15,8 @@ from tachyvox.planning.geometry import coarse_axes
 from tachyvox.scans.normalization import Channel, normalized, with_channels
 from tachyvox.scans.reading import Scan, VoxelGrid
 from tachyvox.scans.resampling import fitted, resize, resize_indices
-from tachyvox.tasks.segmentation.fingerprint import (
-    SAMPLED_VOXELS,
-    SegmentationStats,
-    locations_by_value,
-    nonzero_box,
-    sampled,
-)
+from tachyvox.tasks.segmentation import fingerprint
+from tachyvox.tasks.segmentation.fingerprint import SAMPLED_VOXELS, SegmentationStats, nonzero_box
 from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
 
 MOST_RESIZING = 500  # of the voxels, either way: eight times along each axis
@@ -34,7 +29,7 @@ class Geometry:
 
     shape: tuple[int, ...]
     box: tuple[slice, ...]  # the part that was prepared
-    prepared_shape: tuple[int, ...]
+    resampled_shape: tuple[int, ...]
     stepwise_axes: tuple[int, ...]
     spacing_mm: tuple[float, ...]
     axes: tuple[int, ...]
@@ -78,44 +73,36 @@ class ScanPreprocessor:
         label = np.stack([self._label([geometry.cropped(file) for file in files], geometry) for files in ratings])
         locations = self._locations(label[0])
         flat = np.concatenate([np.empty(0, int), *locations.values()])
-        arrays = {
-            "image": image,
-            "label": label,
-            "foreground": np.array(np.unravel_index(flat, image.shape[1:]), np.int32).T,
-        }
+        foreground = np.array(np.unravel_index(flat, image.shape[1:]), np.int32).T
+        arrays = {"image": image, "label": label, "foreground": foreground}
         if self.slice_axis is not None:
             arrays.update(self._slices(image, label[0]))
-        return Preprocessed(arrays, {"foreground_counts": [len(found) for found in locations.values()]})
+        return Preprocessed(arrays, {"foreground_counts": [len(own) for own in locations.values()]})
 
     def image(self, scan: Scan) -> tuple[np.ndarray, Geometry]:
         """Returns the scan cropped, normalized and resampled, in half precision; and the way back."""
         name = scan.case.name
         voxels = with_channels(scan.usual_image, len(self.channels)) if scan.picture else scan.usual_image
         if len(voxels) != len(self.channels):
-            names = ", ".join(channel.name for channel in self.channels)
-            raise UserError(
-                f"{name} has {counted(len(voxels), 'channel')}, but the model takes {len(self.channels)}: {names}."
-            )
+            has, names = counted(len(voxels), "channel"), ", ".join(channel.name for channel in self.channels)
+            raise UserError(f"{name} has {has}, but the model takes {len(self.channels)}: {names}.")
         if scan.picture and self.slice_axis != 2:
             raise UserError(f"{name} is a 2D picture, but the model is for volumes.")
         if self.frame and scan.shape[2] > 1:
             raise UserError(f"{name} is a volume, but the model is for 2D pictures.")
         geometry = self._geometry(scan)
-        self.require_sane(
-            name, [axis.stop - axis.start for axis in geometry.box], geometry.prepared_shape, scan.spacing_mm
-        )
-        image = np.empty((len(voxels), *geometry.prepared_shape), np.float16)
+        cropped_shape = [axis.stop - axis.start for axis in geometry.box]
+        self.require_sane(name, cropped_shape, geometry.resampled_shape, scan.spacing_mm)
+        image = np.empty((len(voxels), *geometry.resampled_shape), np.float16)
         for index, channel in enumerate(self.channels):
             values = normalized(geometry.cropped(voxels[index]), channel)
-            values = resize(values, geometry.prepared_shape, geometry.stepwise_axes)
-            if channel.normalization == "none" and np.abs(values).max() > LARGEST_HALF:
-                raise UserError(
-                    f"{name} reaches {np.abs(values).max():g}, too much for a channel that is not normalized."
-                )
+            values = resize(values, geometry.resampled_shape, geometry.stepwise_axes)
+            if channel.normalization == "none" and (largest := np.abs(values).max()) > LARGEST_HALF:
+                raise UserError(f"{name} reaches {largest:g}, too much for a channel that is not normalized.")
             torch.from_numpy(image[index]).copy_(torch.from_numpy(values))  # NumPy narrows them one at a time
         return image, geometry
 
-    def prepared_shape(self, shape: Sequence[int], scan: Scan | SegmentationStats) -> tuple[int, ...]:
+    def resampled_shape(self, shape: Sequence[int], scan: Scan | SegmentationStats) -> tuple[int, ...]:
         """From a shape in RAS order, to one in the working order."""
         if self.frame:
             return (1, *fitted(np.multiply(shape, scan.spacing_mm)[:2].tolist(), self.frame))
@@ -123,22 +110,22 @@ class ScanPreprocessor:
         sizes = [shape[axis] for axis in working_axes(self.slice_axis)]
         return tuple(max(1, round(size * old / new)) for size, old, new in zip(sizes, native, target, strict=True))
 
-    def entry_bytes(self, found: SegmentationStats) -> int:
+    def entry_bytes(self, stats: SegmentationStats) -> int:
         classes = len(self.labels.classes)
         label_bytes = 1 + (classes > 254) if self.labels.exclusive else classes * (1 + self.labels.soft)
-        voxel_bytes = 2 * len(self.channels) + found.raters * label_bytes
-        listed = 12 * SAMPLED_VOXELS * len(found.structures)
-        return math.prod(self.prepared_shape(found.shape, found)) * voxel_bytes + listed
+        voxel_bytes = 2 * len(self.channels) + stats.raters * label_bytes
+        listed = 12 * SAMPLED_VOXELS * len(stats.structures)
+        return math.prod(self.resampled_shape(stats.shape, stats)) * voxel_bytes + listed
 
     def require_sane(
-        self, name: str, shape: Sequence[int], prepared_shape: Sequence[int], spacing_mm: Sequence[float]
+        self, name: str, shape: Sequence[int], resampled_shape: Sequence[int], spacing_mm: Sequence[float]
     ) -> None:
         """Refuses a spacing by which a scan would fill the memory, or shrink to next to nothing."""
-        voxels, prepared = math.prod(shape), math.prod(prepared_shape)
-        is_absurd = prepared > max(MOST_RESIZING * voxels, 2**24) or prepared * MOST_RESIZING < min(voxels, 2**16)
-        if is_absurd or prepared * len(self.channels) > MAX_VALUES:
+        voxels, resampled = math.prod(shape), math.prod(resampled_shape)
+        is_absurd = resampled > max(MOST_RESIZING * voxels, 2**24) or resampled * MOST_RESIZING < min(voxels, 2**16)
+        if is_absurd or resampled * len(self.channels) > MAX_VALUES:
             raise UserError(
-                f"{name} has a spacing of {list(spacing_mm)} mm, and would have the shape {tuple(prepared_shape)} "
+                f"{name} has a spacing of {list(spacing_mm)} mm, and would have the shape {tuple(resampled_shape)} "
                 f"at the plan's {list(self.spacing_mm)} mm. Are its units right?"
             )
 
@@ -157,7 +144,7 @@ class ScanPreprocessor:
         return Geometry(
             shape=tuple(scan.shape[axis] for axis in axes),
             box=tuple(box[axis] for axis in axes),
-            prepared_shape=self.prepared_shape([axis.stop - axis.start for axis in box], scan),
+            resampled_shape=self.resampled_shape([axis.stop - axis.start for axis in box], scan),
             stepwise_axes=tuple(stepwise) if len(stepwise) == 1 else (),
             spacing_mm=tuple(scan.spacing_mm[axis] for axis in axes),
             axes=axes,
@@ -171,13 +158,12 @@ class ScanPreprocessor:
         if self.air_below_hu is None or not ct:
             return box
         inner = nonzero_box((image[ct[0]][box] > self.air_below_hu)[None])
-        return tuple(
-            slice(outer.start + part.start, outer.start + part.stop) for outer, part in zip(box, inner, strict=True)
-        )
+        pairs = zip(box, inner, strict=True)
+        return tuple(slice(outer.start + part.start, outer.start + part.stop) for outer, part in pairs)
 
     def _label(self, files: list[np.ndarray], geometry: Geometry) -> np.ndarray:
         """Class indices; or a plane for each class, with -1 where it is ignored."""
-        target = geometry.prepared_shape, geometry.stepwise_axes
+        target = geometry.resampled_shape, geometry.stepwise_axes
         if self.labels.exclusive:
             return resize_indices(self.labels.indices(files), *target)[None]
         planes = np.empty((len(self.labels.classes), *target[0]), np.float16 if self.labels.soft else np.int8)
@@ -190,8 +176,9 @@ class ScanPreprocessor:
 
     def _locations(self, label: np.ndarray) -> dict[int, np.ndarray]:
         if self.labels.exclusive:
-            return locations_by_value(label[0], self.labels.ignore and self.labels.out_channels)
-        found = (sampled(np.flatnonzero(plane >= 0.5), SAMPLED_VOXELS) for plane in label)
+            by_value = fingerprint.samples_and_counts(label[0], self.labels.ignore and self.labels.out_channels)
+            return {value: sample for value, (sample, _) in by_value.items()}
+        found = (fingerprint.sampled(np.flatnonzero(plane >= 0.5), SAMPLED_VOXELS) for plane in label)
         return {index: flat for index, flat in enumerate(found) if len(flat)}
 
     def _slices(self, image: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:

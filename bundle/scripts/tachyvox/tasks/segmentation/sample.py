@@ -59,9 +59,8 @@ class PatchSampler:
         slices = self._usable_slices(entry)
         share = self.recipe.foreground_share if self.labelled_share is None else self.labelled_share
         if rng.random() < share and len(entry.arrays["foreground"]):
-            start = (_labelled_voxel(entry, rng) - rng.integers(window // 4, window - window // 4)).clip(
-                lowest, highest
-            )
+            start = _labelled_voxel(entry, rng) - rng.integers(window // 4, window - window // 4)
+            start = start.clip(lowest, highest)
             if slices is None or start[0] in slices:
                 return start
         elif slices is not None and self.labelled_share is not None:

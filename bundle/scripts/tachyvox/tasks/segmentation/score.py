@@ -68,9 +68,8 @@ class ReferenceLabels:
     def of_files(labels: LabelScheme, files: Sequence[np.ndarray], info: DatasetInfo, *rest: Any) -> "ReferenceLabels":
         """Returns the reference in a case's label files. `rest` is the grid, the backdrop and the settings."""
         ignore = ignored_value(labels, info)
-        return ReferenceLabels(
-            labels, partial(labels.mask, files), None if ignore is None else files[0] != ignore, *rest
-        )
+        scored = None if ignore is None else files[0] != ignore
+        return ReferenceLabels(labels, partial(labels.mask, files), scored, *rest)
 
     @staticmethod
     def of_cached(recipe: SegmentationPlan, item: Item, case: Preprocessed, settings: Settings) -> "ReferenceLabels":

@@ -33,7 +33,7 @@ from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import Settings
 from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task
 from tachyvox.tasks.interface import Interface, times
-from tachyvox.tasks.segmentation import interface, pictures, planner
+from tachyvox.tasks.segmentation import interface, pictures, planner, predict, score
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
 from tachyvox.tasks.segmentation.cleanup import Tuned, cleanups, in_words
 from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, tune_cleanup
@@ -41,28 +41,11 @@ from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_fre
 from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels, check_names
 from tachyvox.tasks.segmentation.pictures import Backdrop, prediction_panels
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
-from tachyvox.tasks.segmentation.predict import (
-    VALIDATION_OVERLAP,
-    PreprocessedScan,
-    Segmented,
-    planned_windows,
-    segment,
-)
+from tachyvox.tasks.segmentation.predict import PreprocessedScan, Segmented
 from tachyvox.tasks.segmentation.prediction_files import find_masks
 from tachyvox.tasks.segmentation.preprocess import ScanPreprocessor
 from tachyvox.tasks.segmentation.sample import PatchSampler, patch_sampler, weigh_by_label
-from tachyvox.tasks.segmentation.score import (
-    METRICS,
-    SCOREBOARD,
-    HasMasks,
-    ReferenceLabels,
-    all_scores,
-    dice_scores,
-    headline_metrics,
-    mean_dice,
-    reference_files,
-    worst_class,
-)
+from tachyvox.tasks.segmentation.score import METRICS, SCOREBOARD, HasMasks, ReferenceLabels
 from tachyvox.tasks.segmentation.write import SegmentationFiles
 
 logger = logging.getLogger(__name__)
@@ -131,7 +114,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     @classmethod
     def score(cls, prediction: HasMasks, reference: ReferenceLabels) -> list[Row]:
-        return all_scores(prediction, reference)
+        return score.all_scores(prediction, reference)
 
     def write(self, prediction: Segmented, case: Case, folder: Path) -> None:
         self._files.write(prediction, case, folder)
@@ -159,7 +142,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         _require_one_kind(stats)
         require_channels(len(recipe.channels), stats)
         for name, scan in stats.items():
-            steps.require_sane(name, scan.shape, steps.prepared_shape(scan.shape, scan), scan.spacing_mm)
+            steps.require_sane(name, scan.shape, steps.resampled_shape(scan.shape, scan), scan.spacing_mm)
         check_labels(recipe.labels, given.info, stats)
         self.loss()
         for patch in filter(None, (recipe.patch, recipe.early_patch)):
@@ -215,10 +198,10 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     @classmethod
     def validation_score(cls, prediction: HasMasks, reference: ReferenceLabels) -> list[Row]:
-        return dice_scores(prediction, reference)
+        return score.dice_scores(prediction, reference)
 
     def validation_metrics(self, results: Results) -> dict[str, float]:
-        return mean_dice(results)
+        return score.mean_dice(results)
 
     def tune(self, predict: Callable[..., Results], train: Sequence[Case], val: Sequence[Case], group: Group) -> Any:
         is_given = self.settings.keep_largest is not None or self.settings.remove_small_mm3 is not None
@@ -269,7 +252,8 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         )
 
     def inferer(self, quick: bool = False) -> Callable:
-        return planned_windows(self.recipe, self.plan.network, VALIDATION_OVERLAP if quick else self.settings.overlap)
+        overlap = predict.VALIDATION_OVERLAP if quick else self.settings.overlap
+        return predict.planned_windows(self.recipe, self.plan.network, overlap)
 
     @property
     def mirrored_axes(self) -> tuple[int, ...]:
@@ -286,7 +270,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         return Segmentation(plan, self.settings, self.info)
 
     def predict_together(self, members: Sequence[tuple[Any, Preprocessed, DeviceNetwork]]) -> Segmented:
-        return segment([(task.recipe, case, network) for task, case, network in members], self.settings)
+        return predict.segment([(task.recipe, case, network) for task, case, network in members], self.settings)
 
     def postprocess(self, prediction: Segmented) -> Segmented:
         assert prediction.geometry is not None
@@ -315,7 +299,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         if scan is None or not isinstance(case, PreprocessedScan):
             return ReferenceLabels.of_cached(self.recipe, item, case, self.settings)
         labels, geometry = self.recipe.labels, case.geometry
-        files = reference_files(scan, labels, self.info, geometry.axes)
+        files = score.reference_files(scan, labels, self.info, geometry.axes)
         backdrop = Backdrop.of_scan(scan, case.arrays["image"], geometry)
         return ReferenceLabels.of_files(labels, files, self.info, geometry.grid, backdrop, self.settings)
 
@@ -331,7 +315,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     @classmethod
     def headline(cls, rows: Rows, cohort: Cohort, settings: Settings) -> dict[str, Any]:
-        return {"headline": headline_metrics(rows, cohort.cases[0]), "tolerance": settings.tolerance_mm}
+        return {"headline": score.headline_metrics(rows, cohort.cases[0]), "tolerance": settings.tolerance_mm}
 
     # Showing and sharing
 
@@ -356,7 +340,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     @classmethod
     def show_errors(cls, prediction: HasMasks, reference: ReferenceLabels, rows: Rows) -> Glance:
-        return worst_class(prediction, reference, rows)
+        return score.worst_class(prediction, reference, rows)
 
     def interface(self) -> Interface:
         cleanup = in_words(dict(zip(self._names, self._cleanups, strict=True)))
@@ -366,7 +350,5 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 def _require_one_kind(stats: Mapping[str, SegmentationStats]) -> None:
     kinds = {(scan.picture, scan.sized): name for name, scan in stats.items()}
     if len(kinds) > 1:
-        examples = " and ".join(kinds.values())
-        raise UserError(
-            f"The data mixes volumes, pictures, or pictures with a pixel size, such as {examples}. Keep one kind."
-        )
+        mixture = f"volumes, pictures, or pictures with a pixel size, such as {' and '.join(kinds.values())}"
+        raise UserError(f"The data mixes {mixture}. Keep one kind.")
