@@ -173,9 +173,8 @@ def find_series(paths: list[Path]) -> dict[str, Series]:
     found = {path.name: Series(Source(path, (path,))) for path in ([] if stacks else unreadable)}
     for one in (header for header in headers if header.path not in stacked):
         aside = "no slice of its series" if one.path in strays else _aside(one)
-        found[one.path.name] = Series(
-            Source(one.path, (one.path,)), one.examination[:2], len(one.positions_mm) > 1 and not aside, aside
-        )
+        is_volume = len(one.positions_mm) > 1 and not aside
+        found[one.path.name] = Series(Source(one.path, (one.path,)), one.examination[:2], is_volume, aside)
     for stack in stacks:
         source, aside = Source(stack[0].path.parent, (*_by_position(stack), *unreadable)), _aside(stack[0])
         found[_name(stack[0])] = Series(source, stack[0].examination[:2], not aside, aside)

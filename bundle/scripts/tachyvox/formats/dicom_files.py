@@ -7,6 +7,7 @@ import re
 import tempfile
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,8 @@ def read_header(path: Path) -> Header | None:
 
 def _check_whole(content: Any, element: str, path: Path) -> None:
     pixels = content.get_item(element, keep_deferred=True)
-    deflated = "Deflated" in _encoding(content)
+    syntax = content.file_meta.get("TransferSyntaxUID")
+    deflated = syntax and "Deflated" in syntax.name
     if not deflated and pixels.length != UNDEFINED_LENGTH and pixels.value_tell + pixels.length > path.stat().st_size:
         raise EOFError
 
@@ -119,11 +121,6 @@ def _describe(content: Any, path: Path) -> Header:
     )
 
 
-def _encoding(content: Any) -> str:
-    syntax = content.file_meta.get("TransferSyntaxUID")
-    return syntax.name if syntax else ""
-
-
 def _obstacle(content: Any) -> str:
     if "MOSAIC" in str(content.get("ImageType")):
         return "it is a mosaic, with many slices in each picture; convert it with dcm2niix"
@@ -152,18 +149,13 @@ def _pixel_spacing(content: Any, frame: Any) -> Any:
 
 
 def _thickness_mm(content: Any, frame: Any) -> float:
-    between, thickness = (
-        _of_frame(content, frame, "PixelMeasuresSequence", name) for name in ("SpacingBetweenSlices", "SliceThickness")
-    )
-    return float(between or thickness or 1)
+    measure = partial(_of_frame, content, frame, "PixelMeasuresSequence")
+    return float(measure("SpacingBetweenSlices") or measure("SliceThickness") or 1)
 
 
 def _rescale(content: Any, frame: Any) -> tuple[float, float]:
-    slope, intercept = (
-        _of_frame(content, frame, "PixelValueTransformationSequence", name)
-        for name in ("RescaleSlope", "RescaleIntercept")
-    )
-    return float(slope or 1), float(intercept or 0)
+    term = partial(_of_frame, content, frame, "PixelValueTransformationSequence")
+    return float(term("RescaleSlope") or 1), float(term("RescaleIntercept") or 0)
 
 
 def _normal(steps_mm: np.ndarray) -> np.ndarray:
@@ -235,11 +227,8 @@ def _looked_up(stored: np.ndarray, content: Any) -> np.ndarray:
     """Applies the Modality LUT, which stands in the place of a slope and an intercept."""
     table = content.ModalityLUTSequence[0]
     _, first, bits = table.LUTDescriptor
-    is_little_endian = content.file_meta.TransferSyntaxUID.is_little_endian
-    words = table.LUTData
-    entries = (
-        np.frombuffer(words, "<u2" if is_little_endian else ">u2") if isinstance(words, bytes) else np.ravel(words)
-    )
+    words, word_type = table.LUTData, "<u2" if content.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
+    entries = np.frombuffer(words, word_type) if isinstance(words, bytes) else np.ravel(words)
     values = entries.astype(np.uint16).take(stored.astype(np.int64) - first, mode="clip")
     return 2**bits - 1 - values if content.get("PhotometricInterpretation") == "MONOCHROME1" else values
 
@@ -258,9 +247,8 @@ def _rescaled(stored: np.ndarray, rescaling: np.ndarray, content: Any) -> np.nda
         values = stored.astype(np.int16) if stored.dtype == np.int8 else stored
     else:
         ends = np.multiply.outer(_stored_range(content), slopes) + intercepts
-        fitting = (
-            kind for kind in INTEGER_TYPES if np.iinfo(kind).min <= ends.min() <= ends.max() <= np.iinfo(kind).max
-        )
+        lowest, highest = ends.min(), ends.max()
+        fitting = (kind for kind in INTEGER_TYPES if np.iinfo(kind).min <= lowest <= highest <= np.iinfo(kind).max)
         values = (stored * slopes + intercepts).astype(next(fitting, np.float32))
     if values.dtype.kind != "f" and values.itemsize > 2 and values.min() >= -(2**15) and values.max() < 2**15:
         return values.astype(np.int16)

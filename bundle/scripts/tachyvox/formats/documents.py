@@ -15,6 +15,7 @@ JSON_LIMIT_MB = 64
 YAML_LIMIT_MB = 32
 MAX_ALIASED_VALUES = 1_000_000
 INLINE_AT_MOST = 16
+WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 REPEATED = "'{}' appears twice, with different values; keep one"
 
@@ -50,9 +51,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 for _kind in (_Loader, _Dumper):
-    _kind.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-    )
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", WITH_EXPONENT, list("-+.0123456789"))
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Dumper.add_representer(list, _Dumper.represent_items)

@@ -198,11 +198,8 @@ def read_slice(path: Path, index: int) -> KspaceSlice:
     with reading(path):
         contents = _contents(path)
         kspace = contents.read_kspace(index)
-        return KspaceSlice(
-            kspace=kspace,
-            target=contents.read_target(index, kspace) if contents.has_target else None,
-            mask=contents.read_mask(kspace) if contents.undersampled else None,
-        )
+        target = contents.read_target(index, kspace) if contents.has_target else None
+        return KspaceSlice(kspace, target, contents.read_mask(kspace) if contents.undersampled else None)
 
 
 def open_array(kspace: np.ndarray) -> tuple[KspaceHeader, Callable[[int], KspaceSlice]]:
@@ -214,9 +211,8 @@ def open_array(kspace: np.ndarray) -> tuple[KspaceHeader, Callable[[int], Kspace
             raise ValueError("it holds NaN or infinite values")
         check_layout(stack[len(stack) // 2])
     has_mask, shape = _has_gaps(stack), (rows, columns)
-    header = KspaceHeader(
-        len(stack), stack.shape[1], shape, shape, None, None, (0, columns), has_mask, 0, "", "", None, None
-    )
+    slices, coils = stack.shape[:2]
+    header = KspaceHeader(slices, coils, shape, shape, None, None, (0, columns), has_mask, 0, "", "", None, None)
     return header, lambda index: KspaceSlice(stack[index], None, _measured(stack[index]) if has_mask else None)
 
 
@@ -274,9 +270,8 @@ def _inspect(path: Path, version: tuple[int, ...]) -> _Contents:
         centre_lines = int(float(_attribute(file, "num_low_frequency") or 0))
     encoding = parse_encoding(xml, height, width) if xml else Encoding()
     if len(kspace.shape) == 4 and target is None and kspace.shape[0] == encoding.coils != kspace.shape[1] > 1:
-        raise ValueError(
-            f"its header says {encoding.coils} coils, so 'kspace' seems to have its coils before its slices"
-        )
+        coils = encoding.coils
+        raise ValueError(f"its header says {coils} coils, so 'kspace' seems to have its coils before its slices")
     width += sum(encoding.unstored)
     if mask is not None:
         mask = np.pad(mask, [*[(0, 0)] * (mask.ndim - 1), encoding.unstored])

@@ -48,9 +48,8 @@ class Stack:
         if len(shape) not in ranks or 0 in shape:
             raise ValueError(f"'{name}' has the shape {shape}, but needs {' or '.join(map(str, ranks))} non-empty axes")
         if shape[0] > MAX_SLICES or math.prod(shape[1:]) > MAX_SLICE_VALUES:
-            raise ValueError(
-                f"'{name}' claims the shape {shape}; the limit is {MAX_SLICES} slices of {MAX_SLICE_VALUES} values"
-            )
+            limit = f"{MAX_SLICES} slices of {MAX_SLICE_VALUES} values"
+            raise ValueError(f"'{name}' claims the shape {shape}; the limit is {limit}")
         if dataset.dtype.kind not in "iufc":
             raise ValueError(f"'{name}' holds {dataset.dtype}, not numbers")
         plain = (

@@ -77,9 +77,8 @@ def read_labels(source: Source) -> Volume:
     volume = _checked(format.read_labels or format.read, source)
     if len(volume.voxels) > 1:
         raise UserError(f"Cannot read {source.path} as labels: it has {len(volume.voxels)} channels, not one.")
-    return (
-        replace(volume, voxels=_renumbered(volume.voxels, dict(source.renumbering))) if source.renumbering else volume
-    )
+    values = dict(source.renumbering)
+    return replace(volume, voxels=_renumbered(volume.voxels, values)) if values else volume
 
 
 def segment_names(source: Source) -> dict[int, str]:

@@ -69,9 +69,13 @@ def segment_names(path: Path) -> dict[int, str]:
 
 def write_nrrd(path: Path, voxels: np.ndarray, like: Source) -> None:
     """Writes NRRD on the grid of `like` and in its unit, so that it overlays whether or not a viewer converts units."""
+
+    def add_units(written: Path) -> None:
+        line = "space units:" + "".join(f' "{unit}"' for unit in units)
+        written.write_bytes(written.read_bytes().replace(b"\nkinds:", f"\n{line}\nkinds:".encode(), 1))
+
     units = _nrrd_units(like.path)
-    line = "space units:" + "".join(f' "{unit}"' for unit in units) if set(map(mm_per, units)) - {1, None} else ""
-    write("Nrrd", path, voxels, like.path, lambda written: _add_field(written, line))
+    write("Nrrd", path, voxels, like.path, add_units if set(map(mm_per, units)) - {1, None} else None)
 
 
 def nrrd_data_files(path: Path) -> tuple[Path, ...]:
@@ -85,18 +89,15 @@ def _nrrd_header(path: Path) -> bytes:
 
 
 def _nrrd_units(path: Path) -> list[str]:
-    field = re.search(
-        r"^(?:space ?)?units: (.+)", _nrrd_header(path).decode(errors="replace"), re.MULTILINE | re.IGNORECASE
-    )
+    header = _nrrd_header(path).decode(errors="replace")
+    field = re.search(r"^(?:space ?)?units: (.+)", header, re.MULTILINE | re.IGNORECASE)
     return re.findall(r'"([^"]*)"', field[1].replace('""', ""))[:3] if field else []
 
 
 def _segments(path: Path) -> list[Segment]:
     """Returns the segments in Slicer's header. Before Slicer 4.11 each had a layer of its own, and the value 1."""
-    fields = {
-        (int(number), key): value
-        for number, key, value in re.findall(rb"^Segment(\d+)_(\w+):=(.*)", _nrrd_header(path), re.MULTILINE)
-    }
+    lines = re.findall(rb"^Segment(\d+)_(\w+):=(.*)", _nrrd_header(path), re.MULTILINE)
+    fields = {(int(number), key): value for number, key, value in lines}
     numbers = sorted({number for number, _ in fields})
     stored = [int(fields.get((n, b"LabelValue"), 1)) for n in numbers]
     values = stored if len(set(stored)) == len(stored) else range(1, len(stored) + 1)  # each layer counts from 1
@@ -104,11 +105,6 @@ def _segments(path: Path) -> list[Segment]:
         Segment(fields.get((n, b"Name"), b"").decode(errors="replace").strip(), int(fields.get((n, b"Layer"), n)), *own)
         for n, *own in zip(numbers, stored, values, strict=True)
     ]
-
-
-def _add_field(path: Path, line: str) -> None:
-    if line:
-        path.write_bytes(path.read_bytes().replace(b"\nkinds:", f"\n{line}\nkinds:".encode(), 1))
 
 
 def read_metaimage(source: Source) -> Volume:
@@ -151,10 +147,8 @@ def _locate_data(path: Path) -> tuple[bytes, Path, int]:
     field = re.search(rb"^[ \t]*ElementDataFile *= *(.+)\n?", start, re.MULTILINE)
     if not field:
         raise ValueError("it does not start with a whole MetaImage header")
-    header = start[: field.end()]
-    return (
-        (header, path, len(header)) if field[1].strip().upper() == b"LOCAL" else (header, _data_file(path, field[1]), 0)
-    )
+    header, is_attached = start[: field.end()], field[1].strip().upper() == b"LOCAL"
+    return (header, path, len(header)) if is_attached else (header, _data_file(path, field[1]), 0)
 
 
 def _check_inflates(path: Path, offset: int) -> None:

@@ -41,11 +41,8 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
     if root.is_dir():
         folders = walk(root, "", frozenset(), results)
         own_name = Path(os.path.abspath(root)).name  # noqa: PTH100 - resolving would give a link's target's name
-        found = [
-            image
-            for folder, prefix, names in folders
-            for image in _images_in(folder, prefix, names, prefix[:-1] or own_name)
-        ]
+        each = (_images_in(folder, prefix, names, prefix[:-1] or own_name) for folder, prefix, names in folders)
+        found = [image for images in each for image in images]
     else:
         found = list(_images_in(root.parent, "", [root.name], _stem(root.name)))
     beside = {place for one in found if one.is_dicom_volume for place in (one.study, one.source.series[0].parent)}

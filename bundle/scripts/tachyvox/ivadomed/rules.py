@@ -231,9 +231,8 @@ def postprocessing(config: Translation) -> None:
 def machine(config: Translation) -> None:
     """Explains why the GPUs' ids are left out, and accepts the command `train`."""
     if gpus := config.peek("gpu_ids", tuple[Index, ...]):
-        config.reasons["gpu_ids"] = (
-            f"Left out, so that the file runs on any machine. To choose, add --gpu_ids {','.join(map(str, gpus))}"
-        )
+        ids = ",".join(map(str, gpus))
+        config.reasons["gpu_ids"] = f"Left out, so that the file runs on any machine. To choose, add --gpu_ids {ids}"
     if config.peek("command", str) == "train":
         config.use("command")
 

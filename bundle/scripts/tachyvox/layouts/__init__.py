@@ -87,9 +87,8 @@ def merge(parts: Sequence[Cohort]) -> Cohort:
     cases = [case for part in parts for case in part.cases]
     if len(parts) > 1 and len({case.name for case in cases}) < len(cases):
         prefixes = _distinct_tails([Path(os.path.normpath(part.roots[0].absolute())) for part in parts])
-        cases = [
-            _with_prefix(prefix, case) for prefix, part in zip(prefixes, parts, strict=True) for case in part.cases
-        ]
+        pairs = zip(prefixes, parts, strict=True)
+        cases = [_with_prefix(prefix, case) for prefix, part in pairs for case in part.cases]
     return Cohort(
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
         task=task,

@@ -178,9 +178,8 @@ def _chosen(sheet: Sheet, wanted: Sequence[str]) -> list[str]:
     columns = list(dict.fromkeys(column.strip().lower() for column in wanted))
     for column in columns:
         if column not in sheet.columns:
-            raise UserError(
-                f"class_column: {sheet.title} has no column '{column}'. {suggestion(column, sheet.columns)}"
-            )
+            hint = suggestion(column, sheet.columns)
+            raise UserError(f"class_column: {sheet.title} has no column '{column}'. {hint}")
     return columns
 
 
@@ -252,9 +251,8 @@ def _parts(cell: str, separators: str) -> tuple[str, ...]:
 def _commas_separate(cells: set[str]) -> bool:
     """Returns whether commas separate classes, and are not part of a name as in "carcinoma, in situ"."""
     uses = Counter(part for cell in cells for part in set(_parts(cell, "[;|,]")))
-    return any("," in cell and all(uses[part] > 1 for part in _parts(cell, "[;|,]")) for cell in cells) or any(
-        re.search(r"\D,\S", cell) for cell in cells
-    )
+    are_shared = any("," in cell and all(uses[part] > 1 for part in _parts(cell, "[;|,]")) for cell in cells)
+    return are_shared or any(re.search(r"\D,\S", cell) for cell in cells)
 
 
 def _flagged(sheet: Sheet, columns: Sequence[str], origin: str, query: Query) -> Classes:

@@ -37,7 +37,9 @@ def read(root: Path, query: Query) -> Cohort:
     if not query.labelled:
         cases = tuple(Case(name, name, (source,)) for name, source in sheet.index.images.items())
         return Cohort("isic", "segmentation", (root,), cases)
-    _name_diagnoses(sheet)
+    if set(sheet.values("class")) & set(DIAGNOSES_OF_2016.values()):
+        for row in (row for rows in sheet.rows.values() for row in rows if "class" in row):
+            row["class"] = DIAGNOSES_OF_2016.get(row["class"], row["class"])
     with_masks = partial(pair, root, images, masks, 0) if masks and root.is_dir() else None
     cohort = choose_task("isic", root, query, LabelSources(sheet, with_masks))
     if cohort is None:
@@ -83,9 +85,3 @@ def _pictures(downloads: list[Path]) -> tuple[Images, Images, dict[str, str]]:
 def _tables(root: Path) -> list[Path]:
     below = (folder for download in _downloads(root) for folder, _, _ in walk(download, "", frozenset()))
     return [table for folder in (root, *below) for table in tables_in(folder)]
-
-
-def _name_diagnoses(sheet: Sheet) -> None:
-    if set(sheet.values("class")) & set(DIAGNOSES_OF_2016.values()):
-        for row in (row for rows in sheet.rows.values() for row in rows if "class" in row):
-            row["class"] = DIAGNOSES_OF_2016.get(row["class"], row["class"])

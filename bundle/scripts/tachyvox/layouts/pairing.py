@@ -138,10 +138,8 @@ def _with_absent_pictures(group: dict[int, Source], channels: int) -> dict[int, 
     if not is_picture(source):
         return group
     before, _, after = source.path.name.rpartition(f"_{number:04d}")
-    return {
-        n: group.get(n) or replace(source, path=source.path.with_name(f"{before}_{n:04d}{after}"))
-        for n in range(channels)
-    }
+    paths = (source.path.with_name(f"{before}_{n:04d}{after}") for n in range(channels))
+    return {n: group.get(n) or replace(source, path=path) for n, path in enumerate(paths)}
 
 
 def without_superpixels(images: Mapping[str, Source]) -> Images:

@@ -21,14 +21,9 @@ RESULTS = re.compile(r"predictions|metrics|history|.*submission.*", re.IGNORECAS
 BLANKS = frozenset({"", "n/a", "#n/a", "nan", "null", "?"})
 FILE_COLUMN = re.compile(r"image|img|file|path|scan")
 MASK_COLUMN = re.compile(rf"(^|[\W_])({MASK_WORD})s?($|[\W_]|path|file)")
+ID_WORDS = ("patient|pat|pid|mrn", "subject|subj", "participant|person|volunteer|donor|animal|mouse|rat", "lesion")
 SUBJECT_COLUMNS = [
-    re.compile(rf"({words})[\W_]*(u?id|identifier|no|nr|num|number|code|name)?\W*")
-    for words in (
-        "patient|pat|pid|mrn",
-        "subject|subj",
-        "participant|person|volunteer|donor|animal|mouse|rat",
-        "lesion",
-    )
+    re.compile(rf"({words})[\W_]*(u?id|identifier|no|nr|num|number|code|name)?\W*") for words in ID_WORDS
 ]
 PATIENT_COLUMN = re.compile("|".join(pattern.pattern for pattern in SUBJECT_COLUMNS[:-1]))
 CASE_COLUMN = re.compile(r"(case|image|img|file|scan|path|volume|series)[\W_]?(id|name|path)?")

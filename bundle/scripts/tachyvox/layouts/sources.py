@@ -45,15 +45,11 @@ def with_reading(cohort: Cohort, query: Query) -> Cohort:
     def label(source: Source) -> Source:
         return replace(read_as.get(source, source), class_values=greys, is_soft=query.soft_labels)
 
-    cases = tuple(
-        replace(
-            case,
-            images=tuple(image(source, case) for source in case.images),
-            labels=tuple(tuple(map(label, raters)) for raters in case.labels),
-        )
-        for case in cohort.cases
-    )
-    return replace(cohort, cases=cases, info=info)
+    def told(case: Case) -> Case:
+        labels = tuple(tuple(map(label, raters)) for raters in case.labels)
+        return replace(case, images=tuple(image(source, case) for source in case.images), labels=labels)
+
+    return replace(cohort, cases=tuple(map(told, cohort.cases)), info=info)
 
 
 def _voxel_size(source: Source) -> tuple[float, ...]:
@@ -79,10 +75,8 @@ def harmonized(
     by_name, info = _by_names(sources, info, model)
     by_colour, info = _by_colours(sources, info, model)
     changes = {source: sorted((by_name.get(source) or by_colour.get(source, {})).items()) for source in sources}
-    return {
-        source: replace(source, renumbering=tuple((old, new) for old, new in own if old != new))
-        for source, own in changes.items()
-    }, info
+    moves = {source: tuple((old, new) for old, new in own if old != new) for source, own in changes.items()}
+    return {source: replace(source, renumbering=moves[source]) for source in sources}, info
 
 
 def _by_names(sources: list[Source], info: DatasetInfo, model: DatasetInfo) -> tuple[Renumberings, DatasetInfo]:
@@ -104,9 +98,7 @@ def _by_names(sources: list[Source], info: DatasetInfo, model: DatasetInfo) -> t
         raise UserError(listing(heading, sorted(spellings.values())))
     for (key, value), _ in uses.most_common():
         values.setdefault(key, value if value not in values.values() else max(values.values()) + 1)
-    renumbered = {
-        source: {old: values[meaning(name)] for old, name in names.items()} for source, names in named.items()
-    }
+    renumbered = {source: {old: values[meaning(name)] for old, name in own.items()} for source, own in named.items()}
     if len(named) < len(sources):  # the others' values can only mean what they do in these
         if any(old != new for own in renumbered.values() for old, new in own.items()):
             raise UserError(

@@ -129,9 +129,8 @@ def _by_names(cases: Sequence[Case]) -> dict[str, str]:
 def _start(case: Case, rule: Callable) -> str:
     """Returns the start of the case's name that the rule takes for a subject. A class's folder is none."""
     folders = case.name.split("/")[:-1]
-    above = max(
-        (index + 1 for index, one in enumerate(folders) if one in case.classes or NO_SUBJECT.search(one)), default=0
-    )
+    shared = [index for index, one in enumerate(folders, 1) if one in case.classes or NO_SUBJECT.search(one)]
+    above = max(shared, default=0)
     prefix = "".join(f"{folder}/" for folder in folders[:above])
     found = rule(case.name.removeprefix(prefix))
     return prefix + found[1] if found and not NO_SUBJECT.search(found[1]) else ""

@@ -71,11 +71,8 @@ def gallery(
     legend = sorted({outline.pen for outline in outlines}, key=lambda pen: pen.order)
     tallest = max((image.height / panel.side for _, panels in cards for panel, image in panels), default=1)
     words = _longest_word(text for example in examples for text in (example.case, example.caption))
-    layout = {
-        "tallest": tallest,
-        "compact": compact,
-        "longest": min(words, COMPACT_CARD_WIDTH if compact else CARD_WIDTH),
-    }
+    longest = min(words, COMPACT_CARD_WIDTH if compact else CARD_WIDTH)
+    layout = {"tallest": tallest, "compact": compact, "longest": longest}
     return render("gallery", cards=cards, legend=legend, flags=flags or {}, **layout) if cards else Markup()
 
 
@@ -92,9 +89,8 @@ def confusion_section(classes: Sequence[str], counts: Any) -> Section:
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     matrix = render("confusion", classes=classes, counts=counts.tolist(), shares=shares.tolist(), layout=layout)
     meaning = "shaded by" if "dense" in layout else "and"
-    return Section(
-        "Confusion matrix", [matrix], f"Cases, {meaning} their share of the true class. Right answers are framed."
-    )
+    note = f"Cases, {meaning} their share of the true class. Right answers are framed."
+    return Section("Confusion matrix", [matrix], note)
 
 
 @dataclass(frozen=True)

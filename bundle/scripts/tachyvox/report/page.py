@@ -93,10 +93,8 @@ def shown(value: Any) -> str:
     if isinstance(value, Integral) or not isinstance(value, Real):
         return str(value)
     size = abs(float(value))
-    style = (
-        ".2g" if 0 < size < 0.001 else ".4f" if size < 1 else ".3f" if size < 10 else ".2f" if size < 1000 else ".0f"
-    )
-    return format(float(value), style).replace("-", "−")
+    style = ".4f" if size < 1 else ".3f" if size < 10 else ".2f" if size < 1000 else ".0f"
+    return format(float(value), ".2g" if 0 < size < 0.001 else style).replace("-", "−")
 
 
 def whole_words(text: str, longest: int = LONGEST_WORD) -> Markup:

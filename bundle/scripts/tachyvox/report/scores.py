@@ -68,9 +68,8 @@ def write_results(
         write_json(folder / "summary.json", content)
         if matrix := summary.get("confusion_matrix"):
             lines = zip(matrix["true"], matrix["counts"], strict=True)
-            table = [
-                {"true \\ predicted": name, **dict(zip(matrix["predicted"], own, strict=True))} for name, own in lines
-            ]
+            columns = ["true \\ predicted", *matrix["predicted"]]
+            table = [dict(zip(columns, [name, *counts], strict=True)) for name, counts in lines]
             write_rows(folder / "confusion_matrix.csv", table)
     _announce(summary, next(iter(summary["metrics"])))
     logger.info("The scores are in %s and summary.json beside it.", outputs.folder / "metrics.csv")
@@ -131,9 +130,7 @@ def _summary(rows: Rows, metrics: Sequence[str]) -> dict[str, Any]:
     subjects = [own[0]["subject"] for own in cases]
 
     def summarised(metric: str) -> dict[str, float | None]:
-        values = np.array(
-            [[own[label][metric] if label in own else None for label in labels] for own in by_label], float
-        )
+        values = np.array([[own[one][metric] if one in own else None for one in labels] for own in by_label], float)
         return mean_with_interval(np.where(np.isinf(values), np.nan, values), subjects)
 
     return {"cases": len(cases), "metrics": {metric: summarised(metric) for metric in metrics}}

@@ -91,12 +91,10 @@ def curve_sections(history: History, key_metric: str, best_epoch: int | None) ->
         return [(row["epoch"], factor * row[column]) for row in history if row.get(column) is not None]
 
     losses = {"training": line("train_loss"), "validation": line("val_loss")}
-    scores = [
-        line_chart(
-            f"Validation {score_name(name)}", {_line_name(one, name): line(f"val_{one}") for one in family}, best_epoch
-        )
-        for name, family in _families(history, key_metric).items()
-    ]
+    scores = []
+    for name, family in _families(history, key_metric).items():
+        lines = {_line_name(one, name): line(f"val_{one}") for one in family}
+        scores.append(line_chart(f"Validation {score_name(name)}", lines, best_epoch))
     speed = [
         line_chart("Samples per second", {"samples": line("samples_per_second")}, from_zero=True),
         line_chart("Data wait, % of training time", {"wait": line("data_wait", 100)}, from_zero=True),

@@ -38,10 +38,8 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
             "outside). If it was saved without the image's header, copy the header over; if the image was cropped, "
             "crop the label too."
         )
-    if (
-        not is_label
-        and min(_share_of_box(volume, grid, to_own), _share_of_box(grid, volume, np.linalg.inv(to_own))) > MOST_UNSHARED
-    ):
+    directions = (volume, grid, to_own), (grid, volume, np.linalg.inv(to_own))
+    if not is_label and min(_share_of_box(*one) for one in directions) > MOST_UNSHARED:
         raise UserError(f"{source.path} barely overlaps the case's first channel in space. Register the two.")
     if is_label and in_space and _has_default_affine(volume, grid):
         raise UserError(

@@ -1,6 +1,5 @@
 """Reads a case onto one grid: its first image's, turned to RAS order, so that storage order never matters."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,8 +17,6 @@ from tachyvox.scans.alignment import aligned
 from tachyvox.scans.edge_shades import without_edge_shades
 from tachyvox.scans.normalization import usual_range
 from tachyvox.scans.resampling import nearest, shrunk, shrunk_shape
-
-logger = logging.getLogger(__name__)
 
 MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
 WHOLE_NUMBER = 0.01

@@ -24,10 +24,8 @@ def usable_cores() -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     limits += _from_environment("SLURM_CPUS_ON_NODE")
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder / "cpu.max") or [
-            *_numbers(folder / "cpu.cfs_quota_us"),
-            *_numbers(folder / "cpu.cfs_period_us"),
-        ]
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us")  # of cgroups v1
+        quota = _numbers(folder / "cpu.max") or [number for name in names for number in _numbers(folder / name)]
         if len(quota) == 2:
             limits.append(math.ceil(quota[0] / quota[1]))
     return max(1, min(limits))

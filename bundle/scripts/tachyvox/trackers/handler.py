@@ -99,10 +99,8 @@ class Relay:
     def _note(self, cause: str) -> None:
         if self._only_note.acquire(blocking=False):
             logger.warning(
-                "The tracker %s has stopped (%s). Training is not affected: history.csv has every epoch, "
-                "and the tracker catches up if the run is continued.",
-                self._name,
-                cause,
+                f"The tracker {self._name} has stopped ({cause}). Training is not affected: history.csv has every "
+                "epoch, and the tracker catches up if the run is continued."
             )
 
 

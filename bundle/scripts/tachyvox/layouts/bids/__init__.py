@@ -89,9 +89,8 @@ def _with_labels(
     """Returns the label files of the groups that have a rater of each class, and the suffixes that were used."""
     dataset = scans[0].root
     labels = LabelIndex(dataset, scans)
-    suffixes = labels.choose(
-        query.label_suffix, [scan for channels in groups for scan in channels], "label_suffix" in query.told
-    )
+    images = [scan for channels in groups for scan in channels]
+    suffixes = labels.choose(query.label_suffix, images, "label_suffix" in query.told)
     found = {}
     for channels in groups:
         files = tuple(tuple(filter(None, (labels.find(channels, s) for s in raters))) for raters in suffixes)
@@ -108,10 +107,8 @@ def _with_labels(
 
 def _case(channels: Channels, labels: LabelFiles, metadata: Metadata) -> Case:
     first = channels[0]
-    images = tuple(
-        Source(file.path, pixel_size_mm=metadata.pixel_size_mm(file) if is_picture(Source(file.path)) else None)
-        for file in channels
-    )
+    sizes = [metadata.pixel_size_mm(file) if is_picture(Source(file.path)) else None for file in channels]
+    images = tuple(Source(file.path, pixel_size_mm=size) for file, size in zip(channels, sizes, strict=True))
     size = images[0].pixel_size_mm
     return Case(
         name=f"{first.folder}/{first.stem}",
