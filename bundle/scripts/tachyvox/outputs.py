@@ -49,9 +49,8 @@ class FolderLock:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except Timeout:
-            raise UserError(
-                f"Another run is using {self._folder} now. Wait for it, or choose another output_dir."
-            ) from None
+            message = f"Another run is using {self._folder} now. Wait for it, or choose another output_dir."
+            raise UserError(message) from None
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self._folder}: {error.strerror}.") from error
         for stage in self._folder.glob(f"{PARTIAL_PREFIX}*"):  # what a killed command was writing
@@ -131,9 +130,8 @@ class Outputs:
     def _publish(self, stage: Path, wanted: Callable[[str], bool], facts: LedgerEntry) -> None:
         staged = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
         digests = {name: file_digest(path) for name, path in staged.items() if wanted(name)}
-        self.require_free(
-            n for n, sha256 in digests.items() if not _holds_one_of(self.folder / n, [{"sha256": sha256}])
-        )
+        changed = (name for name, own in digests.items() if not _holds_one_of(self.folder / name, [{"sha256": own}]))
+        self.require_free(changed)
         for name, sha256 in digests.items():
             self._note(name, sha256, {**facts, "bytes": staged[name].stat().st_size})
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)

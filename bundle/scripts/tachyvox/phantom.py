@@ -123,9 +123,8 @@ def _offsets(shape: Sequence[int], centre: np.ndarray) -> np.ndarray:
 
 
 def _mottling(rng: np.random.Generator, shape: Sequence[int]) -> np.ndarray:
-    return ndimage.zoom(
-        rng.normal(0, 0.06, (5,) * len(shape)), np.divide(shape, 5), np.float32, order=1, mode="nearest"
-    )
+    coarse = rng.normal(0, 0.06, (5,) * len(shape))
+    return ndimage.zoom(coarse, np.divide(shape, 5), np.float32, order=1, mode="nearest")
 
 
 def _coloured(shade: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -5,19 +5,9 @@ from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from tachyvox import records
 from tachyvox.errors import UserError, suggestion
-from tachyvox.records import (
-    Count,
-    Fraction,
-    Index,
-    Location,
-    NonNegative,
-    Positive,
-    Range,
-    convert_given,
-    field_types,
-    to_plain,
-)
+from tachyvox.records import Count, Fraction, Index, Location, NonNegative, Positive, Range
 
 TRAIN, INFER, EVALUATE = ("training",), ("inference",), ("evaluation",)
 APPLY = INFER + EVALUATE
@@ -206,7 +196,7 @@ class Settings:
     def given(self, **metadata: Any) -> dict[str, Any]:
         """The plain values that differ from their defaults, among the settings with this metadata."""
         return {
-            entry.name: to_plain(getattr(self, entry.name))
+            entry.name: records.to_plain(getattr(self, entry.name))
             for entry in fields(self)
             if getattr(self, entry.name) != entry.default and metadata.items() <= entry.metadata.items()
         }
@@ -254,9 +244,9 @@ def unknown_setting(name: str, valid: list[str]) -> UserError:
 
 
 def _converted(values: Mapping[str, Any], valid: list[str], origin: str = "") -> dict[str, Any]:
-    kinds = field_types(Settings)
+    kinds = records.field_types(Settings)
     for name in values:
         if name not in valid:
             raise UserError(f"{origin}{unknown_setting(name, valid)}")
     given = {name: None if name in MAY_LIST_NOTHING and value in ([], ()) else value for name, value in values.items()}
-    return {name: convert_given(value, kinds[name], f"{origin}{name}") for name, value in given.items()}
+    return {name: records.convert_given(value, kinds[name], f"{origin}{name}") for name, value in given.items()}

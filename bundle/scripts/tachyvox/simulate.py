@@ -56,7 +56,10 @@ def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list
     if cohort.task == "reconstruction":
         raise UserError(f"{source} already holds k-space. Give a folder of MR volumes.")
     paths = [output_dir / f"{case.name.replace('/', '_')}.h5" for case in cohort.cases]
-    _check_free(paths)
+    if shared := [str(path) for path, uses in Counter(paths).items() if uses > 1]:
+        raise UserError(listing("Several volumes would be written to one file. Rename those that lead to:", shared))
+    if taken := [str(path) for path in paths if path.exists()]:
+        raise UserError(listing("These files exist. Delete them, or choose another output_dir:", taken))
     # Reading everything first costs little, and a bad file then leaves no half-made dataset behind.
     usable = [(case, path) for case, path in zip(cohort.cases, paths, strict=True) if _is_usable(case)]
     if not usable:
@@ -66,13 +69,6 @@ def simulate(source: Path | str, output_dir: Path | str, **options: Any) -> list
         _write(path, case, images, spacing_mm, asked)
         logger.info(f"Simulated {path}: {len(images)} slices of {images.shape[1]}×{images.shape[2]}.")
     return [path for _, path in usable]
-
-
-def _check_free(paths: list[Path]) -> None:
-    if shared := [str(path) for path, uses in Counter(paths).items() if uses > 1]:
-        raise UserError(listing("Several volumes would be written to one file. Rename those that lead to:", shared))
-    if taken := [str(path) for path in paths if path.exists()]:
-        raise UserError(listing("These files exist. Delete them, or choose another output_dir:", taken))
 
 
 def _is_usable(case: Case) -> bool:
@@ -131,12 +127,8 @@ def _write(path: Path, case: Case, images: np.ndarray, spacing_mm: tuple[float, 
             stored[index], target[index] = kspace.reshape(shape), combined_magnitude(kspace)
         file["reconstruction_rss" if coils > 1 else "reconstruction_esc"] = target
         file["ismrmrd_header"] = header_xml((height, width), spacing_mm[1:], spacing_mm[0])
-        file.attrs.update(
-            acquisition="SIMULATED",
-            patient_id=case.subject,
-            max=float(target.max()),
-            norm=float(np.linalg.norm(target)),
-        )
+        maximum, norm = float(target.max()), float(np.linalg.norm(target))
+        file.attrs.update(acquisition="SIMULATED", patient_id=case.subject, max=maximum, norm=norm)
 
 
 def _sensitivities(y: np.ndarray, x: np.ndarray, coils: int, rng: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import monai.data
 
 from tachyvox import __version__
-from tachyvox.case import Item, Preprocessed
+from tachyvox.case import CaseStats, Item, Preprocessed
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.prefetch import reader_threads, work_through
 from tachyvox.distributed import Group
@@ -121,15 +121,9 @@ def choose_cache(
     return Cache(CacheChoice(mode, ram * group.local_size), disk, ram)
 
 
-def discard_unused(cache: Cache, surveyed: Iterable[Any], items: Sequence[Item]) -> None:
-    """Removes the decoded cases that the survey left, and that no preparation is about to take."""
-    wanted = {item.stats.content_hash for item in items if cache.mode == "persistent"}
-    discard_decoded(cache.disk, (stats for stats in surveyed if stats.content_hash not in wanted))
-
-
-def discard_decoded(disk: DiskCache | None, surveyed: Iterable[Any]) -> None:
-    for stats in surveyed:
-        if disk:
+def discard_decoded(disk: DiskCache | None, cases: Iterable[CaseStats]) -> None:
+    if disk:
+        for stats in cases:
             disk.discard("decoded", stats.content_hash)
 
 

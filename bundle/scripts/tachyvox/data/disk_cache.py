@@ -8,7 +8,6 @@ import struct
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,16 +146,12 @@ class DiskCache:
     def contents(self) -> dict[str, list[Path]]:
         """Our files, by dataset. Nothing else in the folder is ever listed or removed."""
         files = defaultdict(list)
-        for path in self._files():
+        for path in (path for kind in get_args(Kind) for path in (self.folder / kind).glob(f"*/*{SUFFIX}")):
             whole = not path.name.startswith(PARTIAL_PREFIX)
             with suppress(FileNotFoundError):  # a run has renamed or used it meanwhile
                 if whole or time.time() - path.stat().st_ctime > ABANDONED_SECONDS:
                     files[(whole and dataset_of(path)) or "(unfinished or damaged)"].append(path)
         return dict(sorted(files.items()))
-
-    def _files(self) -> Iterator[Path]:
-        for kind in get_args(Kind):
-            yield from (self.folder / kind).glob(f"*/*{SUFFIX}")
 
     def _path(self, kind: Kind, key: str) -> Path:
         return self.folder / f"{kind}/{key[:2]}/{key}{SUFFIX}"

@@ -126,9 +126,8 @@ class TrainLoader:
         if own and not own.is_thread_safe:
             self.threads = 0
         self._pin = layout.group.device.type == "cuda"
-        self._steps = Steps(
-            dataset, draw_sample, own, seed, layout.group.device if self._pin and not self.processes else None
-        )
+        pin_for = layout.group.device if self._pin and not self.processes else None
+        self._steps = Steps(dataset, draw_sample, own, seed, pin_for)
         self._orders: list[Order] = []
         self._workers: DataLoader | None = None
         self._epoch = self._skipped = 0
@@ -141,13 +140,9 @@ class TrainLoader:
         return self.layout.steps_per_epoch
 
     def __str__(self) -> str:
-        if self.processes or self.threads:
-            return (
-                f"{counted(self.processes, 'worker process', 'worker processes')}"
-                if self.processes
-                else f"{counted(self.threads, 'thread')}"
-            )
-        return "no workers"
+        if self.processes:
+            return counted(self.processes, "worker process", "worker processes")
+        return counted(self.threads, "thread") if self.threads else "no workers"
 
     def seek(self, epoch: int, steps_done: int) -> None:
         self._epoch, self._skipped = epoch, steps_done

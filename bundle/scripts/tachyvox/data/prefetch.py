@@ -53,10 +53,8 @@ def work_through(work: Callable[[T], R], own: Sequence[T], group: Group, title: 
     outcomes = []
     results = prefetched(lambda item: attempt(work, item), own, reader_threads(group))
     pace = 0.1 if sys.stderr.isatty() else 30  # seconds between updates; a log file needs few
-    bar = progress_bar(
-        results, title, len(own), leave=False, mininterval=pace, delay=pace, disable=not group.is_rank_zero
-    )
-    for outcome in bar:
+    is_hidden = not group.is_rank_zero
+    for outcome in progress_bar(results, title, len(own), leave=False, mininterval=pace, delay=pace, disable=is_hidden):
         outcomes.append(outcome)
         if stop_requested.is_set():
             break

@@ -13,7 +13,7 @@ def file_signature(case: Case) -> str:
     """The change time is part of it, because copying tools restore the modification time."""
     groups = (case.images, *case.labels)
     classes = [sorted(case.classes)] if case.classes else []  # they come from a table, or a folder's name
-    return digest([[_source_stamp(source) for source in sources] for sources in groups], *classes)
+    return digest([[_source_state(source) for source in sources] for sources in groups], *classes)
 
 
 def content_digest(case: Case) -> str:
@@ -22,22 +22,22 @@ def content_digest(case: Case) -> str:
         return digest([file_digest(path) for source in case.images for path in source_files(source)])
 
 
-def require_unchanged(case: Case, surveyed_stamp: str) -> None:
-    if file_signature(case) != surveyed_stamp:
+def require_unchanged(case: Case, earlier_signature: str) -> None:
+    if file_signature(case) != earlier_signature:
         raise UserError(f"The files of {case.name} changed or vanished while they were being trained on.")
 
 
-def _source_stamp(source: Source) -> list:
+def _source_state(source: Source) -> list:
     usual = vars(Source(source.path, source.series, source.pixel_size_mm))
     reading = {name: value for name, value in vars(source).items() if value != usual[name]}
     try:
         files = source_files(source)
     except UserError:  # its header is damaged, and reading it will say so
         files = (source.path,)
-    return [source.pixel_size_mm, list(map(_file_stamp, files)), *([reading] if reading else [])]
+    return [source.pixel_size_mm, list(map(_file_state, files)), *([reading] if reading else [])]
 
 
-def _file_stamp(path: Path) -> tuple:
+def _file_state(path: Path) -> tuple:
     try:
         status = path.stat()
     except OSError:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -143,12 +144,12 @@ def inseparable(cases: Sequence[Case], duplicate_images: Iterable[Sequence[str]]
 def _stratified(groups: list[list[Case]], column: str, folds: int, seed: int) -> list[list[Case]]:
     """Orders shuffled groups so that dealing them out in turn spreads the column evenly over the folds."""
     is_class = column.lower() == "class"
-    found = [Counter(sorted(column_value(case, column) for case in group)) for group in groups]
+    tallies = [Counter(sorted(column_value(case, column) for case in group)) for group in groups]
     if is_class:  # a patient counts for their rarest class, which is the one that a fold might lack
-        spread = Counter(value for counts in found for value in counts)
-        values = [min(counts, key=spread.__getitem__) for counts in found]
+        spread = Counter(value for counts in tallies for value in counts)
+        values = [min(counts, key=spread.__getitem__) for counts in tallies]
     else:
-        values = [counts.most_common(1)[0][0] for counts in found]
+        values = [counts.most_common(1)[0][0] for counts in tallies]
     order = sorted(range(len(groups)), key=lambda i: value_order(values[i]))
     if not is_class and len({as_number(value) for value in values} - {math.inf}) > folds:
         # A continuous column: each round of neighbours in rank is shuffled, or fold 0 would always get the lowest.
@@ -174,10 +175,8 @@ def _check_sides(path: Path, subject_of: Mapping[str, str], sides: Sequence[set[
         raise UserError(listing(f"{path} names cases that the dataset does not have:", unknown))
     sides_of = Counter(subject for side in sides for subject in {subject_of[name] for name in side})
     if leaking := sorted(subject for subject, count in sides_of.items() if count > 1):
-        heading = (
-            f"{path} puts these subjects on both sides of the split. Mend it, or set subject_pattern if they are none:"
-        )
-        raise UserError(listing(heading, leaking))
+        advice = "Mend it, or set subject_pattern if they are none:"
+        raise UserError(listing(f"{path} puts these subjects on both sides of the split. {advice}", leaking))
     leave_out(dict.fromkeys(sorted(subject_of.keys() - listed), f"{path.name} does not list it"))
 
 
@@ -244,9 +243,8 @@ def _validating_on_unseen(
         folds = min(settings.folds, len(unseen))
         validation = set().union(*unseen[settings.fold % folds :: folds])
     rest = f"validation keeps {counted(len(validation), 'other')}" if validation else "none is left to validate on"
-    logger.warning(
-        "The model to fine-tune knows %s, used only for training; %s.", counted(len(used - names), "case"), rest
-    )
+    known = counted(len(used - names), "case")
+    logger.warning("The model to fine-tune knows %s, used only for training; %s.", known, rest)
     return replace(split, train=tuple(sorted(used - validation)), validation=tuple(sorted(validation)))
 
 
@@ -278,18 +276,15 @@ def _own_or_new(
         leave_out({case.name: "it is in none of the dataset's sets" for case in cases if case.name not in sets})
         return Split(train, validation, test)
     rest = [case for case in cases if not test or sets.get(case.name) != "test"]
-    return replace(
-        make_split(rest, settings.folds, settings.fold, settings.seed, stratify_by, duplicate_images), test=test
-    )
+    new = make_split(rest, settings.folds, settings.fold, settings.seed, stratify_by, duplicate_images)
+    return replace(new, test=test)
 
 
 def _note_rare_classes(cohort: Cohort, split: Split, folds: int) -> None:
-    by_name = {case.name: case for case in cohort.cases}
-    trained, validated = (
-        {c for name in names for c in by_name[name].classes} for names in (split.train, split.validation)
-    )
+    sides = cohort.named(split.train), cohort.named(split.validation)
+    trained, validated = ({name for case in cases for name in case.classes} for cases in sides)
     subjects = defaultdict(set)
-    for case in (by_name[name] for name in (*split.train, *split.validation)):
+    for case in chain(*sides):
         for name in case.classes:
             subjects[name].add(case.subject)
     for name in cohort.info.classes:
@@ -297,8 +292,7 @@ def _note_rare_classes(cohort: Cohort, split: Split, folds: int) -> None:
         if name not in trained:
             logger.warning("The class '%s' has no training case, so the model cannot learn it.", name)
         elif split.validation and name not in validated:
-            logger.warning(
-                "The class '%s' has %s and no validation case, so it is not scored.", name, counted(count, "subject")
-            )
+            few = counted(count, "subject")
+            logger.warning("The class '%s' has %s and no validation case, so it is not scored.", name, few)
         elif split.validation and count < folds:
             logger.warning("The class '%s' has only %d subjects, too few for %d folds.", name, count, folds)

@@ -32,7 +32,7 @@ class Checkpointer:
         self.seconds_spent = 0.0  # that saving has taken from training
         self._saved_at = self._began_at = 0.0  # on the run's clock
         self._unsaved_best: dict[str, torch.Tensor] = {}
-        self._writing: list[Future[float]] = []
+        self._writing: Future[float] | None = None
         self._history_lock, self._rows_written = threading.Lock(), 0
 
     def attach(self, trainer: SupervisedTrainer) -> None:
@@ -82,7 +82,8 @@ class Checkpointer:
     def _save_what_is_sound(self, trainer: SupervisedTrainer, error: BaseException) -> None:
         if isinstance(error, Interrupted):
             self._save_last(trainer)
-        wait(self._writing)
+        if self._writing is not None:
+            wait([self._writing])
         if self._unsaved_best and trainer.group.is_rank_zero:  # the present weights may be spoilt, but these are not
             with suppress(RuntimeError, UserError):  # the device or the disk may be what failed
                 _write_weights({name: tensor.cpu() for name, tensor in self._unsaved_best.items()}, self.folder)
@@ -102,7 +103,7 @@ class Checkpointer:
         )
         if group.is_rank_zero:
             writer = ThreadPoolExecutor(1, "checkpoint")
-            self._writing.append(writer.submit(self._write, checkpoint, group.device.type == "cpu"))
+            self._writing = writer.submit(self._write, checkpoint, group.device.type == "cpu")
             writer.shutdown(wait=False)  # an idle thread would keep its OpenMP team, which slows a CPU's steps
         self._saved_at, self._unsaved_best = trainer.progress.seconds, {}
         self.seconds_spent += time.perf_counter() - started
@@ -124,10 +125,11 @@ class Checkpointer:
 
     def _has_written(self, within_seconds: float | None = None) -> bool:
         """Waits for the writer, and raises what it raised."""
-        if wait(self._writing, within_seconds).not_done:
-            return False
-        while self._writing:
-            self.seconds_spent += self._writing.pop().result()
+        if (writing := self._writing) is not None:
+            if wait([writing], within_seconds).not_done:
+                return False
+            self._writing = None
+            self.seconds_spent += writing.result()
         return True
 
 

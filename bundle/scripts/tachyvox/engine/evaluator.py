@@ -100,9 +100,7 @@ def sparing_results(what: str) -> Iterator[None]:
     except Interrupted:
         raise
     except Exception as error:
-        logger.warning(
-            "%s could not be made (%s: %s). The results are not affected.", what, type(error).__name__, error
-        )
+        logger.warning(f"{what} could not be made ({type(error).__name__}: {error}). The results are not affected.")
 
 
 class Stopwatch:

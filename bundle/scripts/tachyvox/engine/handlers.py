@@ -124,9 +124,8 @@ class ProgressBar:
         engine.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
 
     def _open_training(self) -> None:
-        self._bar = progress_bar(
-            total=1, leave=False, disable=None, delay=0, bar_format="Training {percentage:3.0f}%|{bar}| {desc}"
-        )
+        layout = "Training {percentage:3.0f}%|{bar}| {desc}"
+        self._bar = progress_bar(total=1, leave=False, disable=None, delay=0, bar_format=layout)
 
     def _advance_training(self, trainer: SupervisedTrainer) -> None:
         left = tqdm.format_interval(seconds_left(trainer))
@@ -159,15 +158,9 @@ class WaitWarning:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._look)
 
     def _look(self, trainer: SupervisedTrainer) -> None:
-        history = trainer.progress.history
-        if (
-            not self._has_said
-            and history
-            and not trainer.loader.was_preparing
-            and trainer.progress.seconds >= LEAST_SECONDS
-            and history[-1]["data_wait"] >= HIGH_WAIT
-        ):
-            logger.warning(
-                "Training waits for data %.0f%% of the time. %s", 100 * history[-1]["data_wait"], remedy(trainer.loader)
-            )
+        progress = trainer.progress
+        if self._has_said or not progress.history or trainer.loader.was_preparing or progress.seconds < LEAST_SECONDS:
+            return
+        if (share := progress.history[-1]["data_wait"]) >= HIGH_WAIT:
+            logger.warning("Training waits for data %.0f%% of the time. %s", 100 * share, remedy(trainer.loader))
             self._has_said = True

@@ -129,8 +129,6 @@ class _Compiler:
                 return compiled(features, *others)
             except torch._dynamo.exc.TorchDynamoException as error:  # such as no C compiler; nothing has run yet
                 self._works = False
-                logger.warning(
-                    "torch.compile failed, so training is slower: %s",
-                    str(error).partition("\n\n")[0].replace("\n", " ")[:300],
-                )
+                cause = str(error).partition("\n\n")[0].replace("\n", " ")[:300]
+                logger.warning("torch.compile failed, so training is slower: %s", cause)
         return plain(features, *others)

@@ -38,11 +38,8 @@ def peak_bytes(step: Step, half_precision: bool, recompute: bool) -> int | None:
         block.forward = partial(_widening, block.forward)  # the backward pass, which repeats it, is outside the mode
         recompute_block(block)
     try:
-        with (
-            log_levels({"torch._subclasses": "CRITICAL"}),
-            FakeTensorMode(allow_non_fake_inputs=True),
-            _Tally() as tally,
-        ):
+        quiet = log_levels({"torch._subclasses": "CRITICAL"})
+        with quiet, FakeTensorMode(allow_non_fake_inputs=True), _Tally() as tally:
             inputs, target, *extras = step.blank_batch()
             with torch.autocast("cpu", torch.bfloat16, enabled=half_precision):
                 prediction = _widening(step.network.train(), inputs, *extras)

@@ -50,9 +50,8 @@ class Muon(AdamW):
     def _move(self, weight: Any, rate: float, decay: float) -> None:
         if not (state := self.state[weight]):
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))  # AdamW loads no state without a step
-        direction = whole(weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)).movedim(
-            1, -1
-        )
+        momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+        direction = whole(weight.grad.lerp_(momentum, MOMENTUM)).movedim(1, -1)
         rows = direction.reshape(len(weight), -1)
         update = _orthogonal(rows).view(direction.shape).movedim(-1, 1)
         update = laid_out_like(weight, update) if isinstance(weight, DTensor) else update
@@ -97,8 +96,5 @@ def load_plain_state(optimizer: torch.optim.Optimizer, saved: dict[int, dict[str
         fits = torch.is_tensor(value) and value.ndim and value.shape == parameter.shape
         return laid_out_like(parameter, value) if fits else value
 
-    state = {
-        index: {name: placed(value, parameters[index]) for name, value in entries.items()}
-        for index, entries in saved.items()
-    }
+    state = {index: {name: placed(own[name], parameters[index]) for name in own} for index, own in saved.items()}
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -36,7 +36,8 @@ class ParallelNetwork(nn.Module):
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
         self._norms = [] if group.is_alone else synchronize_norms(network, group.adder())
-        if group.is_rank_zero and not group.is_alone and any(_drops_out(module) for module in network.modules()):
+        dropouts = (module for module in network.modules() if isinstance(module, nn.modules.dropout._DropoutNd))
+        if group.is_rank_zero and not group.is_alone and any(module.p > 0 for module in dropouts):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
         if group.is_rank_zero and parallel == "model" and group.is_alone:
             logger.warning("parallel: model has nothing to shard over in one process.")
@@ -68,9 +69,8 @@ class ParallelNetwork(nn.Module):
         """Returns a whole copy in the lead process, on the device if it can stay there. All must call this."""
         if self._is_sharded:
             return self.plain_state()
-        return {
-            name: tensor.clone() for name, tensor in self._inner[0].state_dict().items() if self._group.is_rank_zero
-        }
+        state = self._inner[0].state_dict() if self._group.is_rank_zero else {}
+        return {name: tensor.clone() for name, tensor in state.items()}
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
         current = self._inner[0].state_dict()
@@ -177,9 +177,8 @@ def blocks(network: nn.Module, most_share: float | None = None) -> list[nn.Modul
     def below(module: nn.Module) -> Iterator[nn.Module]:
         for child in filter(_weights, module.children()):
             is_member = isinstance(module, nn.ModuleList) and most_share is None
-            if isinstance(child, nn.ModuleList | nn.ModuleDict):
-                yield from below(child)
-            elif is_member or _weights(child) <= limit or not list(child.children()) or hasattr(child, "fusable"):
+            is_unit = is_member or _weights(child) <= limit or not list(child.children()) or hasattr(child, "fusable")
+            if is_unit and not isinstance(child, nn.ModuleList | nn.ModuleDict):
                 yield child
             else:
                 yield from below(child)
@@ -193,10 +192,6 @@ def _is_ours(network: nn.Module) -> bool:
 
 def _weights(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _drops_out(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
 def recompute_block(block: nn.Module) -> None:

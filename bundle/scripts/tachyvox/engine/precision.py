@@ -76,14 +76,11 @@ def _subsampled_first(module: Any, forward: Callable, volume: torch.Tensor, *mor
 
 
 def _in_fp32_if_thin(module: Any, forward: Callable, volume: torch.Tensor, *more: Any, **named: Any) -> torch.Tensor:
-    if torch.is_grad_enabled() and any(map(_is_thin, volume.shape[2:], module.kernel_size, module.dilation)):
+    axes = zip(volume.shape[2:], module.kernel_size, module.dilation, strict=False)
+    if torch.is_grad_enabled() and any(size <= (kernel - 1) * dilation for size, kernel, dilation in axes):
         with torch.autocast("cpu", enabled=False):
             return forward(volume.to(module.weight.dtype), *more, **named)
     return forward(volume, *more, **named)
-
-
-def _is_thin(size: int, kernel: int, dilation: int) -> bool:
-    return size <= (kernel - 1) * dilation
 
 
 class Ensemble(nn.ModuleList):

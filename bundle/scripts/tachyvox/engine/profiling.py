@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.system.signals import stop_requested
 
-WARM_UP_STEPS = 5
+WARM_UP_STEPS, EXCHANGES = 5, 5
 MOST_STEPS, MOST_SECONDS = 200, 4.0  # for the whole step, and again for its parts
 PARTS = ("read", "augment", "forward", "backward", "optimizer")
 
@@ -31,7 +32,7 @@ class StepProfile:
 
 def profile_steps(trainer: SupervisedTrainer) -> StepProfile:
     """Every process must call this. It changes the weights, and saves nothing."""
-    steps = _endless(trainer)
+    steps = chain.from_iterable(repeat(trainer.loader))  # epoch after epoch
     trainer.tune_device()
     trainer.network.train()
     try:
@@ -63,7 +64,7 @@ class _PartTimer:
             IterationEvents.MODEL_COMPLETED: "optimizer",
         }
         self._handles = [self._trainer.add_event_handler(event, self._end, part) for event, part in ends.items()]
-        self._trainer.prepare_batch = self._timed_preparation
+        self._trainer.prepare_batch = self._timed_prepare_batch
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -75,7 +76,7 @@ class _PartTimer:
         self.seconds: dict[str, float] = defaultdict(float)
         self._last = _now(self._trainer)
 
-    def _timed_preparation(self, batch: dict[str, Any]) -> Any:
+    def _timed_prepare_batch(self, batch: dict[str, Any]) -> Any:
         self._end("read")
         prepared = self._prepare(batch)
         self._end("augment")
@@ -85,11 +86,6 @@ class _PartTimer:
         now = _now(self._trainer)
         self.seconds[part] += now - self._last
         self._last = now
-
-
-def _endless(trainer: SupervisedTrainer) -> Iterator[Any]:
-    while True:
-        yield from trainer.loader
 
 
 def _take_steps(trainer: SupervisedTrainer, steps: Iterator[Any]) -> int:
@@ -102,7 +98,7 @@ def _take_steps(trainer: SupervisedTrainer, steps: Iterator[Any]) -> int:
     return count
 
 
-def _exchange_seconds(trainer: SupervisedTrainer, gradient_bytes: int, repeats: int = 5) -> float:
+def _exchange_seconds(trainer: SupervisedTrainer, gradient_bytes: int) -> float:
     """The gradients once, and two small messages for each batch norm."""
     if trainer.group.is_alone:
         return 0.0
@@ -111,9 +107,9 @@ def _exchange_seconds(trainer: SupervisedTrainer, gradient_bytes: int, repeats: 
     add_up = trainer.group.adder()
     trainer.group.barrier()
     started = _now(trainer)
-    for message in messages * repeats:
+    for message in messages * EXCHANGES:
         add_up(message)
-    return (_now(trainer) - started) / repeats
+    return (_now(trainer) - started) / EXCHANGES
 
 
 def _now(trainer: SupervisedTrainer) -> float:

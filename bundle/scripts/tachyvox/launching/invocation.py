@@ -48,9 +48,8 @@ class Invocation:
 
         request = parse_request(config, workflow, value_of)
         settings, is_wired = request.settings, any(id.startswith("trained") for id in request.overrides)
-        if workflow != "training" and not (
-            settings.model or settings.predictions or value_of("model") is ... or is_wired
-        ):
+        needs_model = workflow != "training" and not (settings.predictions or is_wired)
+        if needs_model and not (settings.model or value_of("model") is ...):
             raise UserError(
                 "model is not set: give a run or a bundle as --model RUN. For the hippocampus model that comes with "
                 f"tachyvox, give --model {INCLUDED_MODEL}."

@@ -4,14 +4,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1") if hasattr(signal, name)
-]
+from tachyvox.system.signals import STOP_SIGNALS
+
+SIGNALS = [*STOP_SIGNALS, *(getattr(signal, name) for name in ("SIGHUP", "SIGQUIT") if hasattr(signal, name))]
 
 
 @contextmanager
@@ -25,15 +25,11 @@ def process_restored() -> Iterator[None]:
             yield
     finally:
         sys.path[:] = path
-        _set_environment(environment)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment.items() - os.environ.items())
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = benchmark
         for number, handler in handlers.items():
             if handler is not None:  # None stands for one that Python did not install
                 signal.signal(number, handler)
-
-
-def _set_environment(environment: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    os.environ.update(environment.items() - os.environ.items())

@@ -38,11 +38,8 @@ def run_in_processes(
     require_platform_for(processes)
     if gpu_ids:
         require_gpus(gpu_ids, count_gpus())
-    with (
-        process_restored(),
-        log_levels(dict.fromkeys(TORCHRUN_LOGGERS, logging.CRITICAL)),
-        tempfile.TemporaryDirectory(prefix="tachyvox-") as folder,
-    ):
+    quiet = log_levels(dict.fromkeys(TORCHRUN_LOGGERS, logging.CRITICAL))
+    with process_restored(), quiet, tempfile.TemporaryDirectory(prefix="tachyvox-") as folder:
         args_file, outcome_file = Path(folder, "settings.json"), Path(folder, "outcome.json")
         args_file.write_text(_as_json(arguments))
         _prepare_process(processes, outcome_file)
@@ -58,9 +55,8 @@ def _as_json(arguments: Mapping[str, Any]) -> str:
     def as_text(value: Any) -> str:
         if isinstance(value, Path):
             return str(value)
-        raise UserError(
-            f"A {type(value).__name__} cannot be sent to several processes. Give a node with a _target_ instead."
-        )
+        kind = type(value).__name__
+        raise UserError(f"A {kind} cannot be sent to several processes. Give a node with a _target_ instead.")
 
     return json.dumps(arguments, default=as_text)
 
@@ -71,9 +67,8 @@ def _prepare_process(processes: int, outcome_file: Path) -> None:
         signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     os.environ[OUTCOME_VARIABLE] = str(outcome_file)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
-    os.environ["PYTHONWARNINGS"] = ",".join(
-        filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:parsing config_file"])
-    )
+    filters = [os.environ.get("PYTHONWARNINGS"), "ignore:parsing config_file"]
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
 
 def _run(arguments: list[str], processes: int) -> Failure | None:

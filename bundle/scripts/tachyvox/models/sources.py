@@ -42,7 +42,7 @@ class ModelFiles:
 
 def expanded(locations: Sequence[str]) -> list[str]:
     """With a cross-validation's folds in the place of its folder."""
-    return [one for location in locations for one in ([location] if _is_url(location) else _runs_in(_path(location)))]
+    return [one for location in locations for one in ([location] if _is_url(location) else _runs_in(location))]
 
 
 def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | None:
@@ -50,7 +50,10 @@ def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | No
         return None
     if len(locations) != 1 or not _is_zip(locations[0]):
         raise UserError("checksum applies only where model is one zip, or its URL. On Hugging Face, name a commit.")
-    return parse_checksum(checksum)
+    match = re.fullmatch(r"(?:sha-?256[:=])?([0-9a-f]{64})", checksum.strip().lower())
+    if not match:
+        raise UserError(f"checksum must be a SHA-256, which has 64 hexadecimal digits, not {checksum[:80]!r}.")
+    return match[1]
 
 
 @contextmanager
@@ -66,7 +69,7 @@ def opened(location: str, checksum: str | None) -> Iterator[ModelFiles]:
                 if _is_url(location):
                     download(location, archive)
                 if checksum:
-                    require_checksum(archive, checksum)
+                    _require_checksum(archive, checksum)
                 yield ModelFiles(name, RunFolder(Path(name)), *unpack(archive, Path(folder)))
             except UserError as error:  # the temporary names would mean nothing to the user
                 raise UserError(str(error).replace(str(archive), name).replace(folder, name)) from error.__cause__
@@ -84,11 +87,8 @@ def _is_zip(location: str) -> bool:
     return location.lower().endswith(".zip") and Path(location).is_file()
 
 
-def _path(location: str) -> Path:
-    return home_expanded(location).absolute()
-
-
-def _runs_in(path: Path) -> list[str]:
+def _runs_in(location: str) -> list[str]:
+    path = home_expanded(location).absolute()
     index = path / CROSSVAL_RECORD
     if not index.is_file():
         return [str(path)]
@@ -122,18 +122,11 @@ def _advice(missing: Path) -> str:
     return f"Give the output_dir of a training run, or a bundle, its zip or URL.{hub}"
 
 
-def require_checksum(path: Path, checksum: str) -> None:
+def _require_checksum(path: Path, checksum: str) -> None:
     with reading(path):
         found = file_digest(path)
     if found != checksum:
         raise UserError(f"checksum: {path} has the SHA-256 {found}, not {checksum}. It is damaged, or another file.")
-
-
-def parse_checksum(text: str) -> str:
-    found = re.fullmatch(r"(?:sha-?256[:=])?([0-9a-f]{64})", text.strip().lower())
-    if not found:
-        raise UserError(f"checksum must be a SHA-256, which has 64 hexadecimal digits, not {text[:80]!r}.")
-    return found[1]
 
 
 def unpack(path: Path, folder: Path) -> tuple[Path, Path]:

@@ -5,11 +5,10 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from tachyvox.draws import digest
@@ -62,9 +61,8 @@ def _key_file() -> Path:
 
 
 def _signed(plan: Plan, key: Path) -> str:
-    return hmac.new(
-        key.read_bytes(), digest(to_plain(plan.network), from_plan(plan).input_size).encode(), "sha256"
-    ).hexdigest()
+    content = digest(to_plain(plan.network), from_plan(plan).input_size)
+    return hmac.new(key.read_bytes(), content.encode(), "sha256").hexdigest()
 
 
 def require_modest(plan: Plan, name: str) -> None:
@@ -86,7 +84,8 @@ def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
     require_modest(plan, source.name)
     network = outline(plan.network, task_class(plan.task).networks, len(weights))
     require_fit(network, weights, source.name)
-    needed = max(_bytes(weights.values()), _bytes([*network.parameters(), *network.buffers()]))
+    tensors = [*network.parameters(), *network.buffers()]
+    needed = max(sum(one.nbytes for one in weights.values()), sum(one.nbytes for one in tensors))
     if needed > SMALL_BYTES + MAX_REPEATS * source.weights.stat().st_size:
         raise UserError(f"model: the network of {source.name} needs {needed:,} bytes, far more than its weights file.")
 
@@ -94,15 +93,8 @@ def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
 def require_fit(network: nn.Module, weights: Weights, name: str, skipping: Collection[str] = ()) -> None:
     """Strictly: a weight that is missing, surplus or of another shape is an error."""
     own = network.state_dict()
-    misfits = [
-        key
-        for key in sorted((own.keys() | weights.keys()) - set(skipping))
-        if key not in own or key not in weights or own[key].shape != weights[key].shape
-    ]
+    names = sorted((own.keys() | weights.keys()) - set(skipping))
+    misfits = [key for key in names if key not in own or key not in weights or own[key].shape != weights[key].shape]
     if misfits:
         heading = f"The weights file of {name} does not fit the plan's network. These differ:"
         raise UserError(listing(heading, misfits[:5]))
-
-
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -22,13 +22,13 @@ logger = logging.getLogger(__name__)
 
 def source_of(case: Case, folder: Path) -> dict[str, Any]:
     """Returns what a prediction in `folder` notes of its scan. Call it before reading, so that no change is missed."""
-    now = _stamp(case)
+    now = _image_signature(case)
     return {"case": case.name, "source": _path_from(folder, case), "stamp": now, "scan": _content(case, now)}
 
 
 def is_unchanged(entry: Mapping[str, Any], case: Case) -> bool:
     """Whether the case is the scan that a prediction was made from, even if it was copied or moved since."""
-    now = _stamp(case)
+    now = _image_signature(case)
     return entry["stamp"] == now or entry.get("scan", "") == _content(case, now)
 
 
@@ -52,17 +52,17 @@ def require_same_scans(earlier: Iterable[tuple[str, Mapping[str, Any], Case]], f
         raise UserError(listing(heading, lines))
 
 
-def _stamp(case: Case) -> str:
+def _image_signature(case: Case) -> str:
     return file_signature(replace(case, labels=(), classes=()))
 
 
-def _content(case: Case, file_signature: str) -> str | None:
-    return _content_at(Case(case.name, "", case.images), file_signature)
+def _content(case: Case, signature: str) -> str | None:
+    return _content_at(Case(case.name, "", case.images), signature)
 
 
 @lru_cache(maxsize=2**16)
-def _content_at(case: Case, file_signature: str) -> str | None:
-    """Returns None for files that cannot be read. `stamp` only keys the cache."""
+def _content_at(case: Case, signature: str) -> str | None:
+    """Returns None for files that cannot be read. `signature` only keys the cache."""
     content, sizes = attempt(content_digest, case), [(one.pixel_size_mm, one.voxel_size_mm) for one in case.images]
     return digest(content, sizes) if isinstance(content, str) else None
 
@@ -146,9 +146,8 @@ class PredictionFiles:
         present = {name: case for name, case in planned if os.path.lexists(outputs.folder / name)}
         require_same_scans(((name, outputs.entry(name), case) for name, case in present.items()), outputs.folder)
         current = {name for name, case in present.items() if self._is_current(outputs.entry(name), case)}
-        entries = {
-            name: entry for name in outputs.names if name not in current and "origin" in (entry := outputs.entry(name))
-        }
+        noted = {name: outputs.entry(name) for name in outputs.names if name not in current}
+        entries = {name: entry for name, entry in noted.items() if "origin" in entry}
         others = (name for name, entry in entries.items() if entry.get("model") not in (None, self.origins.model))
         if mixed := [name for name in others if not self._is_among(entries[name])]:
             heading = (

@@ -39,15 +39,8 @@ def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
             return record
         if not folder.weights.exists():
             return None
-    ours = (
-        folder.weights,
-        folder.checkpoint,
-        folder.history,
-        folder.plan,
-        folder.split,
-        folder.log,
-        *(folder.path / name for name in ("tracking.json", GIVEN_PLAN)),
-    )
+    ours = [folder.weights, folder.checkpoint, folder.history, folder.plan, folder.split, folder.log]
+    ours += [folder.path / name for name in ("tracking.json", GIVEN_PLAN)]
     if present := [str(path) for path in ours if path.exists() and path != given_plan]:
         raise UserError(listing("output_dir holds another run, which cannot be continued. Choose a new one:", present))
     return None
@@ -97,9 +90,8 @@ def checkpoint_to_continue(folder: RunFolder, earlier: RunRecord | None) -> Chec
 def with_schedule(plan: Plan, settings: Settings) -> Plan:
     """A length that the user gives replaces the plan's, in both its measures."""
     given = settings.given()
-    changes: dict[str, Any] = {
-        name: given[name] for name in ("batch_size", "steps_per_epoch", "learning_rate") if name in given
-    }
+    names: tuple[str, ...] = ("batch_size", "steps_per_epoch", "learning_rate")
+    changes = {name: given[name] for name in names if name in given}
     if given.keys() & set(LIMITS):
         changes.update({name: given.get(name) for name in LIMITS})
     return replace(plan, training=replace(plan.training, **changes))
@@ -167,11 +159,9 @@ def split_changes(stored: Split, left_out: Container[str], cohort: Cohort, setti
     else:
         has_sets = any(case.columns.get("set") == "validation" for case in cohort.cases) and stored.validation
         used = {case.name for case in cohort.cases if not has_sets or case.columns.get("set") in SETS}
-    sides = [
-        {case.subject for case in cohort.cases if case.name in side}
-        for side in map(set, (stored.train, stored.validation, stored.test))
-    ]
-    if parted := sorted(sides[0] & (sides[1] | sides[2])):
+    sides = {*stored.train}, {*stored.validation, *stored.test}
+    trained, scored = ({case.subject for case in cohort.cases if case.name in side} for side in sides)
+    if parted := sorted(trained & scored):
         if settings.subject_pattern:
             return [f"subject_pattern: the run's split has {parted[0]} on both sides"]
         heading = "The run keeps its split, which has these subjects on both sides, so its validation flatters it:"

@@ -83,9 +83,7 @@ class Onnx:
         import onnxruntime
 
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        return lambda inputs: torch.from_numpy(
-            session.run([OUTPUT], {name: tensor.numpy() for name, tensor in inputs.items()})[0]
-        )
+        return lambda inputs: torch.from_numpy(session.run([OUTPUT], {key: inputs[key].numpy() for key in inputs})[0])
 
 
 RUNTIMES: dict[str, TorchScript | Onnx] = {".onnx": Onnx(), ".ts": TorchScript(), ".pt": TorchScript()}
@@ -117,15 +115,14 @@ def export(model: TrainedModel, output: Path) -> str:
             )
         write_json(stage / beside.name, {**description, "largest_relative_difference": worst})
     batches = ", ".join(str(len(one)) for one in expected)
-    return "\n".join(
-        [
-            f"Wrote {output} ({runtime.name}), and {beside.name} with what follows.",
-            f"On batches of {batches} it differs from the original by at most {worst:.1e} of the largest output.",
-            description["call"],
-            listing("Before the network:", description["preprocessing"]),
-            listing("After it:", description["postprocessing"]),
-        ]
-    )
+    lines = [
+        f"Wrote {output} ({runtime.name}), and {beside.name} with what follows.",
+        f"On batches of {batches} it differs from the original by at most {worst:.1e} of the largest output.",
+        description["call"],
+        listing("Before the network:", description["preprocessing"]),
+        listing("After it:", description["postprocessing"]),
+    ]
+    return "\n".join(lines)
 
 
 def _description(model: TrainedModel, interface: Interface) -> dict[str, Any]:

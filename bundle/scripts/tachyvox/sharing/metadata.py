@@ -81,6 +81,7 @@ class Credit:
 def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
     shipped, interface = read_json(BUNDLE_ROOT / "configs" / "metadata.json"), model.interface()
     (scores, scores_note), members = scores_of(model), model.interfaces
+    tested = shipped["required_packages_version"]
     return {
         "schema": shipped["schema"],
         "format_version": FORMAT_VERSION,
@@ -91,9 +92,7 @@ def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
         "monai_version": monai.__version__,
         "pytorch_version": torch.__version__.partition("+")[0],
         "numpy_version": np.__version__,
-        "required_packages_version": {
-            package: _installed(package) or tested for package, tested in shipped["required_packages_version"].items()
-        },
+        "required_packages_version": {package: _installed(package) or tested[package] for package in tested},
         "task": model.plan.task.capitalize(),
         "description": credit.description or f"This model {interface.summary}.",
         "authors": credit.authors or NOT_STATED,
@@ -110,11 +109,9 @@ def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
 def usage(interface: Interface) -> dict[str, Any]:
     """How to feed the network, and how to read its output."""
     activation = [ACTIVATIONS[interface.activation]] if interface.activation else []
+    ports = {"inputs": {"image": _tensor(interface.input)}, "outputs": {"pred": _tensor(interface.output)}}
     return {
-        "network_data_format": {
-            "inputs": {"image": _tensor(interface.input)},
-            "outputs": {"pred": _tensor(interface.output)},
-        },
+        "network_data_format": ports,
         "preprocessing": list(interface.preprocessing),
         "postprocessing": [*activation, *interface.postprocessing],
         "parameters": {**interface.facts, "activation": interface.activation},

@@ -143,9 +143,8 @@ def _names(results: Sequence[Path]) -> list[str]:
 
 def _require_alike(first: ScoreTable, other: ScoreTable) -> None:
     if first.task != other.task:
-        raise UserError(
-            f"{first.path} is of {first.task} and {other.path} of {other.task}, so they cannot be compared."
-        )
+        tasks = f"{first.path} is of {first.task} and {other.path} of {other.task}"
+        raise UserError(f"{tasks}, so they cannot be compared.")
     if set(first.labels) != set(other.labels):
         lines = (f"{table.path}: {', '.join(table.labels) or 'none'}" for table in (first, other))
         raise UserError(listing("The results have different labels, so they cannot be compared:", lines))
@@ -154,9 +153,7 @@ def _require_alike(first: ScoreTable, other: ScoreTable) -> None:
 def _shared_cases(tables: Sequence[ScoreTable]) -> list[str]:
     shared = set.intersection(*(set(table.cases) for table in tables))
     if not shared:
-        lines = (
-            f"{table.path}: {counted(len(table.cases), 'case')}, such as {table.first_row['case']}" for table in tables
-        )
+        lines = (f"{one.path}: {counted(len(one.cases), 'case')}, such as {one.first_row['case']}" for one in tables)
         raise UserError(listing("The results share no case. Evaluate them on the same data:", lines))
     return sorted(shared)
 

@@ -26,9 +26,8 @@ def write_comparison(comparison: ComparedResults, folder: Path) -> None:
 
 def write_comparison_page(comparison: ComparedResults, path: Path) -> None:
     headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
-    overall, by_label = (
-        [_cells(row, comparison.unit) for row in comparison.rows if bool(row["label"]) == own] for own in (False, True)
-    )
+    overall = [_cells(row, comparison.unit) for row in comparison.rows if not row["label"]]
+    by_label = [_cells(row, comparison.unit) for row in comparison.rows if row["label"]]
     note = "Where an interval crosses the line at zero, these cases do not show a difference."
     sections = [
         Section("Paired differences", [_chart(comparison, headline), table(overall)], note),
@@ -48,21 +47,11 @@ def in_words(comparison: ComparedResults) -> str:
 def as_text(comparison: ComparedResults) -> str:
     """Every metric over all labels, and the headline for each."""
     headline, lines = comparison.rows[0]["metric"], [in_words(comparison)]
+    rows = [row for row in comparison.rows if row["metric"] == headline or not row["label"]]
+    scale = "0".center(2 * HALF_PLOT + 1)
     for name in dict.fromkeys(row["result"] for row in comparison.rows):
-        own = [
-            row for row in comparison.rows if row["result"] == name and (row["metric"] == headline or not row["label"])
-        ]
-        header = [
-            "",
-            "cases",
-            comparison.baseline,
-            name,
-            "difference",
-            "low",
-            "high",
-            "0".center(2 * HALF_PLOT + 1),
-            "",
-        ]
+        own = [row for row in rows if row["result"] == name]
+        header = ["", "cases", comparison.baseline, name, "difference", "low", "high", scale, ""]
         lines += ["", *_aligned([header, *(_line(row, own) for row in own)])]
     return "\n".join(lines)
 
@@ -70,9 +59,8 @@ def as_text(comparison: ComparedResults) -> str:
 def _chart(comparison: ComparedResults, metric: str) -> Markup:
     rows = (row for row in comparison.rows if row["metric"] == metric)
     intervals = {": ".join(filter(None, (row["result"], row["label"]))): _interval(row) for row in rows}
-    return interval_chart(
-        f"{score_name(metric, {'unit': comparison.unit})}: difference from {comparison.baseline}", intervals, 0
-    )
+    title = f"{score_name(metric, {'unit': comparison.unit})}: difference from {comparison.baseline}"
+    return interval_chart(title, intervals, 0)
 
 
 def _interval(row: Row) -> dict[str, Any]:

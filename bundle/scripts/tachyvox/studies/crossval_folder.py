@@ -45,19 +45,15 @@ class CrossvalFolder:
         """Says which state of the run its scores are of."""
         return self.scores(fold) / ".scored"
 
-    @property
-    def has_work(self) -> bool:
-        return any(self.path.glob("fold_*/checkpoint.pt")) or any(self.path.glob("fold_*/models/model.pt"))
-
     def earlier_record(self) -> CrossvalRecord | None:
         """None if there is nothing to lose."""
         if self.record.exists():
-            return self.read_record() if self.has_work else None
+            has_work = any(self.path.glob("fold_*/checkpoint.pt")) or any(self.path.glob("fold_*/models/model.pt"))
+            return self.read_record() if has_work else None
         names = ("run.json", self.splits.name, *POOLED)
         if present := [str(self.path / name) for name in names if (self.path / name).exists()]:
-            raise UserError(
-                listing("output_dir holds results that are no cross-validation's. Choose another:", present)
-            )
+            heading = "output_dir holds results that are no cross-validation's. Choose another:"
+            raise UserError(listing(heading, present))
         return None
 
     def read_record(self) -> CrossvalRecord:
@@ -80,10 +76,8 @@ class CrossvalFolder:
 
     def refuse_if_any(self, changes: list[str]) -> None:
         if changes:
-            heading = (
-                f"{self.path} holds another cross-validation. To continue it, undo these; or choose a new output_dir:"
-            )
-            raise UserError(listing(heading, changes))
+            advice = "To continue it, undo these; or choose a new output_dir:"
+            raise UserError(listing(f"{self.path} holds another cross-validation. {advice}", changes))
 
 
 def changed_settings(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

@@ -58,7 +58,7 @@ def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
         require_column(cohort.cases, column)
     fingerprint = stages.fingerprint(cohort, run)
     stages.require_usable(fingerprint, run)
-    prints, copies = {name: one.content_hash for name, one in fingerprint.stats.items()}, fingerprint.duplicate_images()
+    hashes, copies = {name: one.content_hash for name, one in fingerprint.stats.items()}, fingerprint.duplicate_images()
     seen = known_to(run.base.folder, fingerprint) if run.base else set()
 
     def split_of(among: Cohort, settings: Settings = settings) -> Callable[[int], Split]:
@@ -67,9 +67,9 @@ def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
     if file := split_file(cohort, settings):
         if (count := folds_in(file)) < 2:
             raise UserError(f"{file} holds no list of several folds, which a cross-validation needs.")
-        return Folds(tuple(map(split_of(cohort), range(count))), prints)
+        return Folds(tuple(map(split_of(cohort), range(count))), hashes)
     if not {"train", "validation"} <= set(own_sets(cohort.cases).values()):
-        return Folds(_until_all_are_validated(split_of(cohort), settings.folds), prints)
+        return Folds(_until_all_are_validated(split_of(cohort), settings.folds), hashes)
 
     own = split_of(cohort, replace(settings, folds=Settings().folds, stratify_by=None))(0)
     used = {*own.train, *own.validation}
@@ -77,7 +77,7 @@ def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
     others = tuple(case.name for case in cohort.cases if case.name not in used)
     unheld = split_of(replace(cohort, cases=tuple(joined)), replace(settings, hold_out=None))
     splits = _until_all_are_validated(unheld, settings.folds)
-    return Folds(tuple(replace(split, test=others) for split in splits), prints, replace_own_split=True)
+    return Folds(tuple(replace(split, test=others) for split in splits), hashes, replace_own_split=True)
 
 
 def _until_all_are_validated(split_of: Callable[[int], Split], at_most: int) -> tuple[Split, ...]:

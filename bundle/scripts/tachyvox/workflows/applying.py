@@ -14,17 +14,10 @@ from tachyvox.formats.tables import write_rows
 from tachyvox.left_out import LEFT_OUT_FILE, in_rows
 from tachyvox.models.trained_model import TrainedModel
 from tachyvox.outputs import FolderLock, Outputs
+from tachyvox.report import scores
 from tachyvox.report.blocks import facts, gallery
 from tachyvox.report.page import Section, write_page
-from tachyvox.report.scores import (
-    IN_TRAINING,
-    RESULT_FILES,
-    group_columns,
-    score_outputs,
-    score_rows,
-    unseen,
-    write_results,
-)
+from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, score_outputs
 from tachyvox.report.sections import write_score_page
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.settings import Settings
@@ -122,10 +115,11 @@ def _write_scores(
     leaked: Mapping[str, str],
     made: Mapping[str, Any],
 ) -> dict[str, Any]:
-    kind, columns, flags = task_class(cohort.task), group_columns(cohort.cases, settings.group_by), output.notes.flags
-    board, rows = kind.scoreboard(), score_rows(kind.case_rows(output.results), columns)
+    kind, flags = task_class(cohort.task), output.notes.flags
+    columns = scores.group_columns(cohort.cases, settings.group_by)
+    board, rows = kind.scoreboard(), scores.score_rows(kind.case_rows(output.results), columns)
     rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in rows] if leaked else rows
-    summary = {**board.summarise(fair := unseen(rows), columns), **kind.headline(fair, cohort, settings)}
+    summary = {**board.summarise(fair := scores.unseen(rows), columns), **kind.headline(fair, cohort, settings)}
     warnings = [leak_warning(leaked, len(cohort.cases))] if leaked else []
     warnings += [_flag_warning(flags, f"The training data is unlike {counted(len(flags), 'case')}:")] if flags else []
     for warning in warnings:
@@ -135,7 +129,7 @@ def _write_scores(
     if len(fair) < len(rows):
         summary["with_cases_in_training"] = {"cases": len(cohort.cases), "metrics": board.summarise(rows)["metrics"]}
     outputs, page = Outputs(settings.output, "evaluate"), settings.output / _page(settings.output)
-    summary = write_results(outputs, summary, rows, cohort.left_out)
+    summary = scores.write_results(outputs, summary, rows, cohort.left_out)
     with sparing_results(str(page)), outputs.writing() as stage:
         files, model = settings.predictions, trained and trained.public_name
         scored = f"the predictions in {files.name}" if files else f"the model {model}"
@@ -151,7 +145,10 @@ def _write_lists(evaluator: SupervisedEvaluator, cohort: Cohort, settings: Setti
     """Writes what prediction leaves for a check by eye, and returns the flags. Then refuses the scans that failed."""
     output, outputs = cast(LoopOutput, evaluator.latest), Outputs(settings.output, "predict")
     failed = {name: without_folders(problem, settings.roots) for name, problem in output.failed.items()}
-    _write_flags(outputs, output.notes.flags)
+    if flags := output.notes.flags:
+        heading = f"Check {counted(len(flags), 'case')} by eye; see {outputs.folder / FLAGS_FILE}:"
+        logger.warning(_flag_warning(flags, heading))
+    _write_list(outputs, FLAGS_FILE, [{"case": case, "flag": one} for case in sorted(flags) for one in flags[case]])
     _write_list(outputs, LEFT_OUT_FILE, in_rows({**cohort.left_out, **failed}))
     if settings.contact_sheet:
         with sparing_results("The contact sheet"):
@@ -159,20 +156,11 @@ def _write_lists(evaluator: SupervisedEvaluator, cohort: Cohort, settings: Setti
     elif output.results:
         outputs.remove([SHEET_FILE])  # it shows earlier predictions
     evaluator.loop.require_no_failure(output.failed)
-    return dict(sorted(output.notes.flags.items()))
+    return dict(sorted(flags.items()))
 
 
 def _flag_warning(flags: Flags, heading: str) -> str:
     return listing(heading, (f"{case}: {'; '.join(flags[case])}" for case in sorted(flags)))
-
-
-def _write_flags(outputs: Outputs, flags: Flags) -> None:
-    """A row for each reason."""
-    if flags:
-        logger.warning(
-            _flag_warning(flags, f"Check {counted(len(flags), 'case')} by eye; see {outputs.folder / FLAGS_FILE}:")
-        )
-    _write_list(outputs, FLAGS_FILE, [{"case": case, "flag": one} for case in sorted(flags) for one in flags[case]])
 
 
 def _write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) -> None:
@@ -187,7 +175,7 @@ def _write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) 
 
 def _write_contact_sheet(outputs: Outputs, notes: Notes, cases: int, model: str) -> None:
     examples = notes.examples
-    count = f"{counted(cases, 'case')}" if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
+    count = counted(cases, "case") if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
     flagged = f"{len(notes.flags)} flagged, which come first" if notes.flags else "none is flagged"
     section = Section("Predictions", [gallery(examples, notes.flags, compact=True)])
     with outputs.writing() as folder:

@@ -65,9 +65,8 @@ def collect(given: Settings, query: Query, group: Group) -> Cohort:
 def cases_to_apply(settings: Settings, trained: TrainedModel | None, labelled: bool, group: Group) -> Cohort:
     """Returns the cases to predict or to score, read as the model's plan says. Refuses data of another kind."""
     inherited = settings.inheriting(trained.plan.defaults) if trained else settings
-    cohort = collect(
-        settings, query_for(inherited, labelled, trained.task if trained else None, settings.given()), group
-    )
+    query = query_for(inherited, labelled, trained.task if trained else None, settings.given())
+    cohort = collect(settings, query, group)
     if trained and trained.plan.task != cohort.task:
         baselines = "".join(f" or {name}" for name in task_class(cohort.task).untrained_models)
         raise UserError(

@@ -26,13 +26,10 @@ class Seen:
     hints: set[str]
 
 
-def training_image(case: Case, found: CaseStats) -> TrainingImage:
+def training_image(case: Case, stats: CaseStats) -> TrainingImage:
     """Returns the image's hash and patient id, for the leak check. The id is empty if the dataset gives none."""
-    return TrainingImage(
-        found.value_hash or found.image_hash,
-        _hints(found.traits),
-        "" if case.subject == case.name else case.subject,
-    )
+    subject = "" if case.subject == case.name else case.subject
+    return TrainingImage(stats.value_hash or stats.image_hash, _hints(stats.traits), subject)
 
 
 def inherited_from(base: RunFolder) -> dict[str, TrainingImage]:
@@ -44,16 +41,16 @@ def seen_by(runs: Sequence[RunFolder]) -> Seen:
     """Returns what these runs were trained on."""
     hashes: dict[str, str] = {}
     subjects: dict[str, str] = {}
-    hints = []
+    hints: set[str] = set()
     for run in runs:
         inherited = run.read_record().inherited if run.record.is_file() else {}
         for name, image in _trained_on(run).items():
             hashes[image.fingerprint] = min(name, hashes.get(image.fingerprint, name))
             subject = image.subject or (person_in(name) if name not in inherited else "")
             subjects[subject] = min(name, subjects.get(subject, name))
-            hints.append(image.hints)
+            hints.update(image.hints)
     subjects.pop("", None)
-    return Seen(hashes, subjects, {hint for own in hints for hint in own})
+    return Seen(hashes, subjects, hints)
 
 
 def known_to(base: RunFolder, fingerprint: Fingerprint) -> set[str]:
@@ -62,7 +59,7 @@ def known_to(base: RunFolder, fingerprint: Fingerprint) -> set[str]:
     Where every id is known but no image, this is another dataset that counts its subjects alike.
     """
     seen, cases, stats = seen_by([base]), fingerprint.cohort.cases, fingerprint.stats
-    images = {name for name, found in stats.items() if found.image_hashes & seen.hashes.keys()}
+    images = {name for name, own in stats.items() if own.image_hashes & seen.hashes.keys()}
     namesakes = {case.name for case in cases if case.subject in seen.subjects and case.subject != case.name}
     return images | namesakes if len(namesakes) < len(cases) else images
 
@@ -74,43 +71,36 @@ def leaks(seen: Seen, cohort: Cohort, traits: Mapping[str, Traits], group: Group
     """
     if not seen.hashes:
         return {}
-    suspects = [case for case in cohort.cases if _may_be_among(seen, traits.get(case.name, {}))]
-    prints = divide(lambda case: _hashes(cohort, case), suspects, group, "Comparing with the training data")
-    found = {
+    hints = {name: _hints(own) for name, own in traits.items() if own}
+    suspects = [case for case in cohort.cases if case.name not in hints or not seen.hints.isdisjoint(hints[case.name])]
+    hashes = divide(lambda case: _hashes(cohort, case), suspects, group, "Comparing with the training data")
+    leaked = {
         case.name: f"has the subject id of the training case {seen.subjects[case.subject]}"
         for case in cohort.cases
         # Two datasets may both call their first case patient001.
         if case.subject in seen.subjects and not case.subject == case.name == seen.subjects[case.subject]
     }
-    for case, own in zip(suspects, prints, strict=True):
-        if twin := next((seen.hashes[one] for one in own if one in seen.hashes), None):
-            found[case.name] = f"is the same image as the training case {twin}"
-    examples = {case.subject: case.name for case in cohort.cases if case.name in found}
-    others = {
-        case.name: f"has the subject of {examples[case.subject]}" for case in cohort.cases if case.subject in examples
-    }
-    return dict(sorted((others | found).items()))
+    for case, own in zip(suspects, hashes, strict=True):
+        if original := next((seen.hashes[one] for one in own if one in seen.hashes), None):
+            leaked[case.name] = f"is the same image as the training case {original}"
+    examples = {case.subject: case.name for case in cohort.cases if case.name in leaked}
+    related = (case for case in cohort.cases if case.subject in examples)
+    others = {case.name: f"has the subject of {examples[case.subject]}" for case in related}
+    return dict(sorted((others | leaked).items()))
 
 
-def leak_warning(found: Mapping[str, str], cases: int) -> str:
+def leak_warning(leaked: Mapping[str, str], cases: int) -> str:
     """Says which of so many test cases were trained on, and what follows."""
-    effect = (
-        "They are left out of the scores"
-        if len(found) < cases
-        else "There are no others, so the scores flatter the model"
-    )
-    heading = f"The training data held {len(found)} of the {counted(cases, 'test case')}. {effect}:"
-    return listing(heading, (f"{name} {how}" for name, how in found.items()))
+    are_all = len(leaked) >= cases
+    effect = "There are no others, so the scores flatter the model" if are_all else "They are left out of the scores"
+    heading = f"The training data held {len(leaked)} of the {counted(cases, 'test case')}. {effect}:"
+    return listing(heading, (f"{name} {how}" for name, how in leaked.items()))
 
 
 def _trained_on(run: RunFolder) -> dict[str, TrainingImage]:
     """Returns a run's training images. A bundle holds no record of its cases, and gives none."""
     record = run.read_record() if run.record.is_file() else None
     return {**record.inherited, **record.images} if record else {}
-
-
-def _may_be_among(seen: Seen, traits: Traits) -> bool:
-    return not traits or not seen.hints.isdisjoint(_hints(traits))
 
 
 def _hints(traits: Traits) -> tuple[str, ...]:

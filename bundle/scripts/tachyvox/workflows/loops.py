@@ -95,9 +95,8 @@ def evaluation_loop(
     refuse_idle(settings.given(), ("mirror", "overlap"), "the predictions exist")
     plan = trained.plan if trained else None
     stored = kind.stored_predictions(cohort, settings.inheriting(plan.defaults) if plan else settings, plan, group)
-    return Loop(
-        "Evaluation", stored.items, stored.read, lambda item, pair, *_: pair, partial(_scored, kind, kind.score)
-    )
+    finish = partial(_scored, kind, kind.score)
+    return Loop("Evaluation", stored.items, stored.read, lambda item, pair, *_: pair, finish)
 
 
 def final_validation_loop(task: Task, cases: Sequence[Case], measure: Score | None = None) -> Loop:

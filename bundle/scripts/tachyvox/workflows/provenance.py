@@ -27,15 +27,12 @@ def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
     versions = {name: str(module.__version__) for name, module in libraries.items()}
     if group.device.type == "cuda":
         versions["cuda"] = str(torch.version.cuda)
-    devices = Counter(group.gather(_device_name(group.device)))
+    counts = Counter(group.gather(_device_name(group.device)))
+    devices = ", ".join(f"{count} × {name}" for name, count in counts.items())
     return {
         "command": _command(verb, request),
         "versions": {"tachyvox": __version__, "python": platform.python_version(), **versions},
-        "hardware": {
-            "devices": ", ".join(f"{count} × {name}" for name, count in devices.items()),
-            "cores": usable_cores(),
-            "system": platform.platform(),
-        },
+        "hardware": {"devices": devices, "cores": usable_cores(), "system": platform.platform()},
     }
 
 

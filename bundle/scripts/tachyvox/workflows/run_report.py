@@ -29,10 +29,8 @@ def write_run_report(
 ) -> None:
     """Writes report.html. `validated` is the validation of the weights that the run keeps."""
     with sparing_results(str(folder.report)), Outputs(folder.path, "train").writing() as stage:
-        figures = {
-            "best epoch": f"{progress.best_epoch} of {progress.epochs}",
-            "training time": tqdm.format_interval(progress.seconds),
-        }
+        duration = tqdm.format_interval(progress.seconds)
+        figures = {"best epoch": f"{progress.best_epoch} of {progress.epochs}", "training time": duration}
         top, *rest = _validation_sections(task, validated, figures)
         best_epoch = None if progress.best_score is None else progress.best_epoch
         learning, speed = curve_sections(progress.history, task.key_metric, best_epoch)
@@ -44,13 +42,8 @@ def write_run_report(
             Section("Provenance", [facts(_provenance(record))]),
         ]
         subtitle = f"Training for {task.plan.task}: {_split_in_words(task, split)}"
-        write_page(
-            stage / folder.report.name,
-            folder.path.absolute().name,
-            subtitle,
-            sections,
-            task.shortcomings(record.result["scores"]),
-        )
+        title, shortcomings = folder.path.absolute().name, task.shortcomings(record.result["scores"])
+        write_page(stage / folder.report.name, title, subtitle, sections, shortcomings)
         logger.info("The report is %s", folder.report)
 
 
@@ -84,16 +77,15 @@ def announce_plan(task: Task, split: Split) -> None:
 def _split_in_words(task: Task, split: Split) -> str:
     test = f", {len(split.test)} held out" if split.test else ""
     scored = task.plan.training.validation_cases or len(split.validation)
-    saving = (
-        f" To save time, each epoch scores {scored} of the validation cases." if scored < len(split.validation) else ""
-    )
-    return f"{counted(len(split.train), 'case')} to train on, {len(split.validation)} to validate on{test}.{saving}"
+    sides = f"{counted(len(split.train), 'case')} to train on, {len(split.validation)} to validate on{test}."
+    saving = f" To save time, each epoch scores {scored} of the validation cases."
+    return sides + saving if scored < len(split.validation) else sides
 
 
 def _plan_in_words(task: Task) -> list[str]:
     plan, training = task.plan, task.plan.training
-    limits = [f"{counted(training.epochs, 'epoch')}"] if training.epochs else []
-    limits += [f"{counted(training.max_minutes, 'minute')}"] if training.max_minutes else []
+    limits = [counted(training.epochs, "epoch")] if training.epochs else []
+    limits += [counted(training.max_minutes, "minute")] if training.max_minutes else []
     optimizer = {"adamw": "AdamW", "muon": "Muon"}[training.optimizer]
     schedule = (
         f"{plan.network.name}; batches of {training.batch_size}; {counted(training.steps_per_epoch, 'step')} an epoch, "

@@ -11,14 +11,7 @@ from tachyvox.distributed import Group
 from tachyvox.distributed.devices import describe_device
 from tachyvox.distributed.lifeline import INTERRUPTION, Failure, record_outcome
 from tachyvox.distributed.startup import own_rank
-from tachyvox.errors import (
-    BAD_INPUT_STATUS,
-    INTERRUPTED_STATUS,
-    MEMORY_ADVICE,
-    Interrupted,
-    causes,
-    user_error_in,
-)
+from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, MEMORY_ADVICE, Interrupted, causes, user_error_in
 from tachyvox.system.logs import logging_of_process
 from tachyvox.system.signals import deferring_signals
 from tachyvox.workflows.config import Nodes
@@ -39,17 +32,13 @@ def running() -> Iterator[Nodes]:
         try:
             node.check_overrides(node("request"))
             group = node("group")
-            _announce_devices(group)
+            devices = group.gather(f"{describe_device(group.device)}, pid {os.getpid()}")
+            for rank, device in enumerate(devices if group.is_rank_zero else []):
+                logger.info("Process %d of %d: %s.", rank, group.size, device)
             yield node
         except (Exception, KeyboardInterrupt) as error:
             _exit(error, group)
         group.leave()
-
-
-def _announce_devices(group: Group) -> None:
-    devices = group.gather(f"{describe_device(group.device)}, pid {os.getpid()}")
-    for rank, device in enumerate(devices if group.is_rank_zero else []):
-        logger.info("Process %d of %d: %s.", rank, group.size, device)
 
 
 def _exit(error: BaseException, group: Group | None) -> NoReturn:

@@ -126,10 +126,10 @@ def find_cases(run: RunContext) -> Cohort:
 
 def fingerprint(cohort: Cohort, run: RunContext) -> Fingerprint:
     """Reads every case once, for its size, spacing, intensities and labels."""
-    found = task_class(cohort.task).fingerprint_cohort(cohort, open_disk_cache(run.settings), run.group)
-    if run.group.is_rank_zero and (notes := [note for stats in found.stats.values() for note in stats.notes]):
+    taken = task_class(cohort.task).fingerprint_cohort(cohort, open_disk_cache(run.settings), run.group)
+    if run.group.is_rank_zero and (notes := [note for stats in taken.stats.values() for note in stats.notes]):
         logger.warning(listing("Reading the cases showed:", notes))
-    return found
+    return taken
 
 
 def require_usable(fingerprint: Fingerprint, run: RunContext) -> None:
@@ -235,7 +235,9 @@ def choose_cache(task: Task, items: Items, fingerprint: Fingerprint, run: RunCon
     every, earlier = items.train + items.validation, run.earlier.cache if run.earlier else None
     preprocess, disk = Preprocess(task), fingerprint.disk
     cache = datasets.choose_cache(run.settings, every, preprocess, disk, run.group, task.worth_caching, earlier)
-    datasets.discard_unused(cache, fingerprint.stats.values(), every)
+    # The fingerprint's decoded copies go, but for those that preprocessing is about to take.
+    wanted = {item.stats.content_hash for item in every if cache.mode == "persistent"}
+    datasets.discard_decoded(disk, (one for one in fingerprint.stats.values() if one.content_hash not in wanted))
     return cache
 
 
