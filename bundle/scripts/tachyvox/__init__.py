@@ -10,7 +10,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The API is imported on first use, so that the command starts at once. `__init__.pyi` gives its types."""
+    """Imports the API on first use, so that the command starts at once. `__init__.pyi` gives its types."""
     if name not in __all__:
         raise AttributeError(f"module 'tachyvox' has no attribute '{name}'")
     return getattr(import_module("tachyvox.api"), name)

@@ -12,4 +12,5 @@ CODE_LICENCE = "docs/code_license.txt"  # in a wheel or a packed bundle; a check
 
 
 def code_licence() -> Path:
+    """Returns the file with the licence of tachyvox's code."""
     return BUNDLE_ROOT / CODE_LICENCE if (BUNDLE_ROOT / CODE_LICENCE).is_file() else BUNDLE_ROOT.parent / "LICENSE"

@@ -22,7 +22,7 @@ class Interrupted(Exception):
 
 
 def listing(heading: str, lines: Iterable[str]) -> str:
-    """A heading over indented lines, cut short when there are many."""
+    """Returns a heading over indented lines, cut short when there are many."""
     lines = list(lines)
     shown = lines[: listed_at_most.get()]
     if len(lines) > len(shown):
@@ -49,18 +49,19 @@ def require_all(*checks: Callable[[], object]) -> None:
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    """Returns a sentence that offers the nearest valid name, or all of them when none is near."""
     valid = sorted(valid)
     nearest = get_close_matches(name, valid, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Valid names: {', '.join(valid)}."
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those behind it. MONAI wraps whatever a component or a transform raises."""
+    """Yields the error and those behind it. MONAI wraps whatever a component or a transform raises."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def user_error_in(error: BaseException) -> UserError | None:
+    """Returns the UserError that an error is or was caused by; None if there is none."""
     return next((cause for cause in causes(error) if isinstance(cause, UserError)), None)

@@ -12,12 +12,16 @@ FORMAT_VERSION = 2  # version 1 lacks entries that have defaults
 
 @dataclass(frozen=True)
 class Network:
+    """A network by its name, and the arguments that build it."""
+
     name: str  # one of the task's architectures, or the import path of a torch module
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Training:
+    """How a network is trained: its batch, its optimizer and the run's length."""
+
     batch_size: Count
     steps_per_epoch: Count
     learning_rate: Positive
@@ -35,6 +39,8 @@ class Training:
 
 @dataclass(frozen=True)
 class Plan:
+    """What plan.yaml holds."""
+
     task: str
     network: Network
     training: Training
@@ -48,10 +54,12 @@ class Plan:
             raise UserError(f"The plan's traits need two values each, the lowest and the highest: {', '.join(odd)}.")
 
     def to_plain(self) -> dict[str, Any]:
+        """Returns the plan as plain values, with its format version."""
         return {"format_version": FORMAT_VERSION, **to_plain(self)}
 
     @staticmethod
     def from_plain(content: Any, origin: str) -> "Plan":
+        """Returns the plan that these plain values hold. A refusal names `origin`."""
         require_format(content, FORMAT_VERSION, origin)
         entries = {key: value for key, value in content.items() if key != "format_version"}
         return convert(entries, Plan, f"{origin}: plan")

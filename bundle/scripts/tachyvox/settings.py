@@ -26,7 +26,7 @@ SliceFilter = Literal["none", "empty_input", "empty_mask", "absent_class"]
 def setting(
     default: Any, workflows: tuple[str, ...], meaning: str, *tasks: str, free: bool = False, kept: bool = False
 ) -> Any:
-    """`free` settings may change when a run continues. `kept` ones go into the plan, as defaults for its users."""
+    """Declares a setting. A `free` one may change when a run continues; a `kept` one is a default in the plan."""
     metadata = {"workflows": workflows, "meaning": meaning, "tasks": tasks, "free": free, "kept": kept}
     return field(default=default, metadata=metadata)
 
@@ -34,6 +34,7 @@ def setting(
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
+    """What a user has set, converted and checked. `--help` is made from this table."""
     dataset_dir: tuple[Path, ...] | None = setting(
         None, ALL, "A dataset in a known layout, or several. For inference, any folder of images, or one file.",
         free=True)
@@ -186,7 +187,7 @@ class Settings:
     # fmt: on
 
     def inheriting(self, defaults: Mapping[str, Any]) -> "Settings":
-        """These settings, with what was not given taken from a plan's `defaults`."""
+        """Returns these settings, with what was not given taken from a plan's `defaults`."""
         kept = [entry.name for entry in fields(self) if entry.metadata["kept"]]
         inherited = _converted(defaults, kept, "The plan's defaults: ")
         if self.accelerations is not None:
@@ -194,7 +195,7 @@ class Settings:
         return replace(self, **{name: value for name, value in inherited.items() if getattr(self, name) is None})
 
     def given(self, **metadata: Any) -> dict[str, Any]:
-        """The plain values that differ from their defaults, among the settings with this metadata."""
+        """Returns the plain values that differ from their defaults, among the settings with this metadata."""
         return {
             entry.name: records.to_plain(getattr(self, entry.name))
             for entry in fields(self)
@@ -212,22 +213,26 @@ class Settings:
 
     @property
     def roots(self) -> tuple[Path, ...]:
+        """The folders of `dataset_dir`, which must be set."""
         if not self.dataset_dir:
             raise UserError("dataset_dir is not set: give the folder of your data.")
         return self.dataset_dir
 
     @property
     def output(self) -> Path:
+        """The folder `output_dir`, which must be set."""
         if self.output_dir is None:
             raise UserError("output_dir is not set: give a folder for the results, as --output_dir FOLDER.")
         return self.output_dir
 
 
 def settings_of(workflow: str) -> list[Field]:
+    """Returns the fields of the settings that a workflow takes."""
     return [entry for entry in fields(Settings) if workflow in entry.metadata["workflows"]]
 
 
 def parse_settings(values: Mapping[str, Any], workflow: str) -> Settings:
+    """Converts a user's values to settings. Refuses a bad value, or a name that the workflow does not take."""
     return Settings(**_converted(values, [entry.name for entry in settings_of(workflow)]))
 
 
@@ -237,6 +242,7 @@ def refuse_idle(told: Container[str], names: Iterable[str], reason: str) -> None
         raise UserError(f"{' and '.join(idle)} can have no effect, as {reason}. Leave it out.")
 
 def unknown_setting(name: str, valid: list[str]) -> UserError:
+    """Returns the refusal of a name, which says where it belongs or offers the nearest valid one."""
     elsewhere = next((entry.metadata["workflows"] for entry in fields(Settings) if entry.name == name), None)
     if elsewhere:
         return UserError(f"The setting '{name}' does not apply here; it belongs to {' and '.join(elsewhere)}.")

@@ -26,7 +26,7 @@ OwnLoss = Callable[..., Any] | dict[str, Any] | None  # a module, a function of 
 
 
 MOST_SHOWN = 16
-# Without a cache, so that only the batch's own cases are prepared.
+# Without a cache, so that only the batch's own cases are preprocessed.
 UNCACHED = {"train::dataset::_target_": "monai.data.Dataset", "num_workers": 0}
 
 
@@ -91,7 +91,7 @@ def evaluate(
 
 
 def compare(*results: PathLike, output_dir: PathLike | None = None) -> Comparison:
-    """Paired differences of evaluations or cross-validations from the first, on the cases that all have."""
+    """Returns paired differences of evaluations or cross-validations from the first, on the cases that all have."""
     comparison = compare_results(convert(plain(results), tuple[Path, ...], "A result"))
     if output_dir is not None:
         write_comparison(comparison, convert_given(plain(output_dir), Path, "output_dir"))
@@ -122,6 +122,8 @@ def preview(dataset_dir: Paths | None = None, *, step: int = 0, **settings: Any)
 
 @dataclass(frozen=True, repr=False)
 class Batch:
+    """The samples of one training step, from `preview`. A notebook shows them as pictures."""
+
     inputs: list[Tensor]  # for each sample, what the network gets
     targets: list[Tensor]  # and what the loss sets its output against
     plan: Plan = field(compare=False)

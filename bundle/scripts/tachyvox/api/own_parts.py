@@ -52,7 +52,7 @@ def training_with(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def applying_with(network: Any, invocation: Invocation) -> Iterator[None]:
-    """While it lasts, `network` is the one that the model was trained with."""
+    """Makes `network` stand for the one that the model was trained with, during the block."""
     stand_ins = {} if network is None else _stand_ins(network, invocation)
     earlier = dict(from_python.objects)
     from_python.objects.update(stand_ins)
@@ -65,7 +65,7 @@ def applying_with(network: Any, invocation: Invocation) -> Iterator[None]:
 
 @contextmanager
 def trial_nodes(values: Mapping[str, Any]) -> Iterator[Any]:
-    """Training's nodes in this process, for a run that is never begun."""
+    """Yields training's nodes in this process, for a run that is never begun."""
     with tempfile.TemporaryDirectory(prefix="tachyvox-") as folder, log_levels({"tachyvox": logging.WARNING}):
         invocation = _checked({**values, "output_dir": Path(folder, "run")})
         first_gpu = {"gpu_ids": list(invocation.settings.gpu_ids[:1])} if invocation.settings.gpu_ids else {}
@@ -128,14 +128,14 @@ def _stand_ins(network: Any, invocation: Invocation) -> dict[str, Any]:
 
 
 def _kept(name: str, given: Any) -> str:
-    """A copy, so that nothing the user does to theirs reaches a run."""
+    """Registers a copy of the object under its name, so that nothing the user does to theirs reaches a run."""
     from_python.objects[name] = copy.deepcopy(given)
     return name
 
 
 @contextmanager
 def _handed_over(processes: int, names: Iterable[str]) -> Iterator[None]:
-    """While it lasts, the processes that this one starts can find the objects of these names."""
+    """Lets the processes that the block starts find the objects of these names."""
     if processes == 1:
         yield
         return

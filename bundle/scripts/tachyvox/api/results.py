@@ -36,6 +36,8 @@ class _Folder:
 
 @dataclass(frozen=True)
 class Run(_Folder):
+    """A finished training run."""
+
     scores: dict[str, float | None]  # on the validation cases, at the best epoch
     best_epoch: int | None
     history: Rows = field(repr=False)  # history.csv
@@ -43,6 +45,7 @@ class Run(_Folder):
 
     @staticmethod
     def read(path: Path) -> "Run":
+        """Reads the run in this folder."""
         result, history = read_json(path / "run.json")["result"], read_as_written(path / "history.csv")
         return Run(path, result["scores"], result["best_epoch"], history, read_yaml(path / "plan.yaml"))
 
@@ -57,12 +60,15 @@ class Run(_Folder):
 
 @dataclass(frozen=True)
 class Scores(_Folder):
+    """The results of an evaluation."""
+
     scores: dict[str, float | None]  # each metric over all cases
     summary: dict[str, Any] = field(repr=False)  # summary.json, with the intervals
     rows: Rows = field(repr=False)  # metrics.csv
 
     @staticmethod
     def read(path: Path) -> "Scores":
+        """Reads the scores in this folder."""
         summary = read_json(path / "summary.json")
         scores = {name: score["mean"] for name, score in summary["metrics"].items()}
         return Scores(path, scores, summary, read_as_written(path / "metrics.csv", summary.get("groups", ())))
@@ -89,12 +95,15 @@ class CrossValidation(Scores):
 
 @dataclass(frozen=True)
 class Predictions(_Folder):
+    """A folder of predictions."""
+
     files: list[Path] = field(repr=False)  # the predictions in the folder, earlier calls' included
     rows: Rows = field(repr=False)  # classification: predictions.csv
     flags: Rows = field(repr=False)  # flags.csv: the scans that deserve a look
 
     @staticmethod
     def read(path: Path) -> "Predictions":
+        """Lists the predictions in this folder, and reads its tables."""
         table, flags = path / "predictions.csv", path / "flags.csv"
         lists = flags, path / LEFT_OUT_FILE
         visible = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
@@ -109,6 +118,8 @@ class Predictions(_Folder):
 
 @dataclass(frozen=True, repr=False)
 class Comparison(ComparedResults):
+    """The paired differences between results, which print as a table."""
+
     def __repr__(self) -> str:
         return "\n".join([as_text(self), *self.notes])
 
@@ -121,20 +132,23 @@ class Comparison(ComparedResults):
 
 
 def view(heading: str, *parts: Markup) -> str:
+    """Returns a notebook's HTML: a heading over these parts."""
     text = Markup("<div><p><b>{}</b></p>{}</div>").format(heading, Markup().join(parts))
     return str(text).encode("utf-8", "replace").decode()  # a file's name need not be valid Unicode
 
 
 def rows_table(rows: Sequence[Mapping[str, Any]]) -> Markup:
+    """Returns the rows as an HTML table, of which only the first are unfolded."""
     return table(rows, OPEN_ROWS)
 
 
 def paragraphs(texts: Iterable[str]) -> Markup:
+    """Returns each text as an HTML paragraph."""
     return Markup().join(Markup("<p>{}</p>").format(text) for text in texts)
 
 
 def framed(page: Path) -> Markup:
-    """A report with its pictures, which stays in the notebook when the file is gone. Empty if there is none."""
+    """Returns a report with its pictures, which stays in the notebook when the file is gone. Empty if there is none."""
     if not page.is_file():
         return Markup()
     frame = Markup('<iframe sandbox title="{}" style="width:100%;height:{}px;border:0" srcdoc="{}"></iframe>')

@@ -17,7 +17,7 @@ STOPPED = "Stopped. Repeat the call to continue from what was saved."
 
 @contextmanager
 def called_from_python() -> Iterator[None]:
-    """Also holds an interrupt back until the work can stop without loss, and while torch is being imported."""
+    """Turns exit statuses into exceptions, and holds an interrupt back until the work can stop without loss."""
     earlier = errors_are_raised.set(True)
     try:
         with logging_of_process(0), deferring_signals():
@@ -36,7 +36,7 @@ def called_from_python() -> Iterator[None]:
 
 
 def plain(value: Any) -> Any:
-    """With paths for results, and Python's numbers and lists for NumPy's."""
+    """Returns the value with paths for results, and Python's numbers and lists for NumPy's."""
     if isinstance(value, os.PathLike):
         return Path(value)
     if isinstance(value, Mapping):
@@ -47,5 +47,5 @@ def plain(value: Any) -> Any:
 
 
 def given_settings(settings: Mapping[str, Any], **named: Any) -> dict[str, Any]:
-    """A named argument that is None leaves the choice to an `args_file`, or to the default."""
+    """Returns all the settings as plain values. A named one that is None is left to an `args_file`, or the default."""
     return plain({**settings, **{name: value for name, value in named.items() if value is not None}})

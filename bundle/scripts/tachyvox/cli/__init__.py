@@ -22,6 +22,8 @@ PROCESSES = "\n--processes N starts N processes through torchrun, as --gpu_ids d
 
 @dataclass(frozen=True)
 class Command:
+    """One of the commands: its line in the overview, what runs it, and what gives its help."""
+
     summary: str
     run: Callable[..., None]
     help: Callable[[], str]
@@ -30,7 +32,7 @@ class Command:
 def _with_settings(
     workflow: str, usage: str, summary: str, run: Callable[[dict[str, Any]], Any], more: str = ""
 ) -> Command:
-    """A command that takes a workflow's settings. `run` gets them as `Invocation.of` takes them."""
+    """Returns a command that takes a workflow's settings. `run` gets them as `Invocation.of` takes them."""
     return Command(
         summary,
         lambda positional, flags: run(given_values(positional, flags)),
@@ -71,6 +73,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command that the arguments name. A refusal or a signal ends in a few lines and an exit status."""
     name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if name in ("--help", "-h", "help"):
@@ -106,7 +109,7 @@ def _run(command: Command, arguments: list[str]) -> None:
 
 
 def _with_bare_flags(flags: dict[str, str], arguments: list[str]) -> dict[str, Any]:
-    """Fire gives a flag without a value as the text "True", which would pass for a folder's name."""
+    """Turns the flags without a value into True. Fire gives the text "True", which would pass for a folder's name."""
     following = dict(zip(arguments, [*arguments[1:], "--"], strict=True))
     bare = {flag for flag, word in following.items() if flag[:1] == "-" and word != "True"}
     names = {flag.lstrip("-").replace("-", "_") for flag in bare}

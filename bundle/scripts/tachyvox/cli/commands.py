@@ -128,6 +128,7 @@ def documentation(function: Callable[..., None]) -> tuple[str, str]:
 
 
 def call(function: Callable[..., None], positional: Sequence[str], flags: Mapping[str, str]) -> None:
+    """Calls a function with a command line's words, each converted to its parameter's type."""
     signature, kinds = inspect.signature(function), get_type_hints(function, include_extras=True)
     forms = {name: parameter.kind for name, parameter in signature.parameters.items()}
     named = [name for name, form in forms.items() if form != Parameter.VAR_POSITIONAL]

@@ -27,7 +27,7 @@ DISK_SHARE = 0.9  # checkpoints may be on the same disk
 
 KEPT_MAPPED = 96  # entries; each holds a file descriptor, of which some systems allow 256
 VERIFIED_BYTES = GB  # checksums of this much take under a second; larger caches rely on each entry's seal
-DEFERRED_BYTES = GB / 4  # less is prepared in seconds
+DEFERRED_BYTES = GB / 4  # less is preprocessed in seconds
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class CacheChoice:
 
 @dataclass(frozen=True)
 class Cache:
+    """Where a run keeps its preprocessed cases, and how much RAM they may take."""
+
     choice: CacheChoice
     disk: DiskCache | None
     ram_bytes: int  # what one process may hold
@@ -50,12 +52,12 @@ class Cache:
 
     @property
     def validation_mode(self) -> str:
-        """Validation needs every case each time, which a window cannot give."""
+        """The mode for validation, which needs every case each time: a window cannot give that."""
         return "none" if self.mode == "smart" else self.mode
 
 
 def open_disk_cache(settings: Settings) -> DiskCache | None:
-    """None when this mode keeps nothing on disk, or when `auto` finds no folder that it may write to."""
+    """Returns the cache on disk; None if this mode keeps nothing there, or `auto` finds no folder to write to."""
     if settings.cache in ("memory", "none"):
         return None
     folder = settings.cache_dir or default_cache_dir()
@@ -74,7 +76,7 @@ def open_disk_cache(settings: Settings) -> DiskCache | None:
 
 
 def entry_key(item: Item, preprocess: Callable) -> str:
-    """Covers the case's content and the preparation, whose repr lists all that it depends on."""
+    """Returns a hash of the case's content and the preprocessing, whose repr lists all that it depends on."""
     return digest(item.stats.cache_key, item.slice, repr(preprocess), __version__)
 
 
@@ -87,7 +89,7 @@ def choose_cache(
     worth_caching: bool,
     earlier: CacheChoice | None,
 ) -> Cache:
-    """`smart` draws other samples than the other modes, so a continued run keeps it, or keeps out of it."""
+    """Chooses the cache's mode. `smart` draws other samples than the rest, so a continued run never switches it."""
     earlier_mode = earlier and earlier.mode
     usual = earlier.machine_ram_bytes if earlier and earlier.mode == "smart" else available_memory_bytes() // 2
     machine_ram = int(settings.cache_gb * GB) if settings.cache_gb else usual
@@ -122,13 +124,14 @@ def choose_cache(
 
 
 def discard_decoded(disk: DiskCache | None, cases: Iterable[CaseStats]) -> None:
+    """Removes the decoded copies that the fingerprint left of these cases."""
     if disk:
         for stats in cases:
             disk.discard("decoded", stats.content_hash)
 
 
 def _missing_bytes(items: Sequence[Item], preprocess: Callable, disk: DiskCache) -> int:
-    """A decoded case gives up its room once it is prepared."""
+    """Returns the extra disk space needed: the missing entries, less the decoded copies that they replace."""
     missing = [item for item in items if not disk.size("prepared", entry_key(item, preprocess))]
     return sum(item.nbytes - disk.size("decoded", item.stats.content_hash) for item in missing)
 
@@ -141,9 +144,9 @@ def _has_room(disk: DiskCache | None, needed: int, machine_ram: int) -> bool:
 
 
 class PersistentDataset(monai.data.PersistentDataset):
-    """Keyed by content, written atomically, healed when damaged, and mapped: a patch costs only its own bytes.
+    """Keeps cases on disk by content, heals damaged ones, and maps them: a patch costs only its own bytes.
 
-    With `may_defer`, a large cache starts cold: each case is prepared when it is first needed.
+    With `may_defer`, a large cache starts cold: each case is preprocessed when it is first needed.
     """
 
     def __init__(
@@ -166,17 +169,18 @@ class PersistentDataset(monai.data.PersistentDataset):
             self.fill(group)
 
     def fill(self, group: Group) -> None:
-        """Prepares every case that is missing. Every process must call this."""
+        """Preprocesses every case that is missing. Every process must call this."""
         verify = sum(item.nbytes for item in self.data) <= VERIFIED_BYTES
         work_through(lambda item: self.prepare(item, verify), self._own_share(group), group, "Preprocess")
         self.is_cold = False
 
     def prepare(self, item: Item, verify: bool = False) -> None:
+        """Makes sure that the item is cached, and drops its decoded copy even if it was cached already."""
         self._cachecheck(item, verify)
         self.disk.discard("decoded", item.stats.content_hash)
 
     def _own_share(self, group: Group) -> Sequence[Item]:
-        """The processes that see the same folder divide the work, whichever machines they are on."""
+        """Returns this process's items. Those that see the same folder divide the work, on whichever machine."""
         marks = group.gather(self.disk.leave_mark())
         sharing = [rank for rank, mark in enumerate(marks) if (self.disk.folder / mark.name).exists()]
         group.barrier()
@@ -195,13 +199,13 @@ class PersistentDataset(monai.data.PersistentDataset):
         return entry
 
     def _transform(self, index: int) -> Preprocessed:
-        """Mapping an entry anew costs a fault for each page that a patch touches, which is more than copying it."""
+        """Returns an entry, and keeps it mapped: mapping anew costs a fault for each page that a patch touches."""
         key = self._keys[self.data[index].identity]
         state = self.disk.state("prepared", key)
         kept_state, entry = self._mapped.get(index, (None, None))
         if entry is None or state != kept_state:
             entry = self._cachecheck(self.data[index])
-            # One that was only just prepared is in RAM, and is not kept.
+            # One that was only just preprocessed is in RAM, and is not kept.
             if state == self.disk.state("prepared", key) and (index in self._mapped or len(self._mapped) < KEPT_MAPPED):
                 self._mapped[index] = state, entry
         return entry
@@ -211,7 +215,7 @@ class PersistentDataset(monai.data.PersistentDataset):
 
 
 class MemoryDataset(monai.data.CacheDataset):
-    """Each case is prepared by one process and handed to the others. Entries are never copied when read."""
+    """Keeps cases in RAM. Each is preprocessed by one process and handed to the others, and never copied when read."""
 
     def __init__(self, data: Sequence[Item], transform: Callable[[Item], Preprocessed], group: Group) -> None:
         super().__init__(data, transform, copy_cache=False, as_contiguous=False, runtime_cache="threads")
@@ -295,7 +299,7 @@ class SmartCacheDataset(monai.data.SmartCacheDataset):
 
 
 def _window_sizes(own: Sequence[Item], largest_bytes: int, ram_bytes: int, epochs: int | None) -> tuple[int, int]:
-    """How many cases the window holds and how many wait to enter it. Both together stay within the RAM."""
+    """Returns how many cases the window holds and how many wait to enter it. Both together stay within the RAM."""
     places = ram_bytes // largest_bytes
     if places >= len(own):
         return len(own), 0

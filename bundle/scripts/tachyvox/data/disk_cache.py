@@ -23,7 +23,7 @@ from tachyvox.system.machine import free_disk_bytes
 HEADER_LENGTH = struct.Struct("<Q")
 ALIGNMENT = 64
 
-# A survey leaves a case decoded, so that preparation need not read its source again.
+# "survey" holds the fingerprint's figures. It leaves a case "decoded", so that preprocessing need not read it again.
 Kind = Literal["survey", "decoded", "prepared"]
 SUFFIX = ".tachyvox"
 BUFFERED_BYTES = 2**29  # so much is written to RAM alone; more has to wait for the disk
@@ -33,6 +33,7 @@ ABANDONED_SECONDS = 3600  # a newer unfinished file may be one that a run is wri
 
 
 def write_entry(path: Path, entry: Preprocessed, dataset: str) -> None:
+    """Writes an entry atomically, with a checksum. Only its owner can read the file."""
     arrays = {name: np.ascontiguousarray(array) for name, array in entry.arrays.items()}
     content = {"meta": entry.meta, "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()}}
     # Any later write moves the file's time off this seal. Some file systems keep only even seconds.
@@ -49,7 +50,7 @@ def write_entry(path: Path, entry: Preprocessed, dataset: str) -> None:
 
 
 def read_entry(path: Path, verify: bool = False) -> Preprocessed | None:
-    """None if the file is missing or damaged. Its checksum is read on request, or when its seal is broken."""
+    """Maps an entry; None if it is missing or damaged. The checksum is read on request, or if the seal is broken."""
     try:
         mapped, header, modified = _open(path)
         arrays, offset = {}, HEADER_LENGTH.size + HEADER_LENGTH.unpack_from(mapped)[0]
@@ -70,6 +71,7 @@ def read_entry(path: Path, verify: bool = False) -> Preprocessed | None:
 
 
 def dataset_of(path: Path) -> str | None:
+    """Returns the name of the dataset that an entry is from; None if it cannot be read."""
     try:
         return str(_open(path)[1]["dataset"])
     except (OSError, ValueError, KeyError, TypeError, struct.error):
@@ -93,6 +95,8 @@ def _checksum(content: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
 
 @dataclass(frozen=True)
 class DiskCache:
+    """A folder of entries, each found by its kind and its key."""
+
     folder: Path
     dataset: str = ""  # for `tachyvox cache` to show
     free_at_start: int = 0  # bytes; 0 where no decoded case is to be left
@@ -105,9 +109,11 @@ class DiskCache:
             folder.chmod(OWNER_ONLY)
 
     def load(self, kind: Kind, key: str, verify: bool = False) -> Preprocessed | None:
+        """Returns an entry, mapped into memory; None if it is missing or damaged."""
         return read_entry(self._path(kind, key), verify)
 
     def save(self, kind: Kind, key: str, entry: Preprocessed) -> None:
+        """Writes an entry, in the place of any earlier one."""
         if not (self.folder / kind).is_dir():  # it was deleted meanwhile
             with suppress(OSError):  # writing will say what is wrong
                 self.make_private()
@@ -122,29 +128,32 @@ class DiskCache:
             self.save("decoded", key, entry)
 
     def size(self, kind: Kind, key: str) -> int:
+        """Returns an entry's bytes on disk; 0 if it is not there."""
         return size_of(self._path(kind, key))
 
     def state(self, kind: Kind, key: str) -> object:
-        """Changes whenever the file does."""
+        """Returns a value that changes whenever the entry's file does."""
         with suppress(FileNotFoundError):
             status = self._path(kind, key).stat()
             return status.st_ino, status.st_size, status.st_mtime_ns
         return object()
 
     def discard(self, kind: Kind, key: str) -> None:
+        """Deletes an entry, if it is there."""
         self._path(kind, key).unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
+        """Returns the room that is left on the folder's disk."""
         return free_disk_bytes(self.folder)
 
     def leave_mark(self) -> Path:
-        """A file by which other processes can tell whether this folder is the one that they see."""
+        """Creates and returns a file by which other processes can tell whether they see this same folder."""
         mark = self.folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{SUFFIX}"
         mark.touch()
         return mark
 
     def contents(self) -> dict[str, list[Path]]:
-        """Our files, by dataset. Nothing else in the folder is ever listed or removed."""
+        """Returns our files, by dataset. Nothing else in the folder is ever listed or removed."""
         files = defaultdict(list)
         for path in (path for kind in get_args(Kind) for path in (self.folder / kind).glob(f"*/*{SUFFIX}")):
             whole = not path.name.startswith(PARTIAL_PREFIX)
@@ -158,7 +167,7 @@ class DiskCache:
 
 
 def size_of(path: Path) -> int:
-    """In bytes; 0 if it is not there."""
+    """Returns the file's size in bytes; 0 if it is not there."""
     try:
         return path.stat().st_size
     except FileNotFoundError:

@@ -38,7 +38,7 @@ SHARED_BYTES_PER_WORKER = 2**28
 
 @dataclass(frozen=True)
 class Curriculum:
-    """Cuts cheaper samples until a share of the run is done."""
+    """Draws cheaper samples until a share of the run is done."""
 
     early: DrawSample
     until: float
@@ -49,6 +49,8 @@ class Curriculum:
 
 
 class Order(NamedTuple):
+    """The cases that this process is to load for one step."""
+
     step: int
     passes: list[list[tuple[int, int]]]  # (slot, index in the dataset)
     is_early: bool = False
@@ -90,7 +92,7 @@ class Steps(Dataset):
 
 
 def collate(samples: list[Any]) -> Any:
-    """Arrays may be read-only views of the cache, which are copied once: into the batch."""
+    """Stacks samples into a batch. Arrays may be read-only views of the cache, and this is their one copy."""
     if isinstance(samples[0], dict):
         return {name: collate([sample[name] for sample in samples]) for name in samples[0]}
     return torch.from_numpy(np.stack(samples)) if isinstance(samples[0], np.ndarray) else default_collate(samples)
@@ -108,7 +110,7 @@ def _pinned(samples: list[Any]) -> Any:
 
 
 class TrainLoader:
-    """Each iteration runs from the position last sought to the end of that epoch."""
+    """Yields each step's micro-batches, from the position last sought to the end of that epoch."""
 
     def __init__(
         self,
@@ -145,6 +147,7 @@ class TrainLoader:
         return counted(self.threads, "thread") if self.threads else "no workers"
 
     def seek(self, epoch: int, steps_done: int) -> None:
+        """Makes the next iteration begin in this epoch, after so many of its steps."""
         self._epoch, self._skipped = epoch, steps_done
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
@@ -155,6 +158,7 @@ class TrainLoader:
             yield step
 
     def close(self) -> None:
+        """Ends the loader's threads and worker processes."""
         if self._preparers is not None:
             self._preparers.shutdown(cancel_futures=True)
         # Workers ignore SIGTERM, so they must be told to end before Python's exit tries that on them.
@@ -172,7 +176,7 @@ class TrainLoader:
             yield Order(step, [[(slot, int(next(indices))) for slot in slots] for slots in self.layout.own_slots])
 
     def _loaded_while_cold(self, orders: Iterator[Order]) -> Iterator[list[MicroBatch] | UserError]:
-        """Takes the steps of the first pass over a cold cache, while threads prepare their cases in that order."""
+        """Takes the first steps through a cold cache, while threads preprocess their cases in order."""
         dataset = self.dataset
         if not (isinstance(dataset, PersistentDataset) and dataset.is_cold):
             return
@@ -232,13 +236,14 @@ class TrainLoader:
 
 
 def is_cached(dataset: monai.data.Dataset) -> bool:
+    """Returns whether the dataset keeps its preprocessed cases, on disk or in RAM."""
     return isinstance(dataset, PersistentDataset | monai.data.CacheDataset)
 
 
 def _divide_labour(
     dataset: monai.data.Dataset, layout: BatchLayout, num_workers: int | str, only_copies: bool
 ) -> tuple[int, int]:
-    """How many worker processes, or else threads. Each process would need its own copy of what is held in RAM."""
+    """Returns the number of worker processes, or else of threads. A process would need its own copy of a RAM cache."""
     in_ram, group = isinstance(dataset, monai.data.CacheDataset), layout.group
     if num_workers != "auto":
         return (0, int(num_workers)) if in_ram else (int(num_workers), 0)
@@ -256,7 +261,7 @@ def _divide_labour(
 
 
 def _start_worker(_worker_id: int) -> None:
-    """A signal reaches the whole process group, but it is the trainer's to answer. A worker ends with its parent."""
+    """Makes a worker end with its parent, and ignore signals: they reach it too, but are the trainer's to answer."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()

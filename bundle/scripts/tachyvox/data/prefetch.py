@@ -19,7 +19,7 @@ BYTES_PER_READER = 3 * GB  # a whole-body CT while it is being resampled
 
 
 def prefetched(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map`, with `threads` results under way while the caller uses the last."""
+    """Yields what `map` would, with `threads` results under way while the caller uses the last."""
     if threads == 0:
         yield from map(work, items)
         return
@@ -34,7 +34,7 @@ def prefetched(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iter
 
 
 def attempt(work: Callable[..., R], *arguments: object) -> R | UserError:
-    """The result, or the UserError as a value: one bad file must not hide the others."""
+    """Returns the result, or the UserError as a value: one bad file must not hide the others."""
     try:
         return work(*arguments)
     except Exception as error:
@@ -45,11 +45,12 @@ def attempt(work: Callable[..., R], *arguments: object) -> R | UserError:
 
 
 def reader_threads(group: Group) -> int:
+    """Returns how many cases this process may read at once, by its cores and the free memory."""
     return max(1, min(group.cores, available_memory_bytes() // group.local_size // BYTES_PER_READER))
 
 
 def work_through(work: Callable[[T], R], own: Sequence[T], group: Group, title: str) -> list[R]:
-    """This process's part of a job that all do at once. If any item is refused, all raise, naming every one."""
+    """Returns the results for this process's items, as all do at once. If any is refused, all raise, naming each."""
     outcomes = []
     results = prefetched(lambda item: attempt(work, item), own, reader_threads(group))
     pace = 0.1 if sys.stderr.isatty() else 30  # seconds between updates; a log file needs few
@@ -69,6 +70,6 @@ def work_through(work: Callable[[T], R], own: Sequence[T], group: Group, title: 
 
 
 def divide(work: Callable[[T], R], items: Sequence[T], group: Group, title: str) -> list[R]:
-    """Each item is worked on by one process, and all get every result, in order."""
+    """Returns every item's result in every process, in order. Each item is worked on by only one."""
     shares = group.gather(work_through(work, group.share(items), group, title))
     return [shares[index % group.size][index // group.size] for index in range(len(items))]

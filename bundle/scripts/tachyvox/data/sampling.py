@@ -29,7 +29,7 @@ class BatchLayout:
 
     @staticmethod
     def of(batch_size: int, steps_per_epoch: int, accumulation: int, stackable: bool, group: Group) -> "BatchLayout":
-        """Samples that are not `stackable` differ in shape, so each gets a pass of its own."""
+        """Divides a batch. Samples that are not `stackable` differ in shape, so each gets a pass of its own."""
         if accumulation > 1 and not stackable:
             raise UserError("accumulation would save nothing: these samples already go through one at a time.")
         if accumulation > batch_size:
@@ -39,6 +39,7 @@ class BatchLayout:
         return BatchLayout(batch_size, steps_per_epoch, own, group)
 
     def steps(self, epoch: int) -> range:
+        """Returns the numbers of an epoch's steps, counted over the whole run."""
         return range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
 
 
@@ -86,6 +87,6 @@ class DistributedSampler(monai.data.DistributedSampler):
 
 
 def balancing_weights(kinds: Sequence[Hashable]) -> list[float]:
-    """Weights under which each kind is drawn equally often."""
+    """Returns weights under which each kind is drawn equally often."""
     counts = Counter(kinds)
     return [1 / counts[kind] for kind in kinds]

@@ -10,7 +10,7 @@ from tachyvox.formats.refusal import reading
 
 
 def file_signature(case: Case) -> str:
-    """The change time is part of it, because copying tools restore the modification time."""
+    """Returns a hash of the files' paths, sizes and times. That includes ctime, as copying tools restore mtime."""
     groups = (case.images, *case.labels)
     classes = [sorted(case.classes)] if case.classes else []  # they come from a table, or a folder's name
     return digest([[_source_state(source) for source in sources] for sources in groups], *classes)
@@ -23,6 +23,7 @@ def content_digest(case: Case) -> str:
 
 
 def require_unchanged(case: Case, earlier_signature: str) -> None:
+    """Refuses a case whose files have changed since this signature was taken."""
     if file_signature(case) != earlier_signature:
         raise UserError(f"The files of {case.name} changed or vanished while they were being trained on.")
 

@@ -33,12 +33,13 @@ class Split:
     left_out: dict[str, str] = field(default_factory=dict, compare=False)  # why each other case is on no side
 
     def to_json(self) -> dict[str, list[str]]:
+        """Returns what split.json holds."""
         content = {"train": list(self.train), "validation": list(self.validation)}
         return {**content, "test": list(self.test)} if self.test else content
 
 
 def hold_out(cases: Sequence[Case], selection: Mapping[str, Sequence[str]]) -> tuple[list[Case], list[Case]]:
-    """(rest, test): the test set is every subject that has a case with any of the selected values."""
+    """Returns (rest, test). The test set is every subject that has a case with any of the selected values."""
     subjects: set[str] = set()
     for column, values in selection.items():
         require_column(cases, column)
@@ -52,7 +53,7 @@ def hold_out(cases: Sequence[Case], selection: Mapping[str, Sequence[str]]) -> t
 
 
 def own_sets(cases: Sequence[Case]) -> dict[str, str]:
-    """Each case's set by the dataset's own column. A subject that is in several moves to the last of them."""
+    """Returns each case's set by the dataset's own column. A subject that is in several moves to the last of them."""
     stated = defaultdict(set)
     for case in cases:
         if case.columns.get("set") in SETS:
@@ -71,7 +72,7 @@ def make_split(
     stratify_by: str | None = None,
     duplicate_images: Iterable[Sequence[str]] = (),
 ) -> Split:
-    """One fold of a cross-validation by subject. Each group of `twins` stays on one side, with its subjects."""
+    """Returns one fold of a cross-validation by subject. Duplicate images stay on one side, with their subjects."""
     if not cases:
         raise UserError("No case is left to train on.")
     if stratify_by is not None:
@@ -124,7 +125,7 @@ def _check_fold(fold: int, count: int, reason: str) -> None:
 
 
 def _lot(*key: object) -> bytes:
-    """A sort key that shuffles alike on every platform and library version."""
+    """Returns a sort key that shuffles alike on every platform and library version."""
     return hashlib.sha256("/".join(map(str, key)).encode(errors="surrogateescape")).digest()
 
 
@@ -142,7 +143,7 @@ def inseparable(cases: Sequence[Case], duplicate_images: Iterable[Sequence[str]]
 
 
 def _stratified(groups: list[list[Case]], column: str, folds: int, seed: int) -> list[list[Case]]:
-    """Orders shuffled groups so that dealing them out in turn spreads the column evenly over the folds."""
+    """Orders shuffled groups so that giving them to the folds in turn spreads the column evenly."""
     is_class = column.lower() == "class"
     tallies = [Counter(sorted(column_value(case, column) for case in group)) for group in groups]
     if is_class:  # a patient counts for their rarest class, which is the one that a fold might lack
@@ -263,7 +264,7 @@ def _without_copies(split: Split, duplicate_images: list[list[str]]) -> Split:
 def _own_or_new(
     cases: Sequence[Case], duplicate_images: list[list[str]], stratify_by: str | None, settings: Settings
 ) -> Split:
-    """The dataset's test set is held out, unless it is all there is. Without a validation set, folds are made."""
+    """Returns the dataset's own split, or else a new fold. Its test set is held out, unless that is all there is."""
     sets = own_sets(cases)
     train, validation, test = (tuple(name for name in sets if sets[name] == each) for each in SETS)
     if len(test) == len(cases):

@@ -14,7 +14,7 @@ from tachyvox.distributed.group import Group
 from tachyvox.distributed.lifeline import Failure, Lifeline
 from tachyvox.errors import BAD_INPUT_STATUS, UserError
 
-# Preparation and validation take as long as they take. The lifeline, not a time-out, finds a dead process.
+# Preprocessing and validation take as long as they take. The lifeline, not a time-out, finds a dead process.
 PATIENCE = timedelta(days=14)
 STARTUP_PATIENCE = timedelta(minutes=15)
 

@@ -1,0 +1,1 @@
+"""Runs networks: the trainer, the evaluator, checkpoints, precision and parallelism."""

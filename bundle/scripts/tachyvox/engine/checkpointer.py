@@ -117,7 +117,7 @@ class Checkpointer:
         return (time.thread_time() - started) * shares_cores
 
     def _write_history(self, rows: list[dict]) -> None:
-        """An epoch without a checkpoint writes its row itself, perhaps before the writer comes with earlier ones."""
+        """Writes history.csv unless it has these rows: an unsaved epoch may have overtaken the writing thread."""
         with self._history_lock:
             if len(rows) > self._rows_written:
                 write_rows(self.folder.history, rows)
@@ -141,6 +141,7 @@ def publish(checkpoint: Checkpoint, folder: RunFolder) -> None:
 
 
 def publish_weights(checkpoint: Checkpoint, folder: RunFolder) -> None:
+    """Writes model.pt, if the checkpoint holds the best epoch's weights."""
     if best := checkpoint.network if _ends_best_epoch(checkpoint.progress) else checkpoint.best_network:
         _write_weights(best, folder)
 

@@ -63,15 +63,17 @@ class Notes:
                 self._keep(case, rank, make())
 
     def flag(self, case: str, reasons: Iterable[str]) -> None:
-        """Why someone should look at this case. Call it before `offer`."""
+        """Notes why someone should look at this case. Call it before `offer`."""
         with _lock:
             if merged := list(dict.fromkeys([*self.flags.get(case, ()), *reasons])):
                 self.flags[case] = merged
 
     def emptied(self) -> "Notes":
+        """Returns empty notes with the same options."""
         return Notes(self.room, self.flagged_first)
 
     def merge(self, other: "Notes") -> None:
+        """Takes in another process's notes."""
         self.traits.update(other.traits)
         for case, reasons in other.flags.items():
             self.flag(case, reasons)
@@ -94,7 +96,7 @@ class Notes:
 
 @contextmanager
 def sparing_results(what: str) -> Iterator[None]:
-    """A fault in drawing must never cost a run its results, so it becomes a warning."""
+    """Turns an error in the block into a warning: a fault in drawing must never cost a run its results."""
     try:
         yield
     except Interrupted:
@@ -111,6 +113,8 @@ class Stopwatch:
         self._lock = Lock()
 
     def timing(self, stage: str, work: Callable[P, R]) -> Callable[P, R]:
+        """Returns `work` wrapped so that its seconds count towards this stage."""
+
         def timed(*arguments: P.args, **keywords: P.kwargs) -> R:
             start = time.perf_counter()
             try:

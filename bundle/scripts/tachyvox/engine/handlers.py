@@ -32,6 +32,7 @@ class LearningRateSchedule:
         trainer.add_event_handler(Events.ITERATION_STARTED, self._set_rate)
 
     def factor(self, done: float) -> float:
+        """Returns the rate as a share of its peak, when this share of the run is done."""
         return min(done / self.warm_up if self.warm_up else 1, 1, (1 - done) / self.decay if self.decay else 1)
 
     def _set_rate(self, trainer: SupervisedTrainer) -> None:
@@ -137,11 +138,13 @@ class ProgressBar:
 
 
 def seconds_left(trainer: SupervisedTrainer) -> float:
+    """Estimates how much longer training will take, from its pace so far."""
     done = trainer.limits.share_done(trainer.progress)
     return trainer.progress.seconds * (1 - done) / done if done else 0.0
 
 
 def remedy(loader: TrainLoader) -> str:
+    """Says what may shorten the wait for this loader's data."""
     workers, cores = loader.processes or loader.threads, loader.layout.group.cores
     if not is_cached(loader.dataset):
         return "Each sample is read from its source: try --cache persistent, with a cache_dir that has room."

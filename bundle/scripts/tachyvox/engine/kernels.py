@@ -22,7 +22,7 @@ MOST_SHAPES = 64
 
 
 def speed_up_convolutions(network: nn.Module) -> None:
-    """Changes the modules in place, and leaves their weights and names as they are."""
+    """Steers a CPU's convolutions to quicker kernels, in place. Their weights and names stay as they are."""
     modules: list[Any] = list(network.modules())
     for module in modules:
         if quicker := _quicker_way(module, module is modules[-1]):
@@ -37,7 +37,7 @@ def _quicker_way(module: nn.Module, is_last: bool) -> Callable | None:
 
 
 def _is_enlarging(module: Any) -> bool:
-    """Whether it is a transposed convolution that turns each voxel into a block of its own."""
+    """Returns whether it is a transposed convolution that turns each voxel into a block of its own."""
     if type(module) not in (nn.ConvTranspose2d, nn.ConvTranspose3d) or module.kernel_size != module.stride:
         return False
     return not any((*module.padding, *module.output_padding)) and module.groups == max(module.dilation) == 1
@@ -80,7 +80,7 @@ def _joined(halves: Tensor, rows: int) -> Tensor:
 
 
 def _head(module: Any, forward: Callable, features: Tensor, *more: Any, **named: Any) -> Tensor:
-    """Gives the classes one after the other in memory, as softmax wants them. oneDNN is slow with so few channels."""
+    """Runs the last layer with each class contiguous, as softmax wants it. oneDNN is slow with so few channels."""
     if more or named or features.ndim != module.weight.ndim:
         return forward(features, *more, **named)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype

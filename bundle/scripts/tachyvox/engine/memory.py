@@ -23,6 +23,8 @@ WIDENED = (functional.group_norm, functional.layer_norm, functional.softmax, fun
 
 @dataclass(frozen=True)
 class Step:
+    """The parts of a training step, for `peak_bytes` to count."""
+
     network: nn.Module  # counting spoils it
     loss: Callable
     blank_batch: Callable[[], Sequence[Any]]  # makes what a task's `prepare_batch` gives

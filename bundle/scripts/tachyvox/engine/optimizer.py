@@ -82,7 +82,7 @@ def _orthogonal(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def plain_state(optimizer: torch.optim.Optimizer, group: Group) -> dict[int, dict[str, Any]]:
-    """By the parameters' order, whatever the number of processes. Every process must call this."""
+    """Returns the state by the parameters' order, whatever the number of processes. All must call this."""
     return {
         index: {name: for_rank_zero(value, group) if torch.is_tensor(value) else value for name, value in state.items()}
         for index, state in optimizer.state_dict()["state"].items()
@@ -90,6 +90,7 @@ def plain_state(optimizer: torch.optim.Optimizer, group: Group) -> dict[int, dic
 
 
 def load_plain_state(optimizer: torch.optim.Optimizer, saved: dict[int, dict[str, Any]]) -> None:
+    """Restores what `plain_state` gave, laid out and sharded as the parameters are now."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     def placed(value: Any, parameter: torch.Tensor) -> Any:

@@ -27,6 +27,8 @@ SHARDED_UNIT_SHARE = 1 / 8
 
 
 class ParallelNetwork(nn.Module):
+    """Wraps a network for training: as it is in one process, else copied by DDP or sharded by FSDP2."""
+
     def __init__(self, network: nn.Module, group: Group, parallel: str = "data", recompute: bool = False) -> None:
         super().__init__()
         self._group = group
@@ -54,7 +56,7 @@ class ParallelNetwork(nn.Module):
 
     @contextmanager
     def one_pass(self, is_last: bool, counted: bool) -> Iterator[None]:
-        """Gradients are exchanged once a step. Shards are exchanged in every pass, since keeping them is the cost."""
+        """Wraps one micro-batch. DDP exchanges gradients only in a step's last; FSDP2 in each, to save memory."""
         for norm in self._norms:
             norm.counted = counted
         waits = isinstance(self.module, DistributedDataParallel) and not is_last
@@ -62,23 +64,24 @@ class ParallelNetwork(nn.Module):
             yield
 
     def plain_state(self) -> dict[str, torch.Tensor]:
-        """Every process must call this; only the lead gets the values."""
+        """Returns the state_dict on the host. Every process must call this; only rank zero gets the values."""
         return {name: for_rank_zero(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
 
     def copy_of_state(self) -> dict[str, torch.Tensor]:
-        """Returns a whole copy in the lead process, on the device if it can stay there. All must call this."""
+        """Returns a whole copy on rank zero, on the device if it can stay there. All must call this."""
         if self._is_sharded:
             return self.plain_state()
         state = self._inner[0].state_dict() if self._group.is_rank_zero else {}
         return {name: tensor.clone() for name, tensor in state.items()}
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
+        """Loads a whole state_dict, of which each process keeps its own shards."""
         current = self._inner[0].state_dict()
         self._inner[0].load_state_dict({name: laid_out_like(current[name], state[name]) for name in current})
 
     @contextmanager
     def unwrapped(self) -> Iterator[nn.Module]:
-        """The network as a module that exchanges nothing, so that each process can run it as often as it likes."""
+        """Yields the network as a module that exchanges nothing, which each process may run as often as it likes."""
         if not self._is_sharded:
             yield self._inner[0]
             return
@@ -125,7 +128,7 @@ class ParallelNetwork(nn.Module):
 
 
 def for_rank_zero(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
+    """Returns a copy on the host, gathered from all processes if it is sharded. Only rank zero gets values."""
     gathered = whole(tensor)
     return gathered.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_rank_zero else torch.empty(0)
 
@@ -152,14 +155,14 @@ def _with_strides(strides: tuple[int, ...], gradient: torch.Tensor) -> torch.Ten
 
 
 def _hollowed(network: nn.Module) -> nn.Module:
-    """The same layers, holding no memory."""
+    """Returns the same layers, holding no memory."""
     for tensor in chain(network.parameters(), network.buffers()):
         tensor.data = tensor.new_empty(0)
     return network
 
 
 def laid_out_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Fused optimizers walk a parameter and its state together, so both need the same strides and shards."""
+    """Returns `tensor` with the strides and shards of `model`, since fused optimizers walk the two together."""
     if isinstance(model, DTensor):
         tensor = tensor.to(model.device).contiguous()
         return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
@@ -204,7 +207,7 @@ def recompute_block(block: nn.Module) -> None:
 
 @contextmanager
 def _buffers_kept(block: nn.Module) -> Iterator[None]:
-    """The second forward pass must not count towards batch norm's running statistics."""
+    """Shields the buffers during the block: a recomputed pass must not count in batch norm's running statistics."""
     owners = [(module, dict(module.named_buffers(recurse=False))) for module in block.modules()]
     for module, buffers in owners:
         module._buffers.update({name: buffer.clone() for name, buffer in buffers.items()})

@@ -18,6 +18,8 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True)
 class Precision:
+    """The type of number that a network computes in, on its device."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -27,11 +29,13 @@ class Precision:
         return Precision(group.device, group.hardware.fastest_dtype if amp else torch.float32)
 
     def autocast(self) -> AbstractContextManager:
+        """Returns the context in which operations run in this type."""
         if self.dtype == torch.float32:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, self.dtype)
 
     def scaler(self) -> torch.amp.GradScaler:
+        """Returns a loss scaler, which does nothing unless the type is fp16."""
         return torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
 
     def __str__(self) -> str:
@@ -39,13 +43,14 @@ class Precision:
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a batch of images or volumes laid out channels-last; any other tensor as it is."""
     if tensor.ndim not in CHANNELS_LAST or not tensor.is_floating_point():
         return tensor
     return tensor.to(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
 def to_channels_last(network: nn.Module) -> nn.Module:
-    """Except for the parts that say `channels_first = True`."""
+    """Lays out the convolutions' weights channels-last, except in the parts that say `channels_first = True`."""
     if isinstance(network, nn.modules.conv._ConvNd):
         network.weight.data = channels_last(network.weight.data)
     for child in () if getattr(network, "channels_first", False) else network.children():
@@ -101,6 +106,7 @@ class DeviceNetwork:
 
     @property
     def members(self) -> list["DeviceNetwork"]:
+        """Each of an ensemble's networks with its inferer; else only this one."""
         if not isinstance(self.network, Ensemble):
             return [self]
         inferers = self.inferer if isinstance(self.inferer, list) else [self.inferer] * len(self.network)
@@ -113,6 +119,7 @@ class DeviceNetwork:
 
 
 def require_finite(output: torch.Tensor) -> torch.Tensor:
+    """Returns a network's output, or refuses one that holds NaN or infinity."""
     if not output.sum().isfinite():
         raise UserError("the network's output is not finite. Try --amp false; if that fails too, its weights are bad.")
     return output

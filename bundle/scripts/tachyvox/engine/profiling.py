@@ -31,7 +31,7 @@ class StepProfile:
 
 
 def profile_steps(trainer: SupervisedTrainer) -> StepProfile:
-    """Every process must call this. It changes the weights, and saves nothing."""
+    """Times a few steps and their parts. Every process must call this. It changes the weights, and saves nothing."""
     steps = chain.from_iterable(repeat(trainer.loader))  # epoch after epoch
     trainer.tune_device()
     trainer.network.train()
@@ -99,7 +99,7 @@ def _take_steps(trainer: SupervisedTrainer, steps: Iterator[Any]) -> int:
 
 
 def _exchange_seconds(trainer: SupervisedTrainer, gradient_bytes: int) -> float:
-    """The gradients once, and two small messages for each batch norm."""
+    """Times the exchange of the gradients once, and of two small messages for each batch norm."""
     if trainer.group.is_alone:
         return 0.0
     norms = [module.num_features for module in trainer.network.modules() if isinstance(module, _BatchNorm)]

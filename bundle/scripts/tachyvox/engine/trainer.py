@@ -102,13 +102,13 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
             self.loader.close()
 
     def tune_device(self) -> None:
-        """For a step that comes again and again, with the same few shapes."""
+        """Sets the device up for a step that comes again and again, with the same few shapes."""
         torch.backends.cudnn.benchmark = True
         if self.state.device.type == "cpu":
             keep_freed_memory(not self.network.saves_memory)
 
     def tick(self) -> float:
-        """Agrees with the other processes on the clock and on stopping. Gives the seconds since the last tick."""
+        """Agrees with the other processes on the clock and on stopping. Returns the seconds since the last tick."""
         now = time.perf_counter()
         passed, stopping = self.group.largest(now - self._last_tick, stop_requested.is_set())
         self._last_tick, self.stopping = now, bool(stopping)
@@ -143,7 +143,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         return [{**{key: one[index] for key, one in samples.items()}, CommonKeys.LOSS: loss} for index in range(count)]
 
     def step(self, passes: list[MicroBatch]) -> torch.Tensor:
-        """Changes the weights once. Gives this process's part of the loss."""
+        """Changes the weights once, and returns this process's part of the loss."""
         loss = torch.stack([self._backward(one, one is passes[-1]) for one in passes]).sum()
         self.loss_scaler.unscale_(self.optimizer)
         self._clip_gradients()
@@ -155,7 +155,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         return loss
 
     def _backward(self, one: MicroBatch, is_last: bool) -> torch.Tensor:
-        """Gives this pass's part of the global batch's mean loss."""
+        """Runs one micro-batch forward and backward, and returns its part of the global batch's mean loss."""
         inputs, target, *extras = self.prepare_batch(self._transfer(one.batch))
         inputs = channels_last(inputs)
         with self.network.one_pass(is_last, counted=one.samples > 0):
@@ -204,6 +204,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
             self.terminate()
 
     def epoch_is_over(self) -> bool:
+        """Returns whether the open epoch has taken its last step, by its length or by the run's limits."""
         steps = self.progress.open_epoch.steps
         return steps == self.state.epoch_length or (steps > 0 and self.limits.share_done(self.progress) >= 1)
 
@@ -231,7 +232,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
             raise Interrupted
 
     def _close_open_epoch(self) -> None:
-        """A user's handler may end the run in the middle of an epoch, whose weights must not be lost."""
+        """Closes an epoch that a user's handler has cut short, so that its weights are not lost."""
         if self.progress.open_epoch.steps:
             self.fire_event(Events.EPOCH_COMPLETED)
 
@@ -250,6 +251,8 @@ def _with_replacements(own: Sequence[Any], given: Sequence[Any]) -> tuple[list[A
 
 
 class Transfer:
+    """Moves a batch's tensors to the device; to a GPU on a stream of its own, while it computes."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -1,0 +1,1 @@
+"""Reads and writes files: images, k-space, tables and documents."""

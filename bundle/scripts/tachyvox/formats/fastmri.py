@@ -104,6 +104,8 @@ class KspaceLabels:
 
 @dataclass(frozen=True)
 class KspaceHeader:
+    """What is known of a file of k-space as a whole."""
+
     slices: int
     coils: int
     shape: tuple[int, int]  # of k-space: rows (the readout), columns (the phase encoding)
@@ -121,6 +123,8 @@ class KspaceHeader:
 
 @dataclass(frozen=True)
 class KspaceSlice:
+    """One slice's k-space, with its target and its mask where the file has them."""
+
     kspace: np.ndarray  # complex64 (coils, H, W); the caller may change it
     target: np.ndarray | None  # float32, in the header's crop
     mask: np.ndarray | None  # bool (W,), or (H, W) for a pattern that is not made of whole columns
@@ -162,6 +166,7 @@ class _Contents:
 
 
 def read_labels(path: Path) -> KspaceLabels:
+    """Returns a file's patient, acquisition and number of coils, without reading any k-space."""
     with reading(path), open_hdf5(path) as file:
         shape = _locate_kspace(path, file).shape
         coils = shape[1] if len(shape) == 4 else 1
@@ -195,6 +200,7 @@ def read_header(path: Path) -> KspaceHeader:
 
 
 def read_slice(path: Path, index: int) -> KspaceSlice:
+    """Reads one slice of a file."""
     with reading(path):
         contents = _contents(path)
         kspace = contents.read_kspace(index)
@@ -249,6 +255,7 @@ def read_reconstruction(path: Path) -> np.ndarray:
 
 
 def write_reconstruction(path: Path, volume: np.ndarray) -> None:
+    """Writes (slices, rows, columns) in fastMRI's submission format."""
     with writing(path) as file:
         file["reconstruction"] = np.asarray(volume, np.float32)
 

@@ -17,6 +17,7 @@ MAX_SLICE_VALUES = 2**28  # 44 times a 20-coil 768×396 slice
 
 
 def open_hdf5(path: Path) -> h5py.File:
+    """Opens an HDF5 file for reading."""
     check_present(path)
     # Read-only and network file systems often have no locks, and nothing here changes a file in place.
     return h5py.File(path, "r", locking=False)
@@ -41,6 +42,7 @@ class Stack:
 
     @classmethod
     def locate(cls, path: Path, file: h5py.File, name: str, ranks: tuple[int, ...]) -> "Stack":
+        """Finds an array in an open file. Refuses one that is missing, too large, or not of these ranks."""
         dataset = file.get(name)
         if not isinstance(dataset, h5py.Dataset):
             raise ValueError(f"it has no '{name}' array")

@@ -15,6 +15,7 @@ from tachyvox.system.logs import log_levels
 
 
 def run_here(workflow: str, arguments: Mapping[str, Any]) -> None:
+    """Runs a workflow in this process."""
     with _opened(workflow, arguments) as config:
         config.run()
         config.finalize()
@@ -45,7 +46,7 @@ def _opened(workflow: str, arguments: Mapping[str, Any]) -> Iterator[ConfigWorkf
 
 
 def _levels_of_other_packages() -> dict[str, str]:
-    """From logging.conf. MONAI would apply all of it, which closes every handler that the process has."""
+    """Returns the levels in logging.conf. MONAI would apply all of it, which closes every handler of the process."""
     file = IniParser(interpolation=None)
     file.read(BUNDLE_ROOT / "configs" / "logging.conf", encoding="utf-8")
     levels = {part["qualname"]: part["level"] for part in file.values() if "qualname" in part}

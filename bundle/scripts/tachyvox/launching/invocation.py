@@ -81,6 +81,7 @@ class Invocation:
 
 
 def with_args_file(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings, with those of their `args_file` where they give none."""
     values = dict(given)
     path = convert_given(values.pop("args_file", None), Path | None, "args_file")
     return {**_read_mapping(path), **values} if path else values
@@ -94,14 +95,14 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _is_expression(value: Any) -> bool:
-    """Only the running config knows its value."""
+    """Returns whether a value holds a MONAI expression or reference, which only the running config can resolve."""
     if isinstance(value, dict | list):
         return any(map(_is_expression, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and value.startswith(("$", "@", "%"))
 
 
 def import_quickly(*modules: str) -> None:
-    """Their millions of objects live for ever, yet the collector would search them again and again, and at exit."""
+    """Imports with the garbage collector off: it would search their millions of lasting objects again and again."""
     if "torch" in sys.modules or not gc.isenabled():
         return
     gc.disable()

@@ -16,6 +16,7 @@ SIGNALS = [*STOP_SIGNALS, *(getattr(signal, name) for name in ("SIGHUP", "SIGQUI
 
 @contextmanager
 def process_restored() -> Iterator[None]:
+    """Restores sys.path, the environment, signal handlers and torch's global state when the block ends."""
     path, environment, threads = list(sys.path), dict(os.environ), torch.get_num_threads()
     benchmark = torch.backends.cudnn.benchmark
     on_main_thread = threading.current_thread() is threading.main_thread()

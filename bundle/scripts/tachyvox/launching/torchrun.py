@@ -34,7 +34,7 @@ POLL_SECONDS = 0.2
 def run_in_processes(
     workflow: str, arguments: Mapping[str, Any], processes: int, gpu_ids: Sequence[int] | None
 ) -> None:
-    """This process becomes torchrun's agent, so that killing it ends the others too."""
+    """Runs a workflow under torchrun. This process becomes torchrun's agent, so that killing it ends the others too."""
     require_platform_for(processes)
     if gpu_ids:
         require_gpus(gpu_ids, count_gpus())
@@ -84,7 +84,7 @@ def _run(arguments: list[str], processes: int) -> Failure | None:
 
 
 def _exit(seen: Failure, reported: Failure | None) -> NoReturn:
-    """torchrun stops the others when one is killed, and they then report a signal: what it saw counts then."""
+    """Exits with the real failure. Where one process was killed, the others' reports of a signal do not count."""
     if reported is None or (reported == INTERRUPTION and seen.status != INTERRUPTION.status):
         failure = seen
         print(failure.message, file=sys.stderr)

@@ -27,6 +27,7 @@ MAX_BYTES = 8 * 2**30
 
 
 def download(url: str, path: Path) -> None:
+    """Saves an http(s) URL to a file. No refusal shows the URL's secrets."""
     if re.search(r"\s|://[^/@\[]*:(?!\d*([/?#]|$))[^/@]*/", url):  # its secrets could not be told from the rest
         raise UserError("model: the URL is malformed. Write a space as %20, and a / in a password as %2F.")
     shown = without_secrets(url)
@@ -72,19 +73,20 @@ def _cause(error: Exception) -> str:
 
 @dataclass(frozen=True)
 class Repository:
-    """huggingface_hub keeps the files in its cache, and sends the user's token."""
+    """A model on Hugging Face. huggingface_hub keeps its files in a cache, and sends the user's token."""
 
     name: str
     revision: str | None
 
     @staticmethod
     def at(location: str) -> "Repository | None":
+        """Returns the repository that an hf:// or Hugging Face address names; None for any other."""
         found = next(filter(None, (re.fullmatch(form, location.partition("?")[0]) for form in HUB_FORMS)), None)
         is_zip = location.startswith("https") and location.endswith(".zip")
         return Repository(found[1], found[2] and unquote(found[2])) if found and not is_zip else None
 
     def files(self) -> tuple[Path, Path]:
-        """The plan and the weights."""
+        """Returns the plan and the weights."""
         plan = next(filter(None, map(self._fetch, PLANS)), None)
         weights = plan and self._fetch(WEIGHTS)
         if not (plan and weights):
@@ -118,5 +120,6 @@ class Repository:
 
 
 def require_size(name: str, size: int, limit: int) -> None:
+    """Refuses a model's file that has more bytes than the limit."""
     if size > limit:
         raise UserError(f"model: {name} is larger than the limit of {limit / 2**20:,.0f} MB.")

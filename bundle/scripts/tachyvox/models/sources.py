@@ -30,6 +30,8 @@ Weights = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where a model's plan and weights are."""
+
     name: str  # fit to be shown and stored
     folder: RunFolder  # for a zip or a URL, none of its files exists
     plan: Path
@@ -41,11 +43,12 @@ class ModelFiles:
 
 
 def expanded(locations: Sequence[str]) -> list[str]:
-    """With a cross-validation's folds in the place of its folder."""
+    """Returns the locations, with a cross-validation's folds in the place of its folder."""
     return [one for location in locations for one in ([location] if _is_url(location) else _runs_in(location))]
 
 
 def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | None:
+    """Returns the checksum as 64 hexadecimal digits. Refuses it unless the model is one zip."""
     if checksum is None:
         return None
     if len(locations) != 1 or not _is_zip(locations[0]):
@@ -58,7 +61,7 @@ def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | No
 
 @contextmanager
 def opened(location: str, checksum: str | None) -> Iterator[ModelFiles]:
-    """What was downloaded or unpacked is gone after the block."""
+    """Yields a model's files. What was downloaded or unpacked is gone after the block."""
     name = without_secrets(location) if _is_url(location) else location
     if repository := Repository.at(location):
         yield ModelFiles(name, RunFolder(Path(name)), *repository.files())
@@ -104,7 +107,7 @@ def _runs_in(location: str) -> list[str]:
 
 
 def _in_folder(path: Path) -> ModelFiles:
-    """`path` is a run, a bundle, or a file in either."""
+    """Finds the plan and the weights at `path`, which is a run, a bundle, or a file in either."""
     if not path.exists():
         raise UserError(f"model: {path} does not exist. {_advice(path)}")
     parent = path.parent if path.is_file() else path
@@ -130,7 +133,7 @@ def _require_checksum(path: Path, checksum: str) -> None:
 
 
 def unpack(path: Path, folder: Path) -> tuple[Path, Path]:
-    """The plan and the weights, under names of our own in `folder`."""
+    """Unpacks the plan and the weights, under names of our own in `folder`."""
     check_present(path)
     files = folder / "plan.yaml", folder / "model.pt"
     with reading(path), zipfile.ZipFile(path) as archive:
@@ -149,7 +152,7 @@ def unpack(path: Path, folder: Path) -> tuple[Path, Path]:
 
 
 def require_plain_tensors(path: Path) -> None:
-    """A weights file is itself a zip. torch allocates what it declares, and never compresses it."""
+    """Refuses weights that would unpack to more than their file: torch allocates what the zip in it declares."""
     check_present(path)
     with reading(path), zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:

@@ -76,16 +76,16 @@ class TrainedModel:
     def tasks(self, settings: Settings | None = None, info: DatasetInfo | None = None) -> list[Task]:
         """Returns each member's task. The first leads: it averages, writes and scores."""
         settings = (settings or Settings()).inheriting(self.plan.defaults)
-        lead, *others = (task_class(member.plan.task)(member.plan, settings, info) for member in self.members)
+        first, *others = (task_class(member.plan.task)(member.plan, settings, info) for member in self.members)
         for member, task in zip(self.members[1:], others, strict=True):
             try:
-                if task.plan.task != lead.plan.task:
-                    raise UserError(f"one is for {lead.plan.task}, the other for {task.plan.task}.")
-                lead = lead.joined(task)
+                if task.plan.task != first.plan.task:
+                    raise UserError(f"one is for {first.plan.task}, the other for {task.plan.task}.")
+                first = first.joined(task)
             except UserError as error:
                 names = f"{self.members[0].name} and {member.name}"
                 raise UserError(f"model: {names} cannot form an ensemble: {error}") from error
-        return [lead, *others]
+        return [first, *others]
 
     @cached_property
     def interfaces(self) -> list[Interface]:
@@ -108,7 +108,7 @@ class TrainedModel:
         return self.task.with_one_input(build_network(network, self.task.networks))
 
     def load_into(self, network: nn.Module, skipping: frozenset[str] = frozenset()) -> nn.Module:
-        """Gives a network the weights, but for those named. Any that does not fit is refused."""
+        """Loads the weights into a network, but for those named, and returns it. Any that does not fit is refused."""
         require_fit(network, self.weights, self.name, skipping)
         own = network.state_dict()
         network.load_state_dict({**self.weights, **{name: own[name] for name in skipping}})
@@ -175,6 +175,7 @@ def ensemble_of(members: Sequence[TrainedModel], name: str) -> TrainedModel:
 
 
 def read_members(plan_file: Path, weights_file: Path) -> list[tuple[Plan, Weights]]:
+    """Returns the plan and the weights of each model in these files: one, or an ensemble's members."""
     content, origin = read_yaml(plan_file), str(plan_file)
     if not (isinstance(content, dict) and "members" in content):
         return [(Plan.from_plain(content, origin), _read_weights(weights_file))]
@@ -192,12 +193,13 @@ def read_members(plan_file: Path, weights_file: Path) -> list[tuple[Plan, Weight
 
 
 def joined_plans(plans: Sequence[Plan]) -> dict[str, Any]:
+    """Returns what plan.yaml holds for one model, or for an ensemble."""
     plain = [plan.to_plain() for plan in plans]
     return plain[0] if len(plain) == 1 else {"format_version": ENSEMBLE_FORMAT_VERSION, "members": plain}
 
 
 def joined_weights(members: Sequence[Weights]) -> Weights:
-    """The state_dict of an `Ensemble`."""
+    """Returns the state_dict of an `Ensemble`."""
     return {f"{index}.{name}": tensor for index, weights in enumerate(members) for name, tensor in weights.items()}
 
 
@@ -213,4 +215,5 @@ def _is_plain(value: Any) -> bool:
 
 
 def take_one_input(members: Sequence[Interface]) -> bool:
+    """Returns whether all members take the same input, preprocessed alike."""
     return len({(member.input, member.preprocessing) for member in members}) == 1

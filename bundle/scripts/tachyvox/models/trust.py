@@ -27,7 +27,7 @@ MAX_PATCH_VOXELS = 384**3  # eight times the largest that we plan
 
 
 def is_own(folder: RunFolder, plan: Plan) -> bool:
-    """Whether this user trained the run, with this network: its record is signed with a key that nobody else has."""
+    """Returns whether this user trained the run with this network: its record is signed with their private key."""
     key = _key_file()
     if not (needs_trust(plan) and folder.record.is_file() and key.is_file()):
         return False
@@ -49,6 +49,7 @@ def signature(plan: Plan) -> str:
 
 
 def needs_trust(plan: Plan) -> bool:
+    """Returns whether the plan would be refused if it came from a stranger."""
     try:
         require_modest(plan, "")
     except UserError:
@@ -80,7 +81,7 @@ def require_modest(plan: Plan, name: str) -> None:
 
 
 def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
-    """So that the network that is built later runs no strange code, and is no larger than the weights file."""
+    """Refuses a plan whose network could run strange code, or would be far larger than the weights file."""
     require_modest(plan, source.name)
     network = outline(plan.network, task_class(plan.task).networks, len(weights))
     require_fit(network, weights, source.name)
@@ -91,7 +92,7 @@ def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
 
 
 def require_fit(network: nn.Module, weights: Weights, name: str, skipping: Collection[str] = ()) -> None:
-    """Strictly: a weight that is missing, surplus or of another shape is an error."""
+    """Refuses weights that are missing, surplus, or of another shape than the network's."""
     own = network.state_dict()
     names = sorted((own.keys() | weights.keys()) - set(skipping))
     misfits = [key for key in names if key not in own or key not in weights or own[key].shape != weights[key].shape]

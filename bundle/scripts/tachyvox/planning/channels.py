@@ -23,6 +23,8 @@ IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.22
 
 @dataclass(frozen=True, kw_only=True)
 class ImageStats(CaseStats):
+    """What the fingerprint holds of an image's intensities."""
+
     picture: bool
     filled_share: float  # of the whole scan that lies within its border of zeros
     ranges: tuple[tuple[float, ...], ...]  # each channel's lowest and highest
@@ -34,11 +36,12 @@ class ImageStats(CaseStats):
 
 
 def are_colour_pictures(scans: Sequence[ImageStats]) -> bool:
+    """Returns whether the scans are pictures, and at least half of them have colour."""
     return scans[0].picture and 2 * sum(scan.channels == 3 for scan in scans) >= len(scans)
 
 
 def require_channels(expected: int, stats: Mapping[str, ImageStats]) -> None:
-    """Grey and colour pictures can stand for each other."""
+    """Refuses the cases with another number of channels. Grey and colour pictures can stand for each other."""
     differing = {name: scan for name, scan in stats.items() if scan.channels != expected}
     odd = [name for name, scan in differing.items() if not (scan.picture and {scan.channels, expected} == {1, 3})]
     if odd:
@@ -87,11 +90,12 @@ def require_same_channels(channels: Sequence[Channel], info: DatasetInfo) -> Non
 
 
 def true_colours() -> tuple[Channel, ...]:
-    """Scaled alike in every picture, so that a colour keeps its meaning; and as ImageNet's networks expect."""
+    """Returns RGB channels that scale all pictures alike, as ImageNet's networks expect: colours keep their meaning."""
     return tuple(Channel(name, "colour", mean=mean, deviation=deviation) for name, mean, deviation in IMAGENET)
 
 
 def choose_channels(info: DatasetInfo, scans: Sequence[ImageStats]) -> tuple[Channel, ...]:
+    """Returns each input channel's name and normalization."""
     counts = Counter(scan.channels for scan in scans)
     commonest = max(counts, key=lambda count: (counts[count], count))
     names = info.channels
@@ -116,7 +120,7 @@ def compressed(channels: Sequence[Channel], scans: Sequence[ImageStats]) -> tupl
 
 
 def _channel(name: str, index: int, scans: Sequence[ImageStats], is_named: bool) -> Channel:
-    """nnU-Net's special names are honoured. A channel without a name is CT if it shows air in Hounsfield units."""
+    """Chooses one normalization, honouring nnU-Net's special names. An unnamed channel is CT if it shows air in HU."""
     scans = [scan for scan in scans if index < scan.channels]
     if name.lower() == "nonorm":
         return Channel(name, "none")
@@ -135,7 +139,7 @@ def _looks_like_ct(scans: Sequence[ImageStats], index: int) -> bool:
 
 
 def _ct_channel(name: str, labelled: np.ndarray) -> Channel:
-    """A window around the labelled tissue, wide enough to show its surroundings even where that tissue is uniform."""
+    """Returns a CT window around the labelled tissue, wide enough to show its surroundings even if it is uniform."""
     low, high = np.percentile(labelled, [0.5, 99.5])
     margin = max(0, LEAST_WINDOW_HU - (high - low)) / 2
     low, high = low - margin, high + margin

@@ -87,7 +87,7 @@ def basic_stats(scan: Scan, *content: Any) -> CaseStats:
 
 
 def _by_cause(refused: Mapping[Case, str]) -> Iterator[str]:
-    """Messages have one cause if they differ only in their file and their numbers."""
+    """Yields a paragraph for each cause. Messages have one cause if they differ only in file and numbers."""
     causes: dict[str, dict[str, str]] = defaultdict(dict)
     for case, message in refused.items():
         culprit = _culprit(case, message)

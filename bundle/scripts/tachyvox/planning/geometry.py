@@ -12,17 +12,19 @@ LARGEST_STRIDE = 64
 
 @dataclass(frozen=True)
 class Stage:
+    """One level of a U-Net: its stride and its kernel's size along each axis."""
+
     stride: tuple[int, ...]
     kernel: tuple[int, ...]
 
 
 def coarse_axes(spacing: Sequence[float]) -> tuple[int, ...]:
-    """Axes whose slices are too far apart to be interpolated or rotated into the others."""
+    """Returns the axes whose slices are too far apart to be interpolated or rotated into the others."""
     return tuple(axis for axis, step in enumerate(spacing) if step > ANISOTROPY * min(spacing))
 
 
 def typical_spacing(spacings: np.ndarray, shapes: np.ndarray) -> np.ndarray:
-    """The median; along a coarse axis of few slices the 10th percentile, so that the finer scans keep theirs."""
+    """Returns the median; along a coarse axis of few slices the 10th percentile, so that finer scans keep theirs."""
     spacing, shape = np.median(spacings, axis=0), np.median(shapes, axis=0)
     axis = int(spacing.argmax())
     others = np.arange(len(spacing)) != axis
@@ -45,7 +47,7 @@ def coarsened(spacing: np.ndarray, extent_mm: np.ndarray, most_voxels: float, co
 
 
 def fitted_patch(shape: np.ndarray, spacing: np.ndarray, most_voxels: float) -> np.ndarray:
-    """As near a cube in millimetres as a typical scan of `shape` allows."""
+    """Returns a patch of at most `most_voxels`, as near a cube in millimetres as a scan of `shape` allows."""
     edge_mm = float((shape * spacing).max())
     while np.prod(patch := np.clip(edge_mm / spacing, np.minimum(shape, 8), shape)) > most_voxels:
         edge_mm *= 0.99
@@ -53,7 +55,7 @@ def fitted_patch(shape: np.ndarray, spacing: np.ndarray, most_voxels: float) -> 
 
 
 def stages(patch: Sequence[float], spacing: Sequence[float], most: int, halve_first: bool, exact: bool) -> list[Stage]:
-    """Each stage halves the finest axes that are long enough. A kernel is flat across an axis while that is coarse.
+    """Returns the stages. Each halves the finest axes that are long enough; kernels are flat across coarse axes.
 
     With `halve_first` no stage works at full resolution, which is where a CPU would spend most of its time.
     An `exact` patch will not be rounded, so an axis is halved only while it is even.
@@ -81,4 +83,5 @@ def shrunk(patch: Sequence[int], share: float) -> tuple[int, ...]:
 
 
 def rounded_to(patch: Sequence[float], multiples: Sequence[int]) -> tuple[int, ...]:
+    """Returns the patch with each side at its nearest multiple, and at least one."""
     return tuple(int(step * max(1, round(size / step))) for size, step in zip(patch, multiples, strict=True))

@@ -22,6 +22,7 @@ EPOCH_STEPS = (50, 2500)
 
 
 def device_kind(hardware: Hardware) -> DeviceKind:
+    """Returns which of the four kinds a device is, by its memory."""
     if hardware.memory_bytes is None:
         return "cpu"
     gigabytes = hardware.memory_bytes / 2**30
@@ -48,7 +49,7 @@ class PlannerInput(Generic[Stats]):
         return {**self.train, **self.validation}
 
     def overridden(self, network: Network) -> Network:
-        """The planned network, or the user's. An override without a name changes only arguments."""
+        """Returns the planned network, or the user's. An override without a name changes only arguments."""
         if self.network is None:
             return network
         arguments = {**network.arguments, **self.network.arguments}
@@ -98,4 +99,5 @@ class PlannerInput(Generic[Stats]):
 
 
 def clamp(value: float, bounds: Sequence[float]) -> float:
+    """Returns the value, brought within (lowest, highest)."""
     return min(max(value, bounds[0]), bounds[1])

@@ -25,7 +25,7 @@ WRONG_DEVIATIONS = 5
 
 
 def trait_ranges(scans: Iterable[Mapping[str, float | Sequence[float]]]) -> dict[str, tuple[float, ...]]:
-    """Of scans' traits, or of several models' ranges."""
+    """Returns each trait's lowest and highest, over scans' traits or over several models' ranges."""
     values: dict[str, list[float]] = {}
     for traits in scans:
         for name, value in traits.items():
@@ -34,7 +34,7 @@ def trait_ranges(scans: Iterable[Mapping[str, float | Sequence[float]]]) -> dict
 
 
 def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:
-    """A phrase for each trait that is unlike training. A trait that only one side has says nothing."""
+    """Returns a phrase for each trait that is unlike training. A trait that only one side has says nothing."""
     return [
         f"{name} is {value:.4g}, but was {range_in_words(ranges[name])} in training"
         for name, value in traits.items()
@@ -43,6 +43,7 @@ def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:
 
 
 def range_in_words(ends: Sequence[float]) -> str:
+    """Returns "1 to 2", or one number where the ends are alike."""
     return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
 
 
@@ -68,7 +69,7 @@ def _is_usual(name: str, traits: Mapping[str, float], ranges: Ranges) -> bool:
 
 
 def _sign_is_usual(traits: Mapping[str, float], ranges: Ranges) -> bool:
-    """The darkest values tell Hounsfield units or z-scores from magnitudes; padding moves them too much to say more."""
+    """Returns whether the darkest values are negative or not as in training. Padding moves them too much for more."""
     if ranges[LOW][0] >= 0:
         return traits[LOW] >= -CLEARLY_NEGATIVE * (traits[HIGH] - traits[LOW])
     return traits[LOW] < 0 or ranges[LOW][1] >= -CLEARLY_NEGATIVE * (ranges[HIGH][0] - ranges[LOW][1])
@@ -79,6 +80,7 @@ def _rounded(value: float) -> float:
 
 
 def trait_table(stats: Mapping[str, CaseStats]) -> list[dict[str, Any]]:
+    """Returns a row for each trait, with its lowest, median and highest value over the cases."""
     rows = []
     for trait, values in _by_trait(stats).items():
         lowest, median, highest = np.percentile([*values.values()], [0, 50, 100]).tolist()
@@ -87,7 +89,7 @@ def trait_table(stats: Mapping[str, CaseStats]) -> list[dict[str, Any]]:
 
 
 def outliers(stats: Mapping[str, CaseStats]) -> dict[str, list[str]]:
-    """By case, what is odd about it. Traits are compared as ratios, so those that reach zero are passed over."""
+    """Returns what is odd about each case. Traits are compared as ratios, so those that reach zero are passed over."""
     reasons = defaultdict(list)
     for trait, values in _by_trait(stats).items():
         if len(values) < LEAST_CASES or min(values.values()) <= 0:

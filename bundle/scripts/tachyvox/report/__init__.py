@@ -1,0 +1,1 @@
+"""Sums up scores, and lays them out as tables and HTML pages."""

@@ -49,6 +49,8 @@ SCORE_NAMES = {
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a page."""
+
     title: str
     blocks: Sequence[Markup | str]  # from `report.blocks`; plain text is a paragraph
     note: str = ""  # how to read it

@@ -18,6 +18,8 @@ HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))
 
 
 class Pen(NamedTuple):
+    """How an outline is drawn, and its name in the legend."""
+
     name: str
     colour: str
     dashed: bool = False
@@ -25,12 +27,16 @@ class Pen(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """A mask whose edge is drawn over a picture."""
+
     pen: Pen
     mask: np.ndarray
 
 
 @dataclass(frozen=True)
 class Panel:
+    """One picture that is yet to be drawn, with its outlines."""
+
     pixels: np.ndarray  # (1 or 3, rows, columns), of any type
     aspect: float  # width over height, in the world
     title: str = ""
@@ -51,6 +57,8 @@ class Example:
 
 
 class Plane(NamedTuple):
+    """An anatomical plane's name, and the directions at its edges."""
+
     title: str
     edges: str
 
@@ -124,6 +132,8 @@ def thinned(array: np.ndarray, side: int) -> np.ndarray:
 
 
 class Drawn(NamedTuple):
+    """A panel as a JPEG that a page can hold."""
+
     address: str  # a data URL
     width: int
     height: int

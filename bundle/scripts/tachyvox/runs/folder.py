@@ -23,6 +23,8 @@ CHECKPOINT_FORMAT_VERSION = 1
 
 @dataclass
 class OpenEpoch:
+    """The running totals of the epoch that is under way."""
+
     steps: int = 0
     loss_sum: float = 0.0
     training_seconds: float = 0.0
@@ -31,8 +33,10 @@ class OpenEpoch:
 
 @dataclass
 class Progress:
+    """How far a run has come, and its best epoch so far."""
+
     steps: int = 0
-    seconds: float = 0.0  # in training and validation, over all sittings
+    seconds: float = 0.0  # in training and validation, over all sessions
     open_epoch: OpenEpoch = field(default_factory=OpenEpoch)
     history: list[dict[str, Any]] = field(default_factory=list)  # a row for each closed epoch
     best_epoch: int | None = None  # whose weights are in model.pt
@@ -69,15 +73,18 @@ class Limits:
         return self.direction * score > self.direction * best + margin
 
     def share_done(self, progress: Progress, steps_ahead: float = 0) -> float:
+        """Returns how much of the run is done, from 0 to 1: by its steps or by the clock, whichever is further."""
         epochs = progress.epochs + (progress.open_epoch.steps + steps_ahead) / self.steps_per_epoch
         by_steps = epochs / self.epochs if self.epochs else 0.0
         by_clock = progress.seconds / 60 / self.max_minutes if self.max_minutes else 0.0
         return min(1.0, max(by_steps, by_clock))
 
     def reached(self, progress: Progress) -> bool:
+        """Returns whether the run should end now, which it does only between epochs."""
         return progress.open_epoch.steps == 0 and (self.share_done(progress) >= 1 or self.out_of_patience(progress))
 
     def out_of_patience(self, progress: Progress) -> bool:
+        """Returns whether `patience` validations in a row have brought no improvement."""
         record, stale = None, 0
         for row in progress.history:
             score = row.get(f"val_{self.key_metric}")
@@ -117,6 +124,8 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to continue exactly."""
+
     progress: Progress
     network: dict[str, torch.Tensor]
     optimizer: dict[int, dict[str, Any]]
@@ -125,6 +134,8 @@ class Checkpoint:
 
 
 class RunFolder:
+    """The paths of a run's files, and how they are read and written."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.weights = path / "models" / "model.pt"
@@ -143,6 +154,7 @@ class RunFolder:
         return self.path.name.startswith("fold_") and (self.path.parent / CROSSVAL_RECORD).exists()
 
     def read_record(self) -> RunRecord:
+        """Reads run.json, of this format version or an earlier one."""
         content = read_json(self.record)
         require_format(content, RUN_FORMAT_VERSION, str(self.record))
         version = content.pop("format_version")
@@ -150,12 +162,15 @@ class RunFolder:
         return replace(record, overrides=from_version_1(record.overrides)) if version == 1 else record
 
     def write_record(self, record: RunRecord) -> None:
+        """Writes run.json."""
         write_json(self.record, {"format_version": RUN_FORMAT_VERSION, **to_plain(record)})
 
     def write_plan(self, plan: Plan) -> None:
+        """Writes plan.yaml."""
         write_yaml(self.plan, plan.to_plain())
 
     def read_checkpoint(self) -> Checkpoint:
+        """Reads checkpoint.pt, with its tensors on the host."""
         content = load_tensors(self.checkpoint)
         require_format(content, CHECKPOINT_FORMAT_VERSION, str(self.checkpoint))
         progress = convert(content["progress"], Progress, f"{self.checkpoint}: progress")
@@ -163,21 +178,24 @@ class RunFolder:
         return Checkpoint(progress, *states)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Writes checkpoint.pt."""
         content = {**vars(checkpoint), "progress": to_plain(checkpoint.progress)}
         save_tensors(self.checkpoint, {"format_version": CHECKPOINT_FORMAT_VERSION, **content})
 
     def remove_partial_files(self) -> None:
-        """What a killed run was in the middle of writing."""
+        """Deletes what a killed run was in the middle of writing."""
         for folder in (self.path, self.weights.parent):
             for path in folder.glob(f"{PARTIAL_PREFIX}*"):
                 path.unlink()
 
 
 def read_plan(path: Path) -> Plan:
+    """Reads and checks a plan file."""
     return Plan.from_plain(read_yaml(path), str(path))
 
 
 def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
+    """Saves tensors atomically, and waits until they are on the disk."""
     # Through a Python file, so that a full disk is an OSError and the bytes do not depend on the temporary name.
     with atomic_path(path, durable=True) as partial, partial.open("wb") as file:
         try:
@@ -187,6 +205,7 @@ def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def load_tensors(path: Path) -> Any:
+    """Loads tensors onto the host without running any code. Refuses a file that is damaged or holds more."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

@@ -27,13 +27,13 @@ def source_of(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def is_unchanged(entry: Mapping[str, Any], case: Case) -> bool:
-    """Whether the case is the scan that a prediction was made from, even if it was copied or moved since."""
+    """Returns whether the case is the scan that a prediction was made from, even if it was copied or moved since."""
     now = _image_signature(case)
     return entry["stamp"] == now or entry.get("scan", "") == _content(case, now)
 
 
 def is_same_scan(entry: Mapping[str, Any], case: Case, folder: Path) -> bool:
-    """Whether a prediction is of this scan, or of an earlier state of its file."""
+    """Returns whether a prediction is of this scan, or of an earlier state of its file."""
     return entry["source"] in (_path_from(folder, case), str(case.images[0].path)) or is_unchanged(entry, case)
 
 

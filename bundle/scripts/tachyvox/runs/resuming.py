@@ -32,7 +32,7 @@ LIMITS = ("epochs", "max_minutes")
 
 
 def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
-    """None if there is nothing to lose: the folder holds no run, or one that ended before it saved anything."""
+    """Returns the record of the run to continue; None if there is nothing to lose. Refuses to overwrite any other."""
     if folder.record.exists():
         record = folder.read_record()
         if folder.checkpoint.exists() or record.result:
@@ -62,6 +62,7 @@ def require_same_command(
 
 
 def require_same_work(folder: RunFolder, earlier: RunRecord, cases: Mapping[str, str], plan: Plan) -> None:
+    """Refuses to continue a run on other cases, or with another plan."""
     stored = read_plan(folder.plan)
     lines = _case_differences(earlier.cases, cases)
     if plan_hash(stored) != earlier.plan:
@@ -88,7 +89,7 @@ def checkpoint_to_continue(folder: RunFolder, earlier: RunRecord | None) -> Chec
 
 
 def with_schedule(plan: Plan, settings: Settings) -> Plan:
-    """A length that the user gives replaces the plan's, in both its measures."""
+    """Returns the plan with the user's schedule. A length that is given replaces both epochs and max_minutes."""
     given = settings.given()
     names: tuple[str, ...] = ("batch_size", "steps_per_epoch", "learning_rate")
     changes = {name: given[name] for name in names if name in given}
@@ -98,11 +99,12 @@ def with_schedule(plan: Plan, settings: Settings) -> Plan:
 
 
 def plan_hash(plan: Plan) -> str:
+    """Returns a hash of the part of a plan that must not change while its run continues."""
     return digest(_fixed_part(plan))
 
 
 def _plan_differences(earlier: Plan, now: Plan) -> list[str]:
-    """Only the limits may change, and only upwards."""
+    """Lists the changes that are not allowed. Only the limits may change, and only upwards."""
     lines = list(_differences(_fixed_part(earlier), _fixed_part(now)))
     for name in LIMITS:
         before, after = getattr(earlier.training, name), getattr(now.training, name)

@@ -54,11 +54,12 @@ class Scan:
         return list(self.image.shape[1:]) != self.shape
 
     def with_labels_shrunk(self) -> "Scan":
+        """Returns the scan with its labels at the size of its image, which may have been shrunk."""
         labels = [[nearest(array, self.image.shape[1:], (0, 1)) for array in raters] for raters in self.labels]
         return replace(self, labels=labels)
 
     def traits(self) -> dict[str, float]:
-        """The figures by which a scan can be unlike those that a model was trained on."""
+        """Returns the figures by which a scan can be unlike those that a model was trained on."""
         axes = ("height", "width") if self.picture else ("left–right", "back–front", "foot–head")
         traits = {}
         for axis, size, step in zip(axes, self.shape, self.spacing_mm, strict=False):
@@ -70,12 +71,14 @@ class Scan:
         return {**traits, "low intensity": float(low), "high intensity": float(high)}
 
     def to_entry(self) -> Preprocessed:
+        """Returns the scan as an entry for the cache."""
         labels = {f"{k} {rater}": array for k, raters in enumerate(self.labels) for rater, array in enumerate(raters)}
         meta = {**vars(self), "image": None, "case": None, "labels": [len(raters) for raters in self.labels]}
         return Preprocessed({"image": self.image, **labels}, meta)
 
     @staticmethod
     def from_entry(entry: Preprocessed, case: Case) -> "Scan":
+        """Returns the scan that `to_entry` stored."""
         labels = [[entry.arrays[f"{k} {rater}"] for rater in range(n)] for k, n in enumerate(entry.meta["labels"])]
         return Scan(**{**entry.meta, "image": entry.arrays["image"], "labels": labels, "case": case})
 
@@ -90,6 +93,7 @@ class VoxelGrid:
 
     @staticmethod
     def of(scan: Scan, axes: Sequence[int] = (0, 1, 2)) -> "VoxelGrid":
+        """Returns a scan's grid, with its axes in this order."""
         directions = tuple(tuple(row[axis] for axis in axes) for row in scan.directions)
         return VoxelGrid(tuple(scan.spacing_mm[axis] for axis in axes), "mm" if scan.in_mm else "voxels", directions)
 
@@ -149,20 +153,20 @@ def _directions(volume: Volume, orientation: np.ndarray) -> list[list[float]]:
 
 
 def distinct_values(labels: np.ndarray) -> list[int]:
-    """Other than 0, sorted. Labels come in long runs, so only the first voxel of each is looked at."""
+    """Returns the values other than 0, sorted. Labels come in long runs, so only each run's first voxel is read."""
     flat = labels.ravel("K")
     return [value for value in np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1])).tolist() if value]
 
 
 def label_values(source: Source) -> tuple[int, ...]:
-    """The whole values other than 0 in a label file; fractions count as the value 1."""
+    """Returns the whole values other than 0 in a label file; fractions count as the value 1."""
     volume = _label_volume(source, [])
     voxels = as_fractions(volume.voxels) if volume.picture else volume.voxels
     return (1,) if voxels.dtype.kind == "f" else tuple(distinct_values(voxels))
 
 
 def as_fractions(mask: np.ndarray) -> np.ndarray:
-    """A mask of many 8-bit grey levels is a probability map, or has smoothed edges. Any other stays as it is."""
+    """Returns a mask of many 8-bit grey levels (probabilities, or smoothed edges) as fractions; any other as it is."""
     has_levels = mask.dtype == np.uint8 and len(distinct_values(mask)) > MOST_PICTURE_CLASSES
     return mask / np.float32(255) if has_levels else mask
 

@@ -32,7 +32,7 @@ network = monai.bundle.load({name!r}, bundle_dir=".", workflow_type="inference")
 
 
 def model_card(facts: Mapping[str, Any], model: TrainedModel, credit: Credit) -> str:
-    """`facts` is the bundle's metadata."""
+    """Returns the card's text. `facts` is the bundle's metadata."""
     name, scores = facts["name"], facts["eval_metrics"]
     table = ["| Score | Value |", "|---|---|", *(f"| {_text(key)} | {value:.4g} |" for key, value in scores.items())]
     use = USE.format(
@@ -57,7 +57,7 @@ def model_card(facts: Mapping[str, Any], model: TrainedModel, credit: Credit) ->
 
 
 def _front_matter(task: str, credit: Credit) -> str:
-    """The hub refuses a licence that is not on its list."""
+    """Returns the card's YAML header. The hub refuses a licence that is not on its list."""
     name = (credit.licence_name or "").lower()
     licence = name if re.fullmatch(HUB_LICENCES, name) else "other" if credit.licence else "unknown"
     return f"---\nlicense: {licence}\ntags: [monai, tachyvox, medical-imaging, {task}]\n---"
@@ -103,6 +103,6 @@ def _items(lines: Iterable[str]) -> str:
 
 
 def _text(text: str) -> str:
-    """Names and descriptions stay text, whatever Markdown or HTML they resemble."""
+    """Escapes a name or description, so that it stays text whatever Markdown or HTML it resembles."""
     escaped = re.sub(r"[\\`*\[\]|#]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;")

@@ -33,12 +33,15 @@ TOLERANCE = 1e-3  # of the output's largest value; rounding stays far below it
 
 
 class TorchScript:
+    """Exports a network by tracing it."""
+
     name = "TorchScript"
 
     def check(self, interface: Interface) -> None:
-        """Any network may be tried."""
+        """Refuses nothing: any network may be tried."""
 
     def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
+        """Traces the network on the example, and saves it with its description."""
         traced = torch.jit.trace(network, tuple(example.values()), check_trace=False)
         saved = io.BytesIO()  # or the file's name would become part of it
         torch.jit.save(traced, saved, _extra_files={"metadata.json": description})
@@ -48,20 +51,25 @@ class TorchScript:
                     archive.writestr(zipfile.ZipInfo(member.filename), whole.read(member))
 
     def load(self, path: Path) -> Loaded:
+        """Returns a function that runs the saved network."""
         network = torch.jit.load(path)
         return lambda inputs: network(*inputs.values())
 
 
 class Onnx:
+    """Exports a network as ONNX, and tries it with onnxruntime."""
+
     name = "ONNX"
 
     def check(self, interface: Interface) -> None:
+        """Refuses a network that ONNX cannot hold, or a missing package."""
         if interface.onnx_obstacle:
             raise UserError(f"This model cannot become ONNX: {interface.onnx_obstacle}. Give NAME.ts, for TorchScript.")
         if missing := [package for package in ("onnx", "onnxruntime") if find_spec(package) is None]:
             raise UserError(f"Exporting to ONNX needs {' and '.join(missing)}: pip install 'tachyvox[onnx]'")
 
     def write(self, network: nn.Module, example: Inputs, path: Path, description: str, free_sides: int) -> None:
+        """Saves the network with its description. The batch, and so many sides, may have any size."""
         import onnx
 
         free = {0: "batch", **dict(enumerate("xyz"[:free_sides], 2))}
@@ -80,6 +88,7 @@ class Onnx:
         onnx.save(model, path)
 
     def load(self, path: Path) -> Loaded:
+        """Returns a function that runs the saved network."""
         import onnxruntime
 
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -90,7 +99,7 @@ RUNTIMES: dict[str, TorchScript | Onnx] = {".onnx": Onnx(), ".ts": TorchScript()
 
 
 def export(model: TrainedModel, output: Path) -> str:
-    """Also writes NAME.EXT.json, which says how to use the file. Returns the same in words."""
+    """Writes the network, and NAME.EXT.json, which says how to use it. Returns the same in words."""
     runtime, beside = RUNTIMES.get(output.suffix), output.with_name(f"{output.name}.json")
     if runtime is None:
         raise UserError(f"output must end in one of {', '.join(RUNTIMES)}, which {output.name} does not.")
@@ -152,7 +161,7 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 
 @contextmanager
 def _explaining(runtime: str) -> Iterator[None]:
-    """The tracer warns of all that might go wrong. The comparison says what did."""
+    """Turns an exporter's error into a refusal, and mutes the tracer's warnings: the comparison shows real faults."""
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         try:

@@ -39,6 +39,8 @@ CODE_TERMS = "The code and the configs are tachyvox's, under the Apache License 
 
 @dataclass(frozen=True)
 class TrainingFacts:
+    """What a bundle may say of a finished run."""
+
     scores: dict[str, float]  # on the validation cases, at the epoch whose weights were kept
     train_cases: int
     validation_cases: int
@@ -47,6 +49,8 @@ class TrainingFacts:
 
 @dataclass(frozen=True)
 class Credit:
+    """Who made a model, from which data, and on what terms it is shared."""
+
     authors: str | None = None
     description: str | None = None
     data_source: str | None = None
@@ -63,12 +67,13 @@ class Credit:
 
     @property
     def terms(self) -> str:
-        """In a sentence or two."""
+        """The terms on which the model is shared, in a sentence or two."""
         if not self.licence:
             return f"The model is in models/. {NO_LICENCE}"
         return f"The model, in models/, is shared under {self.licence_name or 'the licence in the file LICENSE'}."
 
     def licence_text(self) -> str:
+        """Returns the text of the bundle's LICENSE."""
         own = [read_text(self._licence_file, limit_mb=1)] if self._licence_file else []
         return "\n\n".join([self.terms, CODE_TERMS, *own]).rstrip() + "\n"
 
@@ -79,6 +84,7 @@ class Credit:
 
 
 def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
+    """Returns what a packed bundle's metadata.json holds."""
     shipped, interface = read_json(BUNDLE_ROOT / "configs" / "metadata.json"), model.interface()
     (scores, scores_note), members = scores_of(model), model.interfaces
     tested = shipped["required_packages_version"]
@@ -107,7 +113,7 @@ def metadata(name: str, model: TrainedModel, credit: Credit) -> dict[str, Any]:
 
 
 def usage(interface: Interface) -> dict[str, Any]:
-    """How to feed the network, and how to read its output."""
+    """Returns how to feed the network, and how to read its output."""
     activation = [ACTIVATIONS[interface.activation]] if interface.activation else []
     ports = {"inputs": {"image": _tensor(interface.input)}, "outputs": {"pred": _tensor(interface.output)}}
     return {
@@ -119,7 +125,7 @@ def usage(interface: Interface) -> dict[str, Any]:
 
 
 def as_text(content: Any) -> Any:
-    """MONAI parses metadata as a config, where a leading $, @ or % is code or a reference. A space prevents that."""
+    """Puts a space before each leading $, @ or %, which MONAI would read in metadata as code or a reference."""
     if isinstance(content, dict):
         return {key: as_text(item) for key, item in content.items()}
     if isinstance(content, list):
@@ -149,7 +155,7 @@ def _installed(package: str) -> str | None:
 
 
 def training_of(model: TrainedModel) -> TrainingFacts | None:
-    """None unless these are the weights that a finished run chose."""
+    """Returns what the run says of its training; None unless these are the weights that a finished run chose."""
     folder = model.folder
     if not (folder.record.is_file() and folder.split.is_file() and model.files.weights == folder.weights):
         return None
@@ -163,12 +169,12 @@ def training_of(model: TrainedModel) -> TrainingFacts | None:
 
 
 def scores_of(model: TrainedModel) -> tuple[dict[str, float], str]:
-    """With a note that says what they were measured on."""
+    """Returns the model's scores, with a note that says what they were measured on."""
     return _out_of_fold_scores(model) or _validation_scores(model) or ({}, "No scores are known for this model.")
 
 
 def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:
-    """If the members are all the folds of a cross-validation, and none has been trained since it was scored."""
+    """Returns the pooled scores, if the members are all the folds and none has been trained since it was scored."""
     path, runs = model.folder.path.with_name("summary.json"), [member.folder.path for member in model.members]
     if not (path.with_name(CROSSVAL_RECORD).is_file() and path.is_file()):
         return None
@@ -197,7 +203,7 @@ def _finite(scores: Mapping[str, Any]) -> dict[str, float]:
 
 
 def public_plan(model: TrainedModel) -> Plan:
-    """Without the file that the encoder started from. Any other path could not be left out, so it is refused."""
+    """Returns the plan without the subject pattern and the encoder's file. Any other path in it is refused."""
     defaults = {name: value for name, value in model.plan.defaults.items() if name != "subject_pattern"}
     plan = replace(model.plan, defaults=defaults)  # the pattern tells of the cases' names
     if (plan.training.pretrained or "").endswith(".safetensors"):

@@ -59,7 +59,7 @@ def _column(name: str, metrics: Container[str]) -> str:
 
 
 def _with_numbers(path: Path, rows: list[dict[str, str]], columns: list[str]) -> list[Row]:
-    """Where no number has a decimal point, a comma is one."""
+    """Converts these columns to numbers. Where no number has a decimal point, a comma is one."""
     has_points = any("." in row[name] for row in rows for name in columns)
 
     def number(row: Row, name: str) -> float:
@@ -91,7 +91,7 @@ def _by_case(path: Path, rows: list[Row]) -> dict[str, dict[str, Row]]:
 
 
 def _without_leading_zeros(names: set[str]) -> dict[str, str]:
-    """A spreadsheet saves the case 007 as 7."""
+    """Maps each name to its form without leading zeros, where that is unique: a spreadsheet saves 007 as 7."""
     short = {name: name.lstrip("0") or "0" if name.isdecimal() else name for name in names}
     uses = Counter(short.values())
     return {name: key if uses[key] == 1 else name for name, key in short.items()}
@@ -132,7 +132,7 @@ def compare_results(results: Sequence[Path]) -> ComparedResults:
 
 
 def _names(results: Sequence[Path]) -> list[str]:
-    """As few of the last parts of their paths as tell them apart."""
+    """Returns as few of the last parts of their paths as tell them apart."""
     parts = [(path.parent if path.name == "metrics.csv" else path).resolve().parts for path in results]
     for length in range(1, max(map(len, parts)) + 1):
         names = [str(Path(*own[-length:])) for own in parts]
@@ -159,7 +159,7 @@ def _shared_cases(tables: Sequence[ScoreTable]) -> list[str]:
 
 
 def _verdict(one: Difference, board: Scoreboard, subjects: int) -> str:
-    """Empty unless the whole interval lies on one side of zero."""
+    """Returns better, worse, higher or lower; nothing unless the whole interval lies on one side of zero."""
     if one.low is None or one.high is None or one.low <= 0 <= one.high or min(subjects, one.cases) < 2:
         return ""
     direction = board.metrics[one.metric]

@@ -19,12 +19,14 @@ HALF_PLOT = 10  # characters on each side of zero
 
 
 def write_comparison(comparison: ComparedResults, folder: Path) -> None:
+    """Writes comparison.csv and comparison.html into a folder."""
     with Outputs(folder, "compare").writing() as stage:
         write_rows(stage / TABLE, comparison.rows)
         write_comparison_page(comparison, stage / PAGE)
 
 
 def write_comparison_page(comparison: ComparedResults, path: Path) -> None:
+    """Writes the page with the differences' plots and tables."""
     headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
     overall = [_cells(row, comparison.unit) for row in comparison.rows if not row["label"]]
     by_label = [_cells(row, comparison.unit) for row in comparison.rows if row["label"]]
@@ -38,6 +40,7 @@ def write_comparison_page(comparison: ComparedResults, path: Path) -> None:
 
 
 def in_words(comparison: ComparedResults) -> str:
+    """Says in a sentence what was compared."""
     return (
         f"Differences from {comparison.baseline} on {counted(comparison.cases, 'shared case')} of "
         f"{counted(comparison.subjects, 'subject')}, with 95% bootstrap intervals over subjects."
@@ -45,7 +48,7 @@ def in_words(comparison: ComparedResults) -> str:
 
 
 def as_text(comparison: ComparedResults) -> str:
-    """Every metric over all labels, and the headline for each."""
+    """Returns every metric over all labels, and the headline for each."""
     headline, lines = comparison.rows[0]["metric"], [in_words(comparison)]
     rows = [row for row in comparison.rows if row["metric"] == headline or not row["label"]]
     scale = "0".center(2 * HALF_PLOT + 1)
@@ -81,7 +84,7 @@ def _line(row: Row, among: Sequence[Row]) -> list[str]:
 
 
 def _plot(row: Row, among: Sequence[Row]) -> str:
-    """The interval in characters, on a scale that a metric's rows share."""
+    """Returns the interval in characters, on a scale that a metric's rows share."""
     marks = [" "] * (2 * HALF_PLOT + 1)
     marks[HALF_PLOT] = "|"
     if row["difference"] is not None:

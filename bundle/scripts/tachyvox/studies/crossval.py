@@ -74,6 +74,7 @@ class Study:
             self.folder.refuse_if_any(list(changed_settings(earlier, now)))
 
     def run(self) -> None:
+        """Trains and scores the folds, and pools their scores once all are done."""
         folds = range(self._begin())
         for fold in folds:
             if self._only in (None, fold):
@@ -86,7 +87,7 @@ class Study:
             pool(self.folder, len(folds), self._warnings)
 
     def _begin(self) -> int:
-        """Gives the number of folds."""
+        """Checks the folds against earlier calls, writes the record, and returns their number."""
         folds = self._find_folds()
         splits = [split.to_json() for split in folds.splits]
         if self._only not in (None, *range(len(splits))):
@@ -102,7 +103,7 @@ class Study:
         return len(splits)
 
     def _find_folds(self) -> Folds:
-        """A cross-validation of 0.1.0 keeps its folds, for which no subject was taken from a name or a header."""
+        """Returns the folds. A cross-validation of 0.1.0 keeps its own, which took no subject from names or headers."""
         settings, scoring = self._first.settings, self._evaluation(0).settings
         folds = attempt(find_folds, settings, scoring, self._earlier is not None)
         if self._earlier and not settings.subject_pattern and getattr(folds, "digest", "") != self._earlier.splits:
@@ -154,7 +155,7 @@ class Study:
         return is_complete and stamp.read_text() == self._stamp(fold)
 
     def _stamp(self, fold: int) -> str:
-        """The run's record changes with its result and its cases."""
+        """Returns a hash of all that a fold's scores depend on. The run's record covers its result and its cases."""
         record = (self.folder.run(fold) / "run.json").read_text(encoding="utf-8")
         return digest(record, self._shaping_settings(), self._evaluation(fold).settings.given(free=False))
 

@@ -81,7 +81,7 @@ def _find(given: Settings, scoring: Settings, has_begun: bool) -> Folds:
 
 
 def _until_all_are_validated(split_of: Callable[[int], Split], at_most: int) -> tuple[Split, ...]:
-    """Sooner than `at_most`, if there are fewer subjects."""
+    """Returns `at_most` folds, or fewer if every subject has been validated on by then."""
     splits = [split_of(0)]
     if not splits[0].validation:
         raise UserError("A cross-validation needs at least two subjects. A model to fine-tune must not know them all.")

@@ -407,7 +407,7 @@ class Preprocess(Transform):
 
 
 def _agree(asked: Any, planned: Any) -> bool:
-    """One number stands for all axes."""
+    """Returns whether a setting is what the plan has. One number stands for all axes."""
     if isinstance(asked, tuple):
         return len(asked) in (1, len(planned)) and bool(np.allclose(asked, planned, rtol=1e-4, atol=0))
     return bool(asked == planned)

@@ -22,6 +22,8 @@ LEAST_PATCH_SHARE = 1 / 32  # of the usual voxels; if even that is too much, the
 
 @dataclass(frozen=True)
 class MemoryUse:
+    """What a training step needs of a GPU, and whether it recomputes its activations."""
+
     recompute: bool
     peak_bytes: int | None = None  # None on a CPU, and where it cannot be counted
 

@@ -41,6 +41,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Interface:
+    """A network's input and output, and the steps before and after it."""
+
     summary: str  # completes "This model ..."
     input: Port
     output: Port
@@ -54,7 +56,7 @@ class Interface:
     own_trials: Callable[[], Sequence[Mapping[str, Tensor]]] | None = None
 
     def trials(self) -> Sequence[Mapping[str, Tensor]]:
-        """Arguments, by name, on which an exported network must agree with the original."""
+        """Returns arguments, by name, on which an exported network must agree with the original."""
         if self.own_trials:
             return self.own_trials()
         generator, trials = torch.Generator().manual_seed(0), []
@@ -76,6 +78,7 @@ def plain_interface(plan: Plan, size: tuple[int, ...]) -> Interface:
 
 
 def normalization_steps(channels: Sequence[Channel]) -> list[str]:
+    """Says in a sentence for each channel how it is normalized."""
     return [
         f"Channel {index} ({channel.name}): {NORMALIZATIONS[channel.normalization].format(channel)}."
         for index, channel in enumerate(channels)
@@ -83,8 +86,10 @@ def normalization_steps(channels: Sequence[Channel]) -> list[str]:
 
 
 def magnitude_format(channels: Sequence[Channel]) -> str:
+    """Returns the format that MONAI's metadata gives an image with these channels."""
     return "hounsfield" if all(channel.is_ct for channel in channels) else "magnitude"
 
 
 def times(values: Sequence[Any]) -> str:
+    """Returns sizes as text, such as 64×64×32."""
     return "×".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values)

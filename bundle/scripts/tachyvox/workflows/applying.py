@@ -164,7 +164,7 @@ def _flag_warning(flags: Flags, heading: str) -> str:
 
 
 def _write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) -> None:
-    """With nothing to list there is no file, and one from an earlier command goes. Someone's own stays as it is."""
+    """Writes a list, or with no rows removes an earlier command's. Someone's own file stays as it is."""
     outputs.remove([name])
     if rows and (outputs.folder / name).exists():
         logger.warning("%s is not ours, or was edited, so it was left alone.", outputs.folder / name)

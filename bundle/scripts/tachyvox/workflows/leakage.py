@@ -104,7 +104,7 @@ def _trained_on(run: RunFolder) -> dict[str, TrainingImage]:
 
 
 def _hints(traits: Traits) -> tuple[str, ...]:
-    """A copy keeps its sizes, even if it is read at another scale; and its intensities, even with another header."""
+    """Returns hashes of the sizes and the intensities. A copy keeps one, even at another scale or with a new header."""
     sizes = {name: value for name, value in traits.items() if name not in (LOW, HIGH)}
     intensities = {name: value for name, value in traits.items() if name in (LOW, HIGH)}
     return tuple(digest({name: float(part[name]) for name in part})[:8] for part in (sizes, intensities) if part)

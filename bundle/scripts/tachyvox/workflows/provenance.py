@@ -22,7 +22,7 @@ from tachyvox.workflows.request import Request
 
 
 def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
-    """All processes call it. The command is the short form of whatever was typed or called."""
+    """Returns the command, in its short form, with the versions and the hardware. All processes call it."""
     libraries = {"monai": monai, "torch": torch, "ignite": ignite, "numpy": np}
     versions = {name: str(module.__version__) for name, module in libraries.items()}
     if group.device.type == "cuda":
@@ -37,6 +37,7 @@ def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
 
 
 def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
+    """Returns what `provenance` gave as lines for a page, without absolute paths."""
     hardware = made["hardware"]
     return {
         "Command": shlex.join(map(_without_path, shlex.split(made["command"]))),
@@ -46,7 +47,7 @@ def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _without_path(word: str) -> str:
-    """A word of a command is a value, or JSON that holds several."""
+    """Shortens the absolute paths in a word of a command, which is a value or JSON that holds several."""
     return re.sub(r'"((?:[^"\\]|\\.)*)"', lambda text: f'"{last_part(text[1])}"', last_part(word))
 
 

@@ -59,7 +59,7 @@ def _exit(error: BaseException, group: Group | None) -> NoReturn:
 
 
 def _explain(error: BaseException, root: BaseException) -> tuple[Failure, str]:
-    """The failure, and a traceback if the cause is not the user's."""
+    """Returns the failure, and a traceback if the cause is not the user's."""
     if problem := user_error_in(error):
         return Failure(BAD_INPUT_STATUS, str(problem)), ""
     if isinstance(root, KeyboardInterrupt):

@@ -16,6 +16,8 @@ TISSUE_HU = (-950, 500)  # lung is kept; air and dense bone would leave soft tis
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationStats(ImageStats):
+    """The figures of one scan to classify."""
+
     classes: tuple[str, ...]
     shape: tuple[int, ...]
     spacing_mm: tuple[float, ...]
@@ -26,7 +28,7 @@ class ClassificationStats(ImageStats):
 
 
 def spread_axes(shape: Sequence[int]) -> list[int]:
-    """All three of a volume; the two of a picture or of a single slice."""
+    """Returns the axes that an image spans: all three of a volume, and two of a picture or a single slice."""
     flat = next((axis for axis in (2, 1, 0) if shape[axis] == 1), None)
     return [axis for axis in range(3) if axis != flat]
 
@@ -53,13 +55,13 @@ def measure_image(scan: Scan) -> ClassificationStats:
 
 
 def _tissue(sample: np.ndarray) -> tuple[float, ...]:
-    """What sets the window if the scan is a CT."""
+    """Returns what sets the window if the scan is a CT."""
     tissue = sample[sample > TISSUE_HU[0]].clip(*TISSUE_HU)
     return tuple(np.quantile(tissue, np.linspace(0, 1, SAMPLED_INTENSITIES)).round(1).tolist()) if len(tissue) else ()
 
 
 def _pose(grey: np.ndarray) -> tuple[float, ...]:
-    """Which way the edges run, and where the light and the contrast lie."""
+    """Returns which way the edges run, and where the light and the contrast lie."""
     if min(grey.shape) < 2:
         return (0.0,) * 6
     down, across = np.gradient(grey)

@@ -23,6 +23,7 @@ def plan_in_words(recipe: ClassificationPlan, mirrored: Sequence[int], pretraine
 
 
 def describe(recipe: ClassificationPlan, decide: Decision) -> Interface:
+    """Returns what a classifier's network takes and gives."""
     channels, images = tuple(one.name for one in recipe.channels), "volumes" if recipe.spacing_mm else "2D images"
     return Interface(
         summary=f"classifies {images} as {'any' if recipe.multi_label else 'one'} of: {', '.join(recipe.classes)}",

@@ -12,7 +12,7 @@ from tachyvox.scans.resampling import PREVIEW_SIDE
 
 @dataclass(frozen=True)
 class ClassificationPlan:
-    """A volume's axes are in RAS order. A picture's are its rows and columns."""
+    """A classifier's recipe. A volume's axes are in RAS order; a picture's are its rows and columns."""
 
     classes: tuple[str, ...]
     multi_label: bool

@@ -1,4 +1,4 @@
-"""Makes a classification plan from the survey, for the kind of device."""
+"""Makes a classification plan from the fingerprint, for the kind of device."""
 
 import logging
 import math
@@ -42,6 +42,8 @@ VISIBLE_LEVEL = 0.25  # of the deviation within an image
 
 @dataclass(frozen=True)
 class FrameBudget:
+    """How much image, network and training a kind of device can afford."""
+
     frame_voxels: int
     batch: int
     width: int
@@ -79,6 +81,7 @@ VOLUME_AUGMENTATION = replace(
 
 
 def make_plan(given: PlannerInput) -> Plan:
+    """Returns a classifier's plan: its frame, channels, augmentation, network and schedule."""
     settings, scans = given.settings, list(given.train.values())
     base: ClassificationPlan | None = convert(given.base.recipe, ClassificationPlan, "recipe") if given.base else None
     dimensions = len(base.frame if base else spread_axes(scans[0].shape))
@@ -107,7 +110,7 @@ def _choose_budget(given: PlannerInput, dimensions: int) -> FrameBudget:
 
 
 def _choose_classes(given: PlannerInput, base: ClassificationPlan | None) -> tuple[str, ...]:
-    """The dataset's, so that all folds have the same. A model to fine-tune keeps its order of the same classes."""
+    """Returns the dataset's classes, which all folds share. A model to fine-tune keeps its order of the same ones."""
     classes = given.info.classes
     if base and sorted(map(str.lower, base.classes)) == sorted(map(str.lower, classes)):
         return base.classes
@@ -129,7 +132,7 @@ def _choose_frame(
 
 
 def _choose_channels(given: PlannerInput, classes: Sequence[str]) -> tuple[Channel, ...]:
-    """A grey image is normalized by itself, as scanners differ, unless that would remove what tells the classes."""
+    """Chooses the channels. A grey image is normalized by itself, as scanners differ, unless that hides its class."""
     scans = list(given.train.values())
     if are_colour_pictures(scans):
         return true_colours()
@@ -145,10 +148,10 @@ def _choose_channels(given: PlannerInput, classes: Sequence[str]) -> tuple[Chann
 
 
 def _choose_white(scans: Sequence[ClassificationStats]) -> int:
-    """Pictures that all have 16 bits share one white, so that a dark one stays dark."""
+    """Returns the plan's white. Pictures that all have 16 bits share one white, so that a dark one stays dark."""
     deep = [scan for scan in scans if scan.has_16_bits]
     if not are_colour_pictures(scans):
-        return 65535 if deep else 0  # as the survey measured their levels
+        return 65535 if deep else 0  # as the fingerprint measured their levels
     return least_white(max(high for scan in deep for _, high in scan.ranges)) if len(deep) == len(scans) else 0
 
 
@@ -161,7 +164,7 @@ def _fixed(channel: Channel, index: int, scans: Sequence[ClassificationStats]) -
 def _choose_augmentation(
     scans: Sequence[ClassificationStats], classes: Sequence[str], channels: int, spacing: Sequence[float] | None
 ) -> Augmentation:
-    """Volumes and grey pictures, such as radiographs, have sides, and are never mirrored."""
+    """Chooses the augmentation. Volumes and grey pictures, such as radiographs, have sides and are never mirrored."""
     if spacing is None:
         colour = are_colour_pictures(scans) and channels == 3
         chosen = for_whole_pictures(colour and not depend_on_direction(scans, classes), colour)
@@ -196,7 +199,7 @@ def _choose_training(given: PlannerInput, budget: FrameBudget) -> Training:
 
 
 def choose_frame(scans: Sequence[ClassificationStats], most_voxels: float) -> tuple[int, ...]:
-    """Of the images' usual proportions, and along no axis finer than they are."""
+    """Returns a frame of the images' usual proportions, and along no axis finer than they are."""
     extents = _extents(scans)
     shape = np.median([np.take(scan.shape, spread_axes(scan.shape)) for scan in scans], axis=0)
     if len(shape) == 2:
@@ -213,7 +216,7 @@ def choose_frame(scans: Sequence[ClassificationStats], most_voxels: float) -> tu
 
 
 def volume_spacing(scans: Sequence[ClassificationStats], frame: Sequence[int]) -> tuple[float, ...]:
-    """At which nearly every volume lies within the frame."""
+    """Returns the spacing at which nearly every volume lies within the frame."""
     extent = np.percentile(_extents(scans), ROOMY_PERCENTILE, axis=0)
     return tuple(float(f"{step:.5g}") for step in extent / frame)
 
@@ -223,12 +226,13 @@ def _extents(scans: Sequence[ClassificationStats]) -> np.ndarray:
 
 
 def depend_on_direction(scans: Sequence[ClassificationStats], classes: Sequence[str]) -> bool:
-    """By their names, or because their pictures lie differently."""
+    """Returns whether the classes depend on direction: by their names, or because their pictures lie differently."""
     named = any(DIRECTED_NAME.search(name) for name in classes)
     return named or _tell_apart(np.array([scan.pose for scan in scans]), scans, classes)
 
 
 def depend_on_brightness(scans: Sequence[ClassificationStats], classes: Sequence[str], channels: int) -> bool:
+    """Returns whether plain brightness or hue tells any class from the others."""
     levels = np.array([np.resize(scan.levels, channels) for scan in scans])
     least = VISIBLE_LEVEL * float(np.median([np.mean(scan.deviations) for scan in scans]))
     hues = levels - levels.mean(axis=1, keepdims=True)
@@ -238,7 +242,7 @@ def depend_on_brightness(scans: Sequence[ClassificationStats], classes: Sequence
 def _tell_apart(
     figures: np.ndarray, scans: Sequence[ClassificationStats], classes: Sequence[str], least: float = 0
 ) -> bool:
-    """Whether any column of (scans, figures) clearly sets a class apart from the others, and by more than `least`."""
+    """Returns whether any column of (scans, figures) clearly sets a class apart, and by more than `least`."""
     for has in membership([scan.classes for scan in scans], classes).T:
         sides = figures[has], figures[~has]
         if min(map(len, sides)) < 2:

@@ -48,6 +48,7 @@ def find_rows(cohort: Cohort, multi_label: bool, settings: Settings, group: Grou
 
 
 def read_predictions(cohort: Cohort, multi_label: bool, settings: Settings) -> Outcomes:
+    """Reads the table of `settings.predictions`, and returns each case's true and predicted classes."""
     assert settings.predictions is not None
     path = settings.predictions / TABLE if settings.predictions.is_dir() else settings.predictions
     table = read_rows(path)
@@ -135,7 +136,7 @@ def _named(named: list[list[str]], decide: Decision, columns: _Columns) -> np.nd
 
 
 def _without_ties(decide: Decision, probabilities: np.ndarray) -> np.ndarray:
-    """As in ISIC's scoring, a tie for the first place is wrong, so that the order of the columns cannot matter."""
+    """Marks the predicted classes. As in ISIC's scoring a tie is wrong, so that the columns' order cannot matter."""
     if decide.multi_label or decide.threshold is not None:
         return decide(probabilities)
     leaders = probabilities == probabilities.max(axis=1, keepdims=True)
@@ -143,7 +144,7 @@ def _without_ties(decide: Decision, probabilities: np.ndarray) -> np.ndarray:
 
 
 def _rows_of(cases: Sequence[Case], table: Sequence[TextRow], key: str, path: Path) -> list[TextRow]:
-    """A row names its case in full, or else by its file's name, with or without folders and extension."""
+    """Returns each case's row, which names it in full, or else by its file, with or without folders and extension."""
     exact: dict[str, list[TextRow]] = {}
     loose: dict[str, list[TextRow]] = {}
     for row in table:

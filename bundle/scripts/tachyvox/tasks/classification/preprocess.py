@@ -30,6 +30,7 @@ class FramePreprocessor:
 
     @staticmethod
     def of(recipe: ClassificationPlan) -> "FramePreprocessor":
+        """Returns the preprocessor that a recipe asks for."""
         reading = recipe.long_side, recipe.white or 0
         return FramePreprocessor(recipe.classes, recipe.frame, recipe.spacing_mm, recipe.channels, *reading)
 
@@ -65,6 +66,7 @@ class FramePreprocessor:
         return {name: value * (factor if name in (LOW, HIGH) else 1) for name, value in scan.traits().items()}
 
     def require_fit(self, name: str, shape: Sequence[int], channels: int, picture: bool) -> None:
+        """Refuses a scan with other dimensions or channels than the model takes."""
         if len(spread_axes(shape)) != len(self.frame):
             kinds = ("a volume", "2D images") if len(self.frame) == 2 else ("a 2D image", "volumes")
             raise UserError(f"{name} is {kinds[0]}, but the model is for {kinds[1]}.")
@@ -76,11 +78,11 @@ class FramePreprocessor:
         return scan.picture and scan.image.dtype == np.uint16 and self.channels[0].normalization == "colour"
 
     def _white(self, scan: Scan) -> int:
-        """Cameras fill only 8, 10, 12 or 14 bits of a 16-bit file."""
+        """Returns the value of white. Cameras fill only 8, 10, 12 or 14 bits of a 16-bit file."""
         return max(self.white, least_white(scan.usual_image.max())) if self._has_white(scan) else 65535
 
     def _shape(self, extent: np.ndarray) -> tuple[int, ...]:
-        """Volumes share one spacing where they can, since the size of an organ may be what tells the class."""
+        """Returns the size in the frame. Volumes share a spacing if they can: an organ's size may tell the class."""
         if self.spacing_mm is None:
             return fitted(extent.tolist(), self.frame)
         voxels = extent / self.spacing_mm
@@ -88,19 +90,20 @@ class FramePreprocessor:
 
 
 def _framed(values: np.ndarray, frame: Sequence[int]) -> np.ndarray:
-    """In the middle, with the usual value of its border around it, so that no false edge appears."""
+    """Centres the values in the frame, padded with the usual value of their border, so that no false edge appears."""
     border = np.concatenate([values.take([0, -1], axis).ravel() for axis in range(values.ndim)])
     spare = np.subtract(frame, values.shape)
     return np.pad(values, np.transpose([spare // 2, spare - spare // 2]), constant_values=np.median(border))
 
 
 def panels_of_scan(scan: Scan) -> list[Panel]:
+    """Returns thumbnails of a scan as it was read."""
     spacing_mm = np.multiply(scan.spacing_mm, scan.shape) / scan.image.shape[1:]
     return scan_panels(scan.image, spacing_mm.tolist(), scan.picture, THUMBNAIL_SIDE)
 
 
 def panels_of_preprocessed(image: np.ndarray, recipe: ClassificationPlan) -> list[Panel]:
-    """What the network saw, in the picture's own colours."""
+    """Returns what the network saw, in the picture's own colours."""
     if recipe.spacing_mm:
         return plane_panels(image[0], np.multiply(recipe.frame, recipe.spacing_mm).tolist(), side=THUMBNAIL_SIDE)
     return [picture_panel(in_own_colours(image, recipe.channels), side=THUMBNAIL_SIDE)]

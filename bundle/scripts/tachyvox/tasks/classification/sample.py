@@ -29,7 +29,7 @@ def shifted_sample(recipe: ClassificationPlan, case: Preprocessed, rng: np.rando
 
 
 def weigh_by_class(items: Sequence[Item]) -> list[float]:
-    """As if a class were drawn first, and then one of its cases. Having no class counts as one."""
+    """Returns weights as if a class were drawn first, and then one of its cases. Having no class counts as one."""
     kinds = [item.case.classes or ("",) for item in items]
     counts = Counter(name for names in kinds for name in names)
     return [sum(1 / counts[name] for name in names) for names in kinds]

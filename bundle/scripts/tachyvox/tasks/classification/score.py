@@ -125,7 +125,7 @@ def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: 
 
 
 def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
-    """`counts` has a row for each of `true` and a column for each of `predicted`.
+    """Returns the matrix as `counts`, with a row for each of `true` and a column for each of `predicted`.
 
     Where a case may have several classes, each class has two rows: the cases that have it, and those that do not.
     """
@@ -154,23 +154,25 @@ def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> 
 
 
 def merits(outcomes: Outcomes) -> np.ndarray:
-    """Lowest for the most confident mistake, and lower for any mistake than for a right answer."""
+    """Returns a rank for each case: lowest for the most confident mistake, and highest for right answers."""
     return outcomes.correct + np.nan_to_num(np.exp(-outcomes.log_loss))
 
 
 def caption(outcome: Outcomes) -> str:
-    """Of a single case."""
+    """Says what was predicted for a single case, and what is true."""
     said = answer(outcome.classes, outcome.predicted[0], outcome.probabilities[0])
     verdict = "Right" if outcome.correct[0] else "Wrong"
     return f"{verdict}: predicted {said}; true {joined(outcome.true, outcome.classes)[0] or 'none'}"
 
 
 def answer(classes: Sequence[str], predicted: np.ndarray, probabilities: np.ndarray) -> str:
+    """Returns the predicted classes with their probabilities, such as "ring (93%)"."""
     chosen = [(classes[index], probabilities[index]) for index in np.flatnonzero(predicted).tolist()]
     return ", ".join(name if np.isnan(share) else f"{name} ({share:.0%})" for name, share in chosen) or "none"
 
 
 def confusion(summary: Mapping[str, Any]) -> Section:
+    """Returns the report's confusion matrix; a row of counts for each class, where a case may have several."""
     matrix = summary["confusion_matrix"]
     names, counts = matrix["predicted"], np.array(matrix["counts"])
     if matrix["true"] == names[: len(counts)]:
@@ -192,7 +194,7 @@ def _outcomes(table: ScoreTable, cases: Sequence[str], classes: Sequence[str]) -
 
 
 def _weightings(subjects: Sequence[str]) -> Iterator[np.ndarray]:
-    """(weightings, cases), a few at a time: first every case once, then the resamples of the subjects."""
+    """Yields (weightings, cases), a few at a time: first every case once, then the resamples of the subjects."""
     names, subject_of = np.unique(subjects, return_inverse=True)
     rng, step = np.random.default_rng(SEED), max(1, classification.WEIGHTS_AT_ONCE // len(subjects))
     yield np.ones((1, len(subjects)))
@@ -202,7 +204,7 @@ def _weightings(subjects: Sequence[str]) -> Iterator[np.ndarray]:
 
 
 def _resampled(metric: str, label: str, cases: int, scores: np.ndarray) -> Difference:
-    """`scores` are (the two results, weightings)."""
+    """Returns the difference with its interval, from `scores` as (the two results, weightings)."""
     gaps = scores[1] - scores[0]
     if np.isnan(gaps[0]):
         return Difference(metric, label, 0, 0, None, None, None, None, None)

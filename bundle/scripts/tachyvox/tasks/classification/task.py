@@ -125,13 +125,13 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         try:
             with torch.no_grad():
                 output = self.network().eval()(torch.zeros(1, len(recipe.channels), *recipe.frame))
-            found = f"it gives {tuple(output.shape[1:])}" if output.shape[1:] != (len(recipe.classes),) else None
+            problem = f"it gives {tuple(output.shape[1:])}" if output.shape[1:] != (len(recipe.classes),) else None
         except (RuntimeError, ValueError, AssertionError, AttributeError, TypeError) as error:
-            found = str(error).partition("\n")[0]
-        if found is not None:
+            problem = str(error).partition("\n")[0]
+        if problem is not None:
             raise UserError(
                 f"The network '{self.plan.network.name}' must take {counted(len(recipe.channels), 'channel')} of "
-                f"{recipe.frame} and give {counted(len(recipe.classes), 'logit')}, but: {found}"
+                f"{recipe.frame} and give {counted(len(recipe.classes), 'logit')}, but: {problem}"
             )
 
     def with_augmentation(self, factor: float) -> Plan:

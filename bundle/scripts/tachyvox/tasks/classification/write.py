@@ -37,7 +37,7 @@ class PredictionTable:
     done: frozenset[str]  # the cases that need no new prediction
 
     def remaining(self, shown: int) -> list[Case]:
-        """Pictures are not kept, so a contact sheet needs every case again."""
+        """Returns the cases that are not done; all of them for a contact sheet, as pictures are not kept."""
         return [case for case in self.cases if shown or case.name not in self.done]
 
     def add(self, case: Case, prediction: Classified, source: Mapping[str, Any], flags: Sequence[str]) -> list[float]:
@@ -46,7 +46,7 @@ class PredictionTable:
         return row
 
     def earlier_flags(self) -> dict[str, list[str]]:
-        """Flags are not kept either: a case that had one is predicted again."""
+        """Returns no flags, as they are not kept: a case that had one is predicted again."""
         return {}
 
     def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:

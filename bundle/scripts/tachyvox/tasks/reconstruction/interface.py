@@ -25,6 +25,7 @@ CALL = (
 
 
 def describe(masking: Masking) -> Interface:
+    """Returns what a reconstruction network takes and gives."""
     factors = " or ".join(f"{factor:g}×" for factor in masking.accelerations)
     coils = ("a receiver coil; give as many channels as there are coils",)
     return Interface(
@@ -45,13 +46,13 @@ def describe(masking: Masking) -> Interface:
 
 
 def taking_kspace_alone(network: nn.Module) -> nn.Module:
-    """MONAI's tools call a network with one tensor. The weights keep their names, and the full call still works."""
+    """Lets the network be called with k-space alone, as MONAI's tools do. Its names and the full call stay."""
     network.forward = partial(_forward, network.forward)
     return network
 
 
 def _forward(forward: Callable[..., Tensor], kspace: Tensor, *rest: Any, **named: Any) -> Tensor:
-    """Given k-space alone, the columns of zeros are the unmeasured ones, and the whole image is one channel."""
+    """Calls the network. Given k-space alone, columns of zeros count as unmeasured, and the result gets a channel."""
     if rest or named:
         return forward(kspace, *rest, **named)
     mask = (kspace != 0).flatten(1, 2).any(1)

@@ -12,6 +12,7 @@ SMALL_IMAGE_PIXELS = 160
 
 
 def make_plan(given: PlannerInput) -> Plan:
+    """Returns a reconstruction's plan: its network and schedule."""
     network, learning_rate = _design(given)
     network = given.base.network if given.base else network
     train, validation = (sum(one.header.slices for one in part.values()) for part in (given.train, given.validation))
@@ -21,7 +22,7 @@ def make_plan(given: PlannerInput) -> Plan:
 
 
 def _design(given: PlannerInput) -> tuple[Network, float]:
-    """With its learning rate. A CPU's U-Nets pool once more for larger images, whose aliases lie further apart."""
+    """Returns the network and its rate. A CPU's U-Nets pool once more for larger images, whose aliases lie wider."""
     wider = int(max(min(stats.header.crop) for stats in given.train.values()) > SMALL_IMAGE_PIXELS)
     published = {"varnet": (_varnet(12, 18, 4, 8, 4), 3e-4), "unet": (_unet(32, 4), 1e-3)}
     sized = {

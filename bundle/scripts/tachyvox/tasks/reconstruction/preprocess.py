@@ -37,6 +37,7 @@ class KspaceScan:
 
     @staticmethod
     def of(case: Case, header: KspaceHeader, slice: int | None = None) -> "KspaceScan":
+        """Returns the scan in a case's file, or one of its slices."""
         path = case.images[0].path
         return KspaceScan(case, header, path.name, partial(read_slice, path), slice)
 

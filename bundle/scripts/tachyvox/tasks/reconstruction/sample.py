@@ -24,6 +24,7 @@ class Measurement(NamedTuple):
     crop: tuple[int, int]
 
     def batched(self, device: torch.device | str = "cpu") -> tuple[Any, ...]:
+        """Returns the network's arguments, as a batch of one on the device."""
         return (*(tensor[None].to(device) for tensor in (self.kspace, self.mask, self.centre_lines)), self.crop)
 
     def reconstructed_by(self, networks: Sequence[DeviceNetwork]) -> np.ndarray:
@@ -43,15 +44,17 @@ class Masking:
 
     @staticmethod
     def of(settings: Settings) -> "Masking":
+        """Returns the masking that the settings ask for; by default, random masks at 4×."""
         accelerations = settings.accelerations or (4.0,)
         fractions = settings.center_fractions or tuple(CENTRE_OF_KEPT_LINES / factor for factor in accelerations)
         return Masking(settings.mask_type or "random", accelerations, fractions)
 
     def draw(self, columns: int, rng: np.random.RandomState) -> tuple[np.ndarray, int]:
+        """Returns a mask for so many columns, and the number of its centre lines."""
         return draw_mask(columns, self.mask_type, self.accelerations, self.center_fractions, rng)
 
     def measure(self, entry: Preprocessed, rng: np.random.RandomState | None = None, unit: float = 1.0) -> Measurement:
-        """Without `rng`, by the mask of the file's name. A file that is already undersampled keeps its own."""
+        """Undersamples a slice; without `rng`, by its file name's mask. One that is already so keeps its own."""
         kspace, meta = entry.arrays["kspace"], entry.meta
         if "mask" in entry.arrays:
             mask, centre_lines = entry.arrays["mask"].copy(), meta["centre_lines"]
@@ -64,7 +67,7 @@ class Masking:
         return Measurement(masked, torch.from_numpy(mask), torch.tensor(centre_lines), tuple(meta["crop"]))
 
     def __call__(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
-        """A training sample with a new mask, in units of its volume's maximum, as the loss expects."""
+        """Returns a training sample with a new mask, in units of its volume's maximum, as the loss expects."""
         maximum = entry.meta["maximum"] or 1.0
         measurement = self.measure(entry, np.random.RandomState(rng.bit_generator), maximum)
         return {

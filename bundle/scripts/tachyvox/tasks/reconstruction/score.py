@@ -94,7 +94,7 @@ def read_stored(path: Path, item: Item[KspaceStats], masking: Masking) -> tuple[
 
 
 def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]:
-    """Under the case's own name; or, where that is unambiguous, its base name. The knee leaderboard adds `_v2`."""
+    """Finds each case's file by its name, or by its base name if that is unique. The knee leaderboard adds `_v2`."""
     if not folder.exists():
         raise UserError(f"predictions: {folder} does not exist.")
     bases = Counter(PurePosixPath(case.name).name for case in cases)
@@ -114,7 +114,7 @@ def find_reconstructions(folder: Path, cases: Sequence[Case]) -> dict[str, Path]
 
 
 def comparison_panels(image: np.ndarray, target: np.ndarray, header: KspaceHeader) -> list[Panel]:
-    """The square that is scored. All three share one scale, so a wrong brightness shows."""
+    """Draws the scored square of the image, its target and their error. One scale lets a wrong brightness show."""
     target = square_crop(target)
     image = centre_crop(image, (len(target), len(target)))
     white = float(np.percentile(target, 99.8)) or header.square_maximum or 1.0
@@ -126,7 +126,7 @@ def comparison_panels(image: np.ndarray, target: np.ndarray, header: KspaceHeade
 
 
 def volume_panels(volume: np.ndarray, header: KspaceHeader) -> list[Panel]:
-    """Up to three slices, for a contact sheet."""
+    """Returns up to three slices, for a contact sheet."""
     slices: Sequence[int] = sorted({len(volume) * quarter // 4 for quarter in (1, 2, 3)})
     white = float(np.percentile(volume[slices], 99.8))
     return [_panel(volume[index], header, f"slice {index}", white, side=THUMBNAIL_SIDE) for index in slices]

@@ -33,12 +33,15 @@ REAL_TRIAL_VOXELS = 2**17  # a larger patch is tried on shapes alone
 
 @dataclass(frozen=True)
 class Size:
+    """How large a U-Net is: the features of its first and its widest stage, and the blocks in each."""
+
     width: int
     widest: int
     depth: int
 
 
 def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out_channels: int) -> Network:
+    """Returns the named architecture with its arguments for these stages. Refuses an unknown name."""
     if name == "resnet_unet":
         raise UserError("resnet_unet comes with its encoder: give pretrained, and leave architecture unset.")
     if name not in ARCHITECTURES:
@@ -58,6 +61,7 @@ def design(name: str, stages: Sequence[Stage], size: Size, in_channels: int, out
 
 
 def design_pretrained(name: str, spatial_dims: int, in_channels: int, out_channels: int) -> Network:
+    """Returns a 2D U-Net around the named pretrained ResNet."""
     if spatial_dims != 2:
         raise UserError("pretrained encoders are 2D. Add --spatial_dims 2 to train on slices, or leave it out.")
     ends = {"in_channels": in_channels, "out_channels": out_channels}
@@ -77,14 +81,14 @@ def local_multiples(network: Network) -> list[int]:
 def nearest_fitting_patch(
     network: Network, patch: Sequence[int], in_channels: int, out_channels: int
 ) -> tuple[int, ...]:
-    """For a network whose strides we do not know. If none fits, the patch itself, for `misfit` to explain."""
+    """Returns the nearest patch that a network of unknown strides takes; else the patch, for `misfit` to explain."""
     candidates = [tuple(patch), *(rounded_to(patch, [multiple] * len(patch)) for multiple in (8, 16, 32, 64))]
     fitting = (one for one in dict.fromkeys(candidates) if misfit(network, one, in_channels, out_channels) is None)
     return next(fitting, tuple(patch))
 
 
 def misfit(network: Network, patch: Sequence[int], in_channels: int, out_channels: int) -> str | None:
-    """Why the network cannot segment such a patch, found by trying; None if it can."""
+    """Returns why the network cannot segment such a patch, found by trying; None if it can."""
     device = "cpu" if math.prod(patch) <= REAL_TRIAL_VOXELS else "meta"
     module = build_network(network, ARCHITECTURES).to(device).train()
     try:
@@ -101,6 +105,8 @@ def misfit(network: Network, patch: Sequence[int], in_channels: int, out_channel
 
 @dataclass(frozen=True)
 class Budget:
+    """How much patch, network and training a kind of device can afford."""
+
     patch_voxels: float
     batches: tuple[int, int]  # the least, which fills the device, and the most for small patches
     size: Size
@@ -163,6 +169,7 @@ FULL_GPU_MINUTES, LEAST_GPU_SHARE, GPU_PATCHES_PER_SCAN = 240, 1 / 16, 8
 
 
 def choose_budget(given: PlannerInput, framing: Framing, dimensions: int, out_channels: int) -> Budget:
+    """Returns the budget for the device, scaled to the time that the settings allow."""
     if given.device == "cpu":
         minutes = _minutes(given.settings)
         budget = _for_length(WHOLE_ON_CPU if framing == "whole" else PATCHES["cpu", dimensions], minutes)
@@ -175,7 +182,7 @@ def choose_budget(given: PlannerInput, framing: Framing, dimensions: int, out_ch
 
 
 def small_picture_pixels(given: PlannerInput) -> float:
-    """Up to this size a picture is one patch anyway."""
+    """Returns the size up to which a picture is one patch anyway."""
     return (PATCHES["cpu", 2] if given.device == "cpu" else WHOLE_ON_GPU).patch_voxels
 
 

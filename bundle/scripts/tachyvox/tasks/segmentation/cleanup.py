@@ -16,7 +16,7 @@ from tachyvox.settings import Settings
 
 @dataclass(frozen=True)
 class Cleanup:
-    """Objects are 18-connected. Those under `remove_small_mm3`, or not the largest, go first; then holes are filled."""
+    """Removes 18-connected objects that are under `remove_small_mm3` or not the largest, and then fills holes."""
 
     keep_largest: bool = False
     fill_holes: bool = False
@@ -26,7 +26,7 @@ class Cleanup:
         return bool(self.keep_largest or self.fill_holes or self.remove_small_mm3)
 
     def mask(self, mask: np.ndarray, voxel_mm3: float) -> np.ndarray:
-        """A boolean mask, tidied. The input is not changed, and an empty mask stays empty."""
+        """Returns a boolean mask, tidied. The input is not changed, and an empty mask stays empty."""
         return cleaned_classes(mask.view(np.uint8), [self], voxel_mm3).view(bool)
 
     def stays(self, sizes: np.ndarray, voxel_mm3: float) -> np.ndarray:
@@ -90,7 +90,7 @@ def cleaned_classes(indices: np.ndarray, each: Sequence[Cleanup], voxel_mm3: flo
 
 
 def _holes(mask: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """What lies outside the mask and cannot reach the array's border along `axes`.
+    """Returns what lies outside the mask and cannot reach the array's border along `axes`.
 
     One labelling does it; SciPy's `binary_fill_holes` dilates repeatedly, and finds no hole in a single slice.
     """

@@ -35,6 +35,7 @@ class Objects:
     correct: np.ndarray | None = None  # of each predicted object
 
     def dice(self, cleanup: Cleanup) -> float:
+        """Returns the prediction's Dice after the clean-up; 1 if both it and the label are empty."""
         assert self.predicted is not None and self.correct is not None
         stays = cleanup.stays(self.predicted, self.voxel_mm3)
         total = self.predicted[stays].sum() + self.labelled.sum()
@@ -60,10 +61,10 @@ def tune_cleanup(
         files, voxel_mm3 = reference_files(scan, labels, DatasetInfo(), axes), VoxelGrid.of(scan, axes).voxel_volume
         return [Objects(voxel_mm3, components(labels.mask(files, index))[1]) for index in range(len(labels.classes))]
 
-    found = [own for _, own in predict(spread(val, MOST_CASES), compared)]
-    found += divide(labelled, spread(train, MOST_CASES), group, "Choosing the clean-up")
+    by_case = [own for _, own in predict(spread(val, MOST_CASES), compared)]
+    by_case += divide(labelled, spread(train, MOST_CASES), group, "Choosing the clean-up")
     sized = recipe.typical_spacing_mm is not None  # without a pixel size, sizes cannot be compared between cases
-    by_class = zip(labels.classes, zip(*found, strict=True), strict=True)
+    by_class = zip(labels.classes, zip(*by_case, strict=True), strict=True)
     return Tuned({one.name: chosen for one, cases in by_class if (chosen := choose_cleanup(cases, sized))})
 
 

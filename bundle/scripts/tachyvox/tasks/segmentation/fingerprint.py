@@ -25,6 +25,8 @@ THINNEST_IN_PREVIEW = 3 / PREVIEW_SIDE
 
 @dataclass(frozen=True)
 class Structure:
+    """Where one label value lies in a scan, and how thick it is."""
+
     file: int  # which of the case's label files it is in
     value: int
     centre: tuple[float, ...]  # from 0 to 1 along each axis of the scan
@@ -35,6 +37,8 @@ class Structure:
 
 @dataclass(frozen=True, kw_only=True)
 class SegmentationStats(ImageStats):
+    """The figures of one scan to segment, and of its labels."""
+
     shape: tuple[int, ...]  # without the border of zeros
     spacing_mm: tuple[float, ...]
     sized: bool
@@ -48,7 +52,7 @@ class SegmentationStats(ImageStats):
 
     @property
     def thinnest_share(self) -> float:
-        """Of a picture's long side, the thickness of its thinnest structure; 1 if it has none."""
+        """The thickness of a picture's thinnest structure, as a share of its long side; 1 if it has none."""
         long_side_mm = max(np.multiply(self.shape, self.spacing_mm)[:2])
         return min((min(one.thickness_mm[:2]) / long_side_mm for one in self.structures), default=1.0)
 
@@ -60,7 +64,7 @@ def is_too_fine(stats: SegmentationStats, ignore: int | None) -> bool:
 
 
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
-    """Around all that is not 0 in any channel; the whole of an image of zeros."""
+    """Returns the box around all that is not 0 in any channel; the whole of an image of zeros."""
     if image.shape[3] == 1:
         return (*bounding_box(np.asarray(image.any(axis=(0, 3)) | ~image.any())), slice(0, 1))
     plane, rows = np.zeros(image.shape[2:], bool), []
@@ -76,10 +80,12 @@ def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
 
 
 def sampled(flat: np.ndarray, most: int) -> np.ndarray:
+    """Returns at most so many of the values, in their order, and the same ones each time."""
     return flat if len(flat) <= most else flat[np.sort(np.random.default_rng(0).choice(len(flat), most, replace=False))]
 
 
 def samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
+    """Returns a sample of flat indices, and the number of voxels, for each value other than 0 and `ignore`."""
     flat = np.flatnonzero(labels != 0 if ignore is None else (labels != 0) & (labels != ignore))
     values = labels.reshape(-1)[flat]
     each = ((int(value), flat[values == value]) for value in distinct_values(values))
@@ -137,7 +143,7 @@ def _are_grey_levels(values: Sequence[int]) -> bool:
 
 
 def _structure_map(labels: np.ndarray, has_grey_levels: bool) -> np.ndarray:
-    """A soft mask is one structure, not one for each of its levels."""
+    """Returns a map of the structures. A soft mask is one structure, not one for each of its levels."""
     return labels >= 0.5 if labels.dtype.kind == "f" else labels >= 128 if has_grey_levels else labels
 
 
@@ -151,7 +157,7 @@ def _values(raters: list[np.ndarray], case: Case) -> tuple[int, ...]:
 
 
 def _intensities(channel: np.ndarray, labelled: np.ndarray) -> tuple[float, ...]:
-    """Evenly spaced quantiles stand for the sample."""
+    """Returns evenly spaced quantiles of the labelled voxels' intensities."""
     if not len(labelled):
         return ()
     sample = channel.reshape(-1)[labelled].astype(float)
@@ -181,6 +187,7 @@ def _overlap_share(maps: list[np.ndarray]) -> float:
 
 
 def class_frequencies(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> list[dict[str, Any]]:
+    """Returns a row for each class: how many cases have it, and its mean share of their voxels."""
     rows = []
     for index, one in enumerate(labels.classes):
         file = index if labels.file_per_class else 0

@@ -32,6 +32,7 @@ def plan_in_words(recipe: SegmentationPlan) -> list[str]:
 
 
 def describe(recipe: SegmentationPlan, network: Network, threshold: float | None, cleanup: str) -> Interface:
+    """Returns what a segmentation network takes and gives."""
     labels, multiples = recipe.labels, window_multiples(recipe, network)
     names, patches = [one.name for one in labels.classes], recipe.framing == "patches"
     outputs = ("background", *names) if labels.exclusive else tuple(names)

@@ -25,6 +25,7 @@ MOST_UNDECLARED_CLASSES = 250
 
 
 def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], soft: bool) -> LabelScheme:
+    """Returns the classes to learn, and whether they are exclusive, overlapping or soft."""
     values: list[Values] = [scan.values for scan in stats.values()]
     if soft:
         values = [[_soft_values(stats.values(), file) for file in range(len(values[0]))]]
@@ -38,7 +39,7 @@ def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], sof
 
 
 def classes_of(info: DatasetInfo, values: Sequence[Values]) -> LabelScheme:
-    """Enough to score with: the classes may overlap."""
+    """Returns the classes that these label values make. That is enough to score with, as they may overlap."""
     names = _suffix_names(info.suffixes)
     if len(names) > 1:
         tops = [max((value for case in values for value in case[file]), default=1) for file in range(len(names))]
@@ -74,6 +75,7 @@ def _alike_greys(present: Sequence[int], files: Sequence[Collection[int]]) -> li
 
 
 def check_labels(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
+    """Refuses the label files that do not fit these classes."""
     check_names(labels, info)
     files = len(labels.classes) if labels.file_per_class else 1
     if any(len(scan.values) != files for scan in stats.values()):
@@ -85,7 +87,7 @@ def check_labels(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, Seg
 
 
 def check_hard_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
-    """What can be told before there is a plan."""
+    """Refuses the labels that can be told to be wrong before there is a plan."""
     if info.labels:
         check_labels(classes_of(info, [scan.values for scan in stats.values()]), info, stats)
     else:
@@ -125,7 +127,7 @@ def check_names(labels: LabelScheme, info: DatasetInfo, where: str = "the datase
 
 
 def _soft_values(stats: Collection[SegmentationStats], file: int) -> Collection[int]:
-    """Whole values are classes, unless they are fractions saved in 8 bits."""
+    """Returns a file's class values. Whole values are classes, unless they are fractions saved in 8 bits."""
     values = {value for scan in stats for value in scan.values[file]}
     if values and max(values) <= 255 and (255 in values or len(values) > MOST_PICTURE_CLASSES):
         return (255,)
@@ -159,7 +161,7 @@ def _value_name(value: int) -> str:
 
 
 def _suffix_names(suffixes: Sequence[Sequence[str]]) -> list[str]:
-    """`_seg-axon-manual` is axon, and `_label-SC_seg` is SC, unless two classes would then share a name."""
+    """Returns the classes' names: `_seg-axon-manual` is axon and `_label-SC_seg` is SC, unless two would be equal."""
     whole = [raters[0].lstrip("_") for raters in suffixes]
     short = [
         match[1] if (match := re.search(r"label-([^_]+)", name)) else re.sub(r"^seg-(?=.+-)|-manual$", "", name)

@@ -28,21 +28,26 @@ Decide = Callable[[torch.Tensor], np.ndarray]  # from (classes, ...) probabiliti
 
 @dataclass(frozen=True)
 class Masks:
+    """The masks of all classes in one scan, stored compactly."""
+
     codes: np.ndarray  # (1, x, y, z) class indices if the labels are exclusive; else (bytes, x, y, z), a bit per class
     labels: LabelScheme
 
     @staticmethod
     def empty(labels: LabelScheme, shape: Sequence[int]) -> "Masks":
+        """Returns masks of this shape that hold only background."""
         if labels.exclusive:
             return Masks(np.zeros((1, *shape), labels.index_type), labels)
         return Masks(np.zeros((math.ceil(len(labels.classes) / 8), *shape), np.uint8), labels)
 
     def plane(self, index: int) -> np.ndarray:
+        """Returns one class's mask."""
         if self.labels.exclusive:
             return self.codes[0] == index + 1
         return (self.codes[index // 8] & (1 << index % 8)) != 0
 
     def cleaned(self, each: Sequence[Cleanup], voxel_mm3: float) -> "Masks":
+        """Returns the masks after each class's clean-up."""
         if not any(each):
             return self
         if self.labels.exclusive:
@@ -52,7 +57,7 @@ class Masks:
         return cleaned
 
     def painted(self) -> np.ndarray:
-        """The user's own values. Where classes overlap, regions go in their order, and other classes largest first."""
+        """Returns the user's own values. In overlaps, regions are painted in order, other classes largest first."""
         values = [0, *(one.written for one in self.labels.classes)]
         palette = np.array(values, np.promote_types(np.min_scalar_type(min(values)), np.min_scalar_type(max(values))))
         if self.labels.exclusive and len(palette) == 2:
@@ -70,12 +75,13 @@ class Masks:
 
 
 def set_bits(codes: np.ndarray, planes: Iterable[np.ndarray]) -> None:
+    """Marks each class's mask in the codes, a bit for each class."""
     for index, plane in enumerate(planes):
         codes[index // 8] |= plane.view(np.uint8) << index % 8
 
 
 def likeliest(probabilities: torch.Tensor, threshold: float | None) -> torch.Tensor:
-    """Among exclusive classes, the background first. With a threshold, the likeliest other class that reaches it."""
+    """Returns each voxel's exclusive class, 0 for background. With a threshold, the likeliest other that reaches it."""
     if len(probabilities) == 1:
         return torch.zeros_like(probabilities[0], dtype=torch.long)
     best, index = probabilities[1:].max(dim=0)
@@ -94,6 +100,7 @@ class Volumes:
     def empty(
         labels: LabelScheme, shape: Sequence[int], probabilities_in: Path | None = None, entropy: bool = False
     ) -> "Volumes":
+        """Returns blank volumes. Probabilities are kept only if there is a folder to hold them."""
         maps = None if probabilities_in is None else _on_disk((len(labels.classes), *shape), probabilities_in)
         return Volumes(Masks.empty(labels, shape), maps, np.zeros(shape, np.float16) if entropy else None)
 
@@ -124,7 +131,7 @@ class Volumes:
         return self
 
     def _decide_among_contenders(self, chunk: torch.Tensor, region: tuple, size: Sequence[int]) -> None:
-        """A class that nowhere beats the background cannot win after interpolation, and most rows hold few classes."""
+        """Decides among the classes that beat the background somewhere: no other can win, and most rows hold few."""
         contends = (chunk - chunk[0]).flatten(1).amax(dim=1) > 0
         contends[0] = True
         contenders = contends.nonzero()[:, 0]
@@ -149,12 +156,12 @@ class Volumes:
 
 
 def rows_on_grid(slabs: Iterable[torch.Tensor], rows: int, shape: Sequence[int]) -> Iterator[torch.Tensor]:
-    """The slabs, which have `rows` rows in all, as single rows of a volume of another shape."""
+    """Yields the slabs, which have `rows` rows in all, as single rows of a volume of another shape."""
     return (_plane_resized(row, shape[1:]) for row in _rows_resized(slabs, rows, shape[0], 1))
 
 
 def _on_disk(shape: tuple[int, ...], folder: Path) -> np.ndarray:
-    """Zeros in a nameless file: the probabilities of many classes would not fit in RAM."""
+    """Returns zeros in a nameless file: the probabilities of many classes would not fit in RAM."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             if hasattr(os, "posix_fallocate"):  # or a full disk would end the process with a bus error
@@ -165,14 +172,14 @@ def _on_disk(shape: tuple[int, ...], folder: Path) -> np.ndarray:
 
 
 def _entropy(probabilities: torch.Tensor, exclusive: bool) -> torch.Tensor:
-    """Of the distribution over exclusive classes; else of the least certain class."""
+    """Returns the entropy, from 0 to 1, of the distribution over exclusive classes; else of the least certain class."""
     if exclusive:
         return (torch.special.entr(probabilities).sum(dim=0) / math.log(len(probabilities))).clamp(max=1)
     return (torch.special.entr(probabilities) + torch.special.entr(1 - probabilities)).amax(dim=0) / math.log(2)
 
 
 def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: int) -> Iterator[torch.Tensor]:
-    """Linear along the axis that the slabs arrive in, in chunks of at most `most` rows."""
+    """Resizes linearly along the axis that the slabs arrive in, and yields chunks of at most `most` rows."""
     if rows == target:
         yield from (chunk for slab in slabs for chunk in slab.split(most, dim=1))
         return
@@ -195,7 +202,7 @@ def _plane_resized(chunk: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
 
 
 def smoothed(probabilities: torch.Tensor) -> torch.Tensor:
-    """(classes, rows, columns), a few times finer. Stretched straight, a confident mask would show its pixels."""
+    """Returns (classes, rows, columns) a few times finer. Merely stretched, a confident mask would show its pixels."""
     blurred = blur(probabilities, torch.full((len(probabilities), 2), SMOOTHING_PIXELS))
     return functional.interpolate(blurred[None], scale_factor=ROUNDING_GROWTH, mode="bicubic")[0].clamp_(0, 1)
 
@@ -222,6 +229,6 @@ def fill_enlarged(codes: np.ndarray, probabilities: torch.Tensor, decide: Decide
 
 
 def _cells(size: int, target: int) -> tuple[np.ndarray, torch.Tensor]:
-    """For each target pixel, the pixel before it and the weight of the next."""
+    """Returns, for each target pixel, the pixel before it and the weight of the next."""
     position = ((np.arange(target) + 0.5) * size / target - 0.5).clip(0, size - 1)
     return position.astype(int), torch.from_numpy(position % 1).float()

@@ -45,6 +45,7 @@ class Backdrop:
 
     @staticmethod
     def of_training(image: np.ndarray, recipe: SegmentationPlan, stats: SegmentationStats) -> "Backdrop":
+        """Returns the backdrop of an image as the cache holds it."""
         axes = working_axes(recipe.slice_axis)
         spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [stats.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
         return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), stats.picture, axes, recipe.channels)
@@ -52,7 +53,7 @@ class Backdrop:
     def panels(
         self, point: Callable[[], Sequence[float]], outlines: Callable[[Slicer], list[Outline]], side: int = SIDE
     ) -> list[Panel]:
-        """`point` gives the one to cut through, and `outlines` the masks as its argument cuts them."""
+        """Draws the image. `point` gives where to cut through, and `outlines` the masks as its argument cuts them."""
         back, (x, y, z) = np.argsort(self.axes), self.box
         image, extent = self._in_ras_order(self.image), [self.extent_mm[axis] for axis in back]
         through = (0.5,) * 3 if self.picture else np.take(point(), back).tolist()
@@ -106,7 +107,7 @@ def _class_pen(index: int, name: str) -> Pen:
 
 
 def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
-    """Deep in the fullest plane of the first region that is not empty, from 0 to 1 along each axis. Else the centre."""
+    """Returns a point deep in the fullest plane of the first non-empty region, from 0 to 1; else the centre."""
     for region in regions:
         areas = [np.count_nonzero(region(row)) for row in range(rows)]  # row by row, to hold no further volume
         if any(areas):
@@ -121,7 +122,7 @@ def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
 
 
 def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> list[Panel]:
-    """The first rater's labels over the image, both as training sees them, with the outline of a patch."""
+    """Returns the first rater's labels over the image, both as training sees them, with the outline of a patch."""
     label = entry.arrays["label"][0]
     masks = Masks(label, recipe.labels) if recipe.labels.exclusive else Masks.empty(recipe.labels, label.shape[1:])
     if not recipe.labels.exclusive:
@@ -133,7 +134,7 @@ def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> l
 def sample_view(
     recipe: SegmentationPlan, image: np.ndarray, target: np.ndarray, picture: bool
 ) -> tuple[list[Panel], str]:
-    """A patch under its labels, and their names."""
+    """Returns a patch under its labels, and their names."""
     extent = [size * step for size, step in zip(image.shape[1:], recipe.spacing_mm, strict=True)]
     outlines = list(_outlines(target, recipe.labels))
     caption = ", ".join(outline.pen.name for outline in outlines) or "no label"

@@ -21,6 +21,8 @@ MOST_WINDOW_VOXELS = 2**25
 
 @dataclass(frozen=True)
 class LabelClass:
+    """One class, and the values that stand for it in label files."""
+
     name: str
     values: tuple[int, ...]  # the label values that it is made of
     written: int  # the value that predictions carry
@@ -65,7 +67,7 @@ class LabelScheme:
         return DatasetInfo(labels={} if self.file_per_class else {one.name: one.values for one in self.classes})
 
     def unknown(self, values: Iterable[int]) -> list[int]:
-        """Among a file's values. A mask is a mask whether it was saved with 1 or 255."""
+        """Returns those of a file's values that are no class. A mask is a mask whether it has 1 or 255."""
         values = set(values) - {0, self.ignore}
         if self.file_per_class or (self.are_masks and (self.soft or (len(values) == 1 and values <= MASK_VALUES))):
             return []
@@ -88,7 +90,7 @@ class LabelScheme:
         return plane if plane.dtype == bool else plane >= 0.5
 
     def indices(self, files: Sequence[np.ndarray]) -> np.ndarray:
-        """Each voxel's output channel; `out_channels` where it is ignored. For exclusive classes."""
+        """Returns each voxel's output channel; `out_channels` where it is ignored. For exclusive classes."""
         indices: np.ndarray = np.zeros(files[0].shape, self.index_type)
         for index in range(len(self.classes)):
             np.copyto(indices, index + 1, where=self.mask(files, index))
@@ -99,7 +101,7 @@ class LabelScheme:
 
 @dataclass(frozen=True)
 class SegmentationPlan:
-    """Axes are in RAS order; in 2D, the two other than `slice_axis`. A picture's are its rows and columns."""
+    """A segmentation's recipe. Axes are in RAS order, in 2D without `slice_axis`; a picture's are rows and columns."""
 
     slice_axis: Annotated[int, Range(0, 2)] | None
     spacing_mm: tuple[Positive, ...]
@@ -151,5 +153,5 @@ class SegmentationPlan:
 
 
 def working_axes(slice_axis: int | None) -> tuple[int, ...]:
-    """RAS, with the slice axis first: a slice is then one piece of the cache's file."""
+    """Returns the working order: rAS, with the slice axis first: a slice is then one piece of the cache's file."""
     return (0, 1, 2) if slice_axis is None else (slice_axis, *(axis for axis in range(3) if axis != slice_axis))

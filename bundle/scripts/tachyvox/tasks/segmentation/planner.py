@@ -1,4 +1,4 @@
-"""Makes a segmentation plan from the survey, for the kind of device."""
+"""Makes a segmentation plan from the fingerprint, for the kind of device."""
 
 import itertools
 import math
@@ -44,6 +44,7 @@ AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 
 
 def make_plan(given: PlannerInput) -> Plan:
+    """Returns a segmentation's plan: its classes, spacing, patch, augmentation, network and schedule."""
     settings, scans = given.settings, list(given.train.values())
     base: SegmentationPlan | None = convert(given.base.recipe, SegmentationPlan, "recipe") if given.base else None
     labels = choose_labels(given.info, given.all_stats, bool(settings.soft_labels))
@@ -118,7 +119,7 @@ def _choose_slice_axis(settings: Settings, scans: Sequence[SegmentationStats]) -
 def _choose_grid(
     given: PlannerInput, base: SegmentationPlan | None, framing: Framing, axes: list[int], budget: Budget
 ) -> tuple[np.ndarray, np.ndarray, list[float]]:
-    """The scans' typical spacing, the one to train at, and the patch before it is fitted to the network."""
+    """Returns the scans' typical spacing, the one to train at, and the patch before it is fitted to the network."""
     settings, scans = given.settings, list(given.train.values())
     same_units = base is not None and scans[0].sized == (base.typical_spacing_mm is not None)
     asked = settings.spacing or (base.spacing_mm if base and same_units else None)
@@ -134,7 +135,7 @@ def _choose_grid(
 def _choose_spacing(
     scans: Sequence[SegmentationStats], axes: list[int], budget: Budget, asked: Sequence[float] | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scans' typical spacing, the one to train at, and a typical scan's shape at that."""
+    """Returns the scans' typical spacing, the one to train at, and a typical scan's shape at that."""
     spacings = np.array([scan.spacing_mm for scan in scans])[:, axes]
     shapes = np.array([scan.shape for scan in scans])[:, axes]
     typical, extent_mm = geometry.typical_spacing(spacings, shapes), np.median(spacings * shapes, axis=0)
@@ -183,7 +184,7 @@ def _choose_network(
 
 
 def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndarray, budget: Budget) -> tuple[int, ...]:
-    """Many small patches teach what tissues look like sooner than a few large ones, which then teach where they lie."""
+    """Returns a smaller first patch, if any. Many small ones teach what tissues look like sooner than a few large."""
     if math.prod(patch) <= 2 * budget.early_patch_voxels or not (multiples := local_multiples(network)):
         return ()
     fitted = geometry.fitted_patch(np.array(patch, float), spacing, budget.early_patch_voxels)
@@ -191,14 +192,14 @@ def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndar
 
 
 def _may_grow_windows(network: Network, labels: LabelScheme, base: SegmentationPlan | None) -> bool:
-    """Whether a voxel's result depends only on its surroundings. `relu` divides by the peak of its whole window."""
+    """Returns whether a voxel's result depends only on its surroundings. `relu` divides by its whole window's peak."""
     return bool(local_multiples(network) and labels.activation != "relu" and (base is None or base.window_voxels))
 
 
 def _for_field_of_view(
     usual: Augmentation, channels: Sequence[Channel], scans: Sequence[SegmentationStats], dimensions: int
 ) -> Augmentation:
-    """Whole scans may end anywhere in the body, which also changes the mean that a magnitude is divided by."""
+    """Adds truncation for whole scans, which may end anywhere; and brightness, as that shifts a magnitude's mean."""
     if dimensions == 2 or not have_air(scans):
         return usual
     if all(channel.normalization == "magnitude" for channel in channels):
@@ -209,7 +210,7 @@ def _for_field_of_view(
 def _choose_augmentation(
     usual: Augmentation, spacing: np.ndarray, patch: Sequence[int], mirror_axes: tuple[int, ...]
 ) -> Augmentation:
-    """Thick slices, or a patch that is a slab, are rotated only within their plane."""
+    """Sets the rotations and mirrors. Thick slices, or a patch that is a slab, are rotated only within their plane."""
     tilt = usual.rotation_degrees[0]
     if len(patch) == 2:
         return replace(usual, rotation_degrees=(180 if len(mirror_axes) == 2 else tilt,), mirror_axes=mirror_axes)
@@ -239,7 +240,7 @@ def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Net
 
 
 def choose_framing(given: PlannerInput, base: SegmentationPlan | None, most_pixels: float) -> Framing:
-    """Whole, if the pictures are larger than a patch and their thinnest class is still thick."""
+    """Chooses `whole` if the pictures are larger than a patch and their thinnest class is thick; else `patches`."""
     scans, settings = list(given.train.values()), given.settings
     if settings.framing == "whole" and not scans[0].picture:
         raise UserError("framing: whole is for 2D pictures, not for volumes.")
@@ -253,12 +254,13 @@ def choose_framing(given: PlannerInput, base: SegmentationPlan | None, most_pixe
 
 
 def thinnest_share(scans: Sequence[SegmentationStats]) -> float:
+    """Returns the median over the pictures of their thinnest structure's share; 0 if none has any."""
     shares = [scan.thinnest_share for scan in scans if scan.structures]
     return float(np.median(shares)) if shares else 0.0
 
 
 def frame(scans: Sequence[SegmentationStats], pixels: float) -> list[float]:
-    """Of the usual proportions. It grows, up to twice, until the thinnest class is clear; never past the pictures."""
+    """Returns a frame of the usual proportions. It grows up to twice for a thin class, but never past the pictures."""
     extent = np.median([np.multiply(scan.shape, scan.spacing_mm)[:2] for scan in scans], axis=0)
     shape = extent * np.sqrt(pixels / extent.prod())
     growth = np.clip(PIXELS_ACROSS_THINNEST / (max(thinnest_share(scans), 1e-6) * shape.max()), 1, 2)
@@ -267,7 +269,7 @@ def frame(scans: Sequence[SegmentationStats], pixels: float) -> list[float]:
 
 
 def mirrorable_axes(scans: Sequence[SegmentationStats], labels: LabelScheme) -> list[int]:
-    """In RAS order. An axis has sides if a structure usually lies to one side of another, or of the scan's middle."""
+    """Returns the RAS axes along which no structure usually lies to one side of another, or of the scan's middle."""
     if any(SIDED_NAME.search(one.name) for one in labels.classes):
         return []  # any single mirror makes a left organ the shape of a right one
     keys = sorted({(one.file, one.value) for scan in scans for one in scan.structures})
@@ -281,7 +283,7 @@ def mirrorable_axes(scans: Sequence[SegmentationStats], labels: LabelScheme) -> 
 
 
 def _are_sided(first: np.ndarray, second: np.ndarray) -> bool:
-    """Apart by their own measure: the cord's two horns are, and tissue strewn over the whole scan is not."""
+    """Returns whether two structures lie apart for their spread, as the cord's horns do and strewn tissue does not."""
     both = ~np.isnan(first[0] - second[0])
     if not both.any():
         return False
@@ -296,7 +298,7 @@ def have_air(scans: Sequence[SegmentationStats]) -> bool:
 
 
 def plan_channels(info: DatasetInfo, scans: Sequence[SegmentationStats], dimensions: int) -> tuple[Channel, ...]:
-    """Volumes with air in them get no z-score, which changes with the field of view. CT is cropped to the body."""
+    """Chooses the channels. Volumes with air in them get no z-score, which changes with the field of view."""
     channels = compressed(choose_channels(info, scans), scans)
     if dimensions == 2 or not have_air(scans) or any(channel.is_ct for channel in channels):
         return channels
@@ -305,7 +307,7 @@ def plan_channels(info: DatasetInfo, scans: Sequence[SegmentationStats], dimensi
 
 
 def channels_to_fine_tune(base: SegmentationPlan, own: tuple[Channel, ...], labels: LabelScheme) -> tuple[Channel, ...]:
-    """The model's own, unless they were chosen for other tissue: a liver's CT window shows nothing of a lung."""
+    """Returns the model's channels, unless they were chosen for other tissue: a liver's CT window hides a lung."""
     before, now = ([channel.name for channel in channels] for channels in (base.channels, own))
     if before != now and sorted(before) == sorted(now):
         raise UserError(f"The model takes the channels {before}, but the data has them in the order {now}.")

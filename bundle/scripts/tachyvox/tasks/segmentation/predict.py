@@ -67,20 +67,24 @@ def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwor
 
 @dataclass(frozen=True)
 class View:
+    """One test-time augmentation of a window."""
+
     flips: tuple[int, ...] = ()  # tensor dimensions
     shift: tuple[int, ...] = ()  # voxels along each spatial axis
     gain: float = 1.0
 
     def apply(self, windows: torch.Tensor) -> torch.Tensor:
+        """Returns the windows shifted, mirrored and scaled."""
         windows = _shifted(windows, self.shift)
         return (windows.flip(self.flips) if self.flips else windows) * self.gain
 
     def undo(self, output: torch.Tensor) -> torch.Tensor:
+        """Returns the network's output mirrored and shifted back."""
         return _shifted(output.flip(self.flips) if self.flips else output, [-voxels for voxels in self.shift])
 
 
 def views(recipe: SegmentationPlan, mirror: bool, uncertainty: bool) -> list[View]:
-    """Only the axes that training mirrored are mirrored: any other could swap left and right."""
+    """Returns the views to average. Only axes that training mirrored are flipped: others could swap left and right."""
     augmentation = recipe.augmentation
     is_mirrored = augmentation.mirror_probability and (mirror or uncertainty)
     axes = [2 + axis for axis in augmentation.mirror_axes if is_mirrored]
@@ -100,6 +104,7 @@ def window_multiples(recipe: SegmentationPlan, network: Network) -> tuple[int, .
 
 
 def planned_windows(recipe: SegmentationPlan, network: Network, overlap: float) -> SlidingWindowInferer:
+    """Returns the sliding-window inferer for a plan."""
     if multiples := window_multiples(recipe, network):
         return SlidingWindowInferer(recipe.window, overlap, recipe.window_voxels, (1, *multiples)[-3:])
     return SlidingWindowInferer(recipe.window, overlap)
@@ -108,7 +113,7 @@ def planned_windows(recipe: SegmentationPlan, network: Network, overlap: float) 
 def probabilities(
     image: np.ndarray, recipe: SegmentationPlan, model: DeviceNetwork, seen: list[View]
 ) -> Iterable[torch.Tensor]:
-    """Slabs of (output channels, some rows, y, z), in order."""
+    """Returns the network's probabilities as slabs of (output channels, some rows, y, z), in order."""
 
     def predict(windows: torch.Tensor) -> torch.Tensor:
         windows = (windows[:, :, 0] if recipe.spatial_dims == 2 else windows).float()
@@ -124,7 +129,7 @@ def probabilities(
 
 
 def _shifted(tensor: torch.Tensor, shift: Iterable[int]) -> torch.Tensor:
-    """Repeating the border."""
+    """Shifts a tensor along its spatial axes, repeating the border."""
     for dimension, voxels in enumerate(shift, 2):
         if voxels:
             size = tensor.shape[dimension]

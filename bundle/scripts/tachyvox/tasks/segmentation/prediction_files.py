@@ -134,7 +134,7 @@ def _read_as_references(
 def _require_same_values(
     labels: LabelScheme, references: Sequence[Sequence[int]], predicted: Sequence[Sequence[int]]
 ) -> None:
-    """A class may be missed, or be found where there is none; but both together show another numbering."""
+    """Refuses another numbering, which shows where one class is only predicted and another only in the references."""
     true, found = ({value for own in side for value in own} for side in (references, predicted))
     if true - found and found - true and not labels.are_masks:
         raise UserError(
@@ -156,7 +156,7 @@ def _info_beside(folder: Path | None) -> DatasetInfo:
 
 
 def _by_base_name(files: Mapping[str, Source]) -> dict[str, Source]:
-    """Other tools flatten or add folders. A base name stands for a file where no other file has it."""
+    """Returns the files by their base names, where these are unique: other tools flatten or add folders."""
     owners: dict[str, list[Source]] = {}
     for name, source in files.items():
         owners.setdefault(PurePosixPath(name).name, []).append(source)

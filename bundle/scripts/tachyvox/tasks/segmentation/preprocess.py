@@ -25,10 +25,10 @@ LARGEST_HALF = float(np.finfo(np.float16).max)
 
 @dataclass(frozen=True)
 class Geometry:
-    """The way back from a prepared volume to its file's grid. Shapes are in the working order."""
+    """The way back from a preprocessed volume to its file's grid. Shapes are in the working order."""
 
     shape: tuple[int, ...]
-    box: tuple[slice, ...]  # the part that was prepared
+    box: tuple[slice, ...]  # the part that was preprocessed
     resampled_shape: tuple[int, ...]
     stepwise_axes: tuple[int, ...]
     spacing_mm: tuple[float, ...]
@@ -37,10 +37,11 @@ class Geometry:
     grid: VoxelGrid
 
     def cropped(self, array: np.ndarray) -> np.ndarray:
-        """From RAS order. A picture that was shrunk is used whole, so it lies within the box."""
+        """Returns the box of an array in RAS order. A picture that was shrunk lies wholly within the box."""
         return array.transpose(self.axes)[self.box]
 
     def in_file_order(self, array: np.ndarray) -> np.ndarray:
+        """Returns an array in the working order with its axes as the scan's file has them."""
         back = ornt_transform(axcodes2ornt("RAS"), np.array(self.orientation))
         return apply_orientation(array.transpose(np.argsort(self.axes)), back)
 
@@ -60,6 +61,7 @@ class ScanPreprocessor:
 
     @staticmethod
     def of(recipe: SegmentationPlan) -> "ScanPreprocessor":
+        """Returns the preprocessor that a recipe asks for."""
         spacings = recipe.spacing_mm, recipe.typical_spacing_mm
         frame = recipe.patch if recipe.framing == "whole" else None
         cropping = recipe.long_side, recipe.air_below_hu
@@ -103,7 +105,7 @@ class ScanPreprocessor:
         return image, geometry
 
     def resampled_shape(self, shape: Sequence[int], scan: Scan | SegmentationStats) -> tuple[int, ...]:
-        """From a shape in RAS order, to one in the working order."""
+        """Returns the shape at the plan's spacing, in the working order, for a shape in RAS order."""
         if self.frame:
             return (1, *fitted(np.multiply(shape, scan.spacing_mm)[:2].tolist(), self.frame))
         native, target = self._spacings(scan)
@@ -111,6 +113,7 @@ class ScanPreprocessor:
         return tuple(max(1, round(size * old / new)) for size, old, new in zip(sizes, native, target, strict=True))
 
     def entry_bytes(self, stats: SegmentationStats) -> int:
+        """Estimates the bytes that a case takes once preprocessed."""
         classes = len(self.labels.classes)
         label_bytes = 1 + (classes > 254) if self.labels.exclusive else classes * (1 + self.labels.soft)
         voxel_bytes = 2 * len(self.channels) + stats.raters * label_bytes
@@ -130,7 +133,7 @@ class ScanPreprocessor:
             )
 
     def _spacings(self, scan: Scan | SegmentationStats) -> tuple[list[float], list[float]]:
-        """The scan's and the target's, in the working order. Slices are never resampled into each other."""
+        """Returns the scan's spacing and the target's, in the working order. Slices are never blended."""
         native = [scan.spacing_mm[axis] for axis in working_axes(self.slice_axis)]
         if scan.picture and not (scan.sized and self.typical_spacing_mm):
             native[1:] = (self.typical_spacing_mm or (1.0, 1.0))[-2:]
@@ -162,7 +165,7 @@ class ScanPreprocessor:
         return tuple(slice(outer.start + part.start, outer.start + part.stop) for outer, part in pairs)
 
     def _label(self, files: list[np.ndarray], geometry: Geometry) -> np.ndarray:
-        """Class indices; or a plane for each class, with -1 where it is ignored."""
+        """Returns class indices; or a plane for each class, with -1 where it is ignored."""
         target = geometry.resampled_shape, geometry.stepwise_axes
         if self.labels.exclusive:
             return resize_indices(self.labels.indices(files), *target)[None]
@@ -182,7 +185,7 @@ class ScanPreprocessor:
         return {index: flat for index, flat in enumerate(found) if len(flat)}
 
     def _slices(self, image: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
-        """For each slice, whether it shows anything, and how many classes it holds."""
+        """Returns, for each slice, whether it shows anything, and how many classes it holds."""
         varies = [all(channel.min() < channel.max() for channel in image[:, row]) for row in range(image.shape[1])]
         if self.labels.exclusive:
             counts = [np.bincount(row.ravel())[1 : self.labels.out_channels].astype(bool).sum() for row in label[0]]

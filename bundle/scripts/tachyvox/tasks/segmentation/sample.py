@@ -1,4 +1,4 @@
-"""Cuts one training patch from an entry, and draws its augmentation. Only the patch's own bytes are read."""
+"""Draws one training patch from a preprocessed case, with its augmentation. Only the patch's own bytes are read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class PatchSampler:
         return copies
 
     def _place(self, entry: Preprocessed, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The patch's first voxel. A scan smaller than the patch lies anywhere within it."""
+        """Returns the patch's first voxel. A scan smaller than the patch lies anywhere within it."""
         window = np.array(self.recipe.window)
         spare, overhang = np.array(label.shape[1:]) - window, (window * OVERHANG_SHARE).astype(int)
         lowest, highest = np.minimum(spare, 0) - overhang, np.maximum(spare, 0) + overhang
@@ -75,7 +75,7 @@ class PatchSampler:
         return start
 
     def _usable_slices(self, entry: Preprocessed) -> np.ndarray | None:
-        """None in 3D. A case in which no slice passes the filter gives the slices that come nearest."""
+        """Returns the slices that pass the filter, or else those that come nearest; None in 3D."""
         if self.recipe.spatial_dims == 3:
             return None
         varies, classes = entry.arrays["slice_varies"], entry.arrays["slice_classes"]
@@ -89,14 +89,14 @@ class PatchSampler:
 
 
 def _labelled_voxel(entry: Preprocessed, rng: np.random.Generator) -> np.ndarray:
-    """Each class that the case has is equally likely, however small."""
+    """Draws a labelled voxel. Each class that the case has is equally likely, however small."""
     counts = entry.meta["foreground_counts"]
     chosen = int(rng.integers(len(counts)))
     return entry.arrays["foreground"][sum(counts[:chosen]) + rng.integers(counts[chosen])]
 
 
 def _cut(array: np.ndarray, start: np.ndarray, size: Sequence[int] | np.ndarray) -> np.ndarray:
-    """A view where it can be; else a copy, with zeros beyond the array."""
+    """Returns a view where it can be; else a copy, with zeros beyond the array."""
     low, high = np.maximum(start, 0), np.minimum(start + size, array.shape[1:])
     if (high - low == size).all():
         return array[(slice(None), *map(slice, low, high))]
@@ -108,7 +108,7 @@ def _cut(array: np.ndarray, start: np.ndarray, size: Sequence[int] | np.ndarray)
 
 
 def _labelled_weight(items: Sequence[Item]) -> float:
-    """The share of samples from cases with labels: at least the half that is to show a label."""
+    """Returns the share of samples from cases with labels: at least the half that is to show a label."""
     return max(0.5, sum(bool(item.stats.structures) for item in items) / len(items))
 
 

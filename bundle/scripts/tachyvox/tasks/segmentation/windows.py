@@ -20,7 +20,7 @@ SLAB_VALUES = 2**22
 
 
 class SlidingWindowInferer(Inferer):
-    """With `most_voxels`, windows grow from `roi_size` to that many, in `multiples`, and overlap by as many voxels.
+    """Blends windows of `roi_size`. With `most_voxels` they grow to that, in `multiples`, and keep their overlap.
 
     That is for a network whose output at a voxel depends only on its surroundings. Most scans then take one pass.
     """
@@ -32,7 +32,7 @@ class SlidingWindowInferer(Inferer):
         self.most_voxels, self.multiples = most_voxels, tuple(multiples)
 
     def __call__(self, inputs: torch.Tensor, network: Callable, *args: Any, **kwargs: Any) -> Iterator[torch.Tensor]:
-        """From (1, channels, x, y, z), the blended output in order, as slabs of (classes, some rows, y, z)."""
+        """Yields the blended output for (1, channels, x, y, z) in order, as slabs of (classes, some rows, y, z)."""
         shape = inputs.shape[2:]
         window = self.window_for(shape)
         before = [max(0, side - size) // 2 for side, size in zip(window, shape, strict=True)]
@@ -66,7 +66,7 @@ class SlidingWindowInferer(Inferer):
         return math.ceil(max(0, size - window) / max(1, window - patch + patch * (1 - self.overlap))) + 1
 
     def _blend(self, volume: torch.Tensor, network: Callable, window: tuple[int, ...]) -> Iterator[torch.Tensor]:
-        """The rows under way are a ring, one window deep."""
+        """Yields the finished rows. The rows under way are a ring, one window deep."""
         shape, depth = volume.shape[1:], window[0]
         if self.most_voxels and shape == window:
             (output,) = network(volume[None].float())
@@ -92,7 +92,7 @@ class SlidingWindowInferer(Inferer):
         yield from _drain(ring, done, shape[0])
 
     def _weights(self, size: int, window: int, patch: int, device: torch.device) -> dict[int, torch.Tensor]:
-        """For each start along one axis, a Gaussian divided by the sum of all. A window's weight is their product."""
+        """Returns a Gaussian for each start along an axis, over the sum of all. A window's weight is their product."""
         starts = np.linspace(0, size - window, self._count(size, window, patch)).round().astype(int).tolist()
         gaussian = torch.exp(-0.5 * ((torch.arange(window) - (window - 1) / 2) / (window / 8)) ** 2)
         total = torch.zeros(size)

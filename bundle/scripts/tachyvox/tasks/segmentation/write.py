@@ -26,7 +26,7 @@ class Output:
     index: int = 0  # the class of a mask or a probability map
 
     def name(self, case: Case, labels: LabelScheme, bids: bool) -> str:
-        """Below the output folder, without extension."""
+        """Returns the file's path below the output folder, without extension."""
         label = labels.classes[self.index].name if self.kind in ("mask", "probseg") else None
         if bids and self.kind == "uncertainty":
             return str(derivative_path(case, "probseg", desc="uncertainty"))
@@ -50,6 +50,7 @@ class SegmentationFiles:
 
     @staticmethod
     def of(labels: LabelScheme, is_bids: bool, settings: Settings) -> "SegmentationFiles":
+        """Returns the files that these labels and settings call for."""
         classes, by_class = range(len(labels.classes)), labels.file_per_class or (is_bids and labels.soft)
         outputs = (
             *([] if by_class and is_bids else [Output("dseg")]),
