@@ -10,7 +10,7 @@ from scipy import ndimage
 from tachyvox.case import Item, Preprocessed
 from tachyvox.report import pictures
 from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW
-from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Outline, Panel, Pen, cut, thinned
+from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Outline, Panel, Pen, cut, plane_panels, thinned
 from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
@@ -64,7 +64,7 @@ class Backdrop:
         if self.picture:
             pixels = in_own_colours(thinned(image[..., 0], 2 * side), self.channels)
             return [pictures.picture_panel(pixels, extent[1] / extent[0], across(2), side)]
-        return pictures.plane_panels(image[0], extent, through, across, side)
+        return plane_panels(image[0], extent, through, across, side)
 
     def _in_ras_order(self, array: np.ndarray) -> np.ndarray:
         return np.moveaxis(array, (-3, -2, -1), [axis - 3 for axis in self.axes])
@@ -148,7 +148,7 @@ def sample_view(
     def across(axis: int) -> list[Outline]:
         return [Outline(pen, cut(mask, axis, through)) for pen, mask in outlines]
 
-    return pictures.plane_panels(image[0], extent, through, across, THUMBNAIL_SIDE), caption
+    return plane_panels(image[0], extent, through, across, THUMBNAIL_SIDE), caption
 
 
 def _outlines(target: np.ndarray, labels: LabelScheme) -> Iterator[Outline]:
