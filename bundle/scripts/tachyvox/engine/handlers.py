@@ -32,6 +32,7 @@ class LearningRateSchedule:
         trainer.add_event_handler(Events.ITERATION_STARTED, self._set_rate)
 
     def factor(self, done: float) -> float:
+        """Returns the rate as a share of its peak, when this share of the run is done."""
         return min(done / self.warm_up if self.warm_up else 1, 1, (1 - done) / self.decay if self.decay else 1)
 
     def _set_rate(self, trainer: SupervisedTrainer) -> None:
@@ -124,9 +125,8 @@ class ProgressBar:
         engine.add_event_handler(Events.COMPLETED, lambda: self._bar.close())
 
     def _open_training(self) -> None:
-        self._bar = progress_bar(
-            total=1, leave=False, disable=None, delay=0, bar_format="Training {percentage:3.0f}%|{bar}| {desc}"
-        )
+        layout = "Training {percentage:3.0f}%|{bar}| {desc}"
+        self._bar = progress_bar(total=1, leave=False, disable=None, delay=0, bar_format=layout)
 
     def _advance_training(self, trainer: SupervisedTrainer) -> None:
         left = tqdm.format_interval(seconds_left(trainer))
@@ -138,11 +138,13 @@ class ProgressBar:
 
 
 def seconds_left(trainer: SupervisedTrainer) -> float:
+    """Estimates how much longer training will take, from its pace so far."""
     done = trainer.limits.share_done(trainer.progress)
     return trainer.progress.seconds * (1 - done) / done if done else 0.0
 
 
 def remedy(loader: TrainLoader) -> str:
+    """Says what may shorten the wait for this loader's data."""
     workers, cores = loader.processes or loader.threads, loader.layout.group.cores
     if not is_cached(loader.dataset):
         return "Each sample is read from its source: try --cache persistent, with a cache_dir that has room."
@@ -159,15 +161,9 @@ class WaitWarning:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._look)
 
     def _look(self, trainer: SupervisedTrainer) -> None:
-        history = trainer.progress.history
-        if (
-            not self._has_said
-            and history
-            and not trainer.loader.was_preparing
-            and trainer.progress.seconds >= LEAST_SECONDS
-            and history[-1]["data_wait"] >= HIGH_WAIT
-        ):
-            logger.warning(
-                "Training waits for data %.0f%% of the time. %s", 100 * history[-1]["data_wait"], remedy(trainer.loader)
-            )
+        progress = trainer.progress
+        if self._has_said or not progress.history or trainer.loader.was_preparing or progress.seconds < LEAST_SECONDS:
+            return
+        if (share := progress.history[-1]["data_wait"]) >= HIGH_WAIT:
+            logger.warning("Training waits for data %.0f%% of the time. %s", 100 * share, remedy(trainer.loader))
             self._has_said = True

@@ -23,6 +23,8 @@ WIDENED = (functional.group_norm, functional.layer_norm, functional.softmax, fun
 
 @dataclass(frozen=True)
 class Step:
+    """The parts of a training step, for `peak_bytes` to count."""
+
     network: nn.Module  # counting spoils it
     loss: Callable
     blank_batch: Callable[[], Sequence[Any]]  # makes what a task's `prepare_batch` gives
@@ -38,11 +40,8 @@ def peak_bytes(step: Step, half_precision: bool, recompute: bool) -> int | None:
         block.forward = partial(_widening, block.forward)  # the backward pass, which repeats it, is outside the mode
         recompute_block(block)
     try:
-        with (
-            log_levels({"torch._subclasses": "CRITICAL"}),
-            FakeTensorMode(allow_non_fake_inputs=True),
-            _Tally() as tally,
-        ):
+        quiet = log_levels({"torch._subclasses": "CRITICAL"})
+        with quiet, FakeTensorMode(allow_non_fake_inputs=True), _Tally() as tally:
             inputs, target, *extras = step.blank_batch()
             with torch.autocast("cpu", torch.bfloat16, enabled=half_precision):
                 prediction = _widening(step.network.train(), inputs, *extras)

@@ -27,6 +27,8 @@ SHARDED_UNIT_SHARE = 1 / 8
 
 
 class ParallelNetwork(nn.Module):
+    """Wraps a network for training: as it is in one process, else copied by DDP or sharded by FSDP2."""
+
     def __init__(self, network: nn.Module, group: Group, parallel: str = "data", recompute: bool = False) -> None:
         super().__init__()
         self._group = group
@@ -36,7 +38,8 @@ class ParallelNetwork(nn.Module):
         self._spare = [_hollowed(copy.deepcopy(network)).to(group.device)] if self._is_sharded else []
         self._inner = [network]
         self._norms = [] if group.is_alone else synchronize_norms(network, group.adder())
-        if group.is_rank_zero and not group.is_alone and any(_drops_out(module) for module in network.modules()):
+        dropouts = (module for module in network.modules() if isinstance(module, nn.modules.dropout._DropoutNd))
+        if group.is_rank_zero and not group.is_alone and any(module.p > 0 for module in dropouts):
             logger.warning("This network uses dropout, so its weights depend on the number of processes.")
         if group.is_rank_zero and parallel == "model" and group.is_alone:
             logger.warning("parallel: model has nothing to shard over in one process.")
@@ -53,7 +56,7 @@ class ParallelNetwork(nn.Module):
 
     @contextmanager
     def one_pass(self, is_last: bool, counted: bool) -> Iterator[None]:
-        """Gradients are exchanged once a step. Shards are exchanged in every pass, since keeping them is the cost."""
+        """Wraps one micro-batch. DDP exchanges gradients only in a step's last; FSDP2 in each, to save memory."""
         for norm in self._norms:
             norm.counted = counted
         waits = isinstance(self.module, DistributedDataParallel) and not is_last
@@ -61,24 +64,24 @@ class ParallelNetwork(nn.Module):
             yield
 
     def plain_state(self) -> dict[str, torch.Tensor]:
-        """Every process must call this; only the lead gets the values."""
+        """Returns the state_dict on the host. Every process must call this; only rank zero gets the values."""
         return {name: for_rank_zero(tensor, self._group) for name, tensor in self._inner[0].state_dict().items()}
 
     def copy_of_state(self) -> dict[str, torch.Tensor]:
-        """Returns a whole copy in the lead process, on the device if it can stay there. All must call this."""
+        """Returns a whole copy on rank zero, on the device if it can stay there. All must call this."""
         if self._is_sharded:
             return self.plain_state()
-        return {
-            name: tensor.clone() for name, tensor in self._inner[0].state_dict().items() if self._group.is_rank_zero
-        }
+        state = self._inner[0].state_dict() if self._group.is_rank_zero else {}
+        return {name: tensor.clone() for name, tensor in state.items()}
 
     def load_plain_state(self, state: dict[str, torch.Tensor]) -> None:
+        """Loads a whole state_dict, of which each process keeps its own shards."""
         current = self._inner[0].state_dict()
         self._inner[0].load_state_dict({name: laid_out_like(current[name], state[name]) for name in current})
 
     @contextmanager
     def unwrapped(self) -> Iterator[nn.Module]:
-        """The network as a module that exchanges nothing, so that each process can run it as often as it likes."""
+        """Yields the network as a module that exchanges nothing, which each process may run as often as it likes."""
         if not self._is_sharded:
             yield self._inner[0]
             return
@@ -125,7 +128,7 @@ class ParallelNetwork(nn.Module):
 
 
 def for_rank_zero(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """Returns a copy on the host, gathered from all processes if it is sharded. Only the lead gets values."""
+    """Returns a copy on the host, gathered from all processes if it is sharded. Only rank zero gets values."""
     gathered = whole(tensor)
     return gathered.to("cpu", copy=not isinstance(tensor, DTensor)) if group.is_rank_zero else torch.empty(0)
 
@@ -152,14 +155,14 @@ def _with_strides(strides: tuple[int, ...], gradient: torch.Tensor) -> torch.Ten
 
 
 def _hollowed(network: nn.Module) -> nn.Module:
-    """The same layers, holding no memory."""
+    """Returns the same layers, holding no memory."""
     for tensor in chain(network.parameters(), network.buffers()):
         tensor.data = tensor.new_empty(0)
     return network
 
 
 def laid_out_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Fused optimizers walk a parameter and its state together, so both need the same strides and shards."""
+    """Returns `tensor` with the strides and shards of `model`, since fused optimizers walk the two together."""
     if isinstance(model, DTensor):
         tensor = tensor.to(model.device).contiguous()
         return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
@@ -177,9 +180,8 @@ def blocks(network: nn.Module, most_share: float | None = None) -> list[nn.Modul
     def below(module: nn.Module) -> Iterator[nn.Module]:
         for child in filter(_weights, module.children()):
             is_member = isinstance(module, nn.ModuleList) and most_share is None
-            if isinstance(child, nn.ModuleList | nn.ModuleDict):
-                yield from below(child)
-            elif is_member or _weights(child) <= limit or not list(child.children()) or hasattr(child, "fusable"):
+            is_unit = is_member or _weights(child) <= limit or not list(child.children()) or hasattr(child, "fusable")
+            if is_unit and not isinstance(child, nn.ModuleList | nn.ModuleDict):
                 yield child
             else:
                 yield from below(child)
@@ -195,10 +197,6 @@ def _weights(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _drops_out(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
-
-
 def recompute_block(block: nn.Module) -> None:
     """Makes a block keep only its inputs, and compute the rest again in the backward pass."""
     # Replacing `forward` keeps the names in the state_dict, which a wrapper would change.
@@ -209,7 +207,7 @@ def recompute_block(block: nn.Module) -> None:
 
 @contextmanager
 def _buffers_kept(block: nn.Module) -> Iterator[None]:
-    """The second forward pass must not count towards batch norm's running statistics."""
+    """Shields the buffers during the block: a recomputed pass must not count in batch norm's running statistics."""
     owners = [(module, dict(module.named_buffers(recurse=False))) for module in block.modules()]
     for module, buffers in owners:
         module._buffers.update({name: buffer.clone() for name, buffer in buffers.items()})

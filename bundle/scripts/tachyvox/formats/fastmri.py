@@ -104,6 +104,8 @@ class KspaceLabels:
 
 @dataclass(frozen=True)
 class KspaceHeader:
+    """What is known of a file of k-space as a whole."""
+
     slices: int
     coils: int
     shape: tuple[int, int]  # of k-space: rows (the readout), columns (the phase encoding)
@@ -121,6 +123,8 @@ class KspaceHeader:
 
 @dataclass(frozen=True)
 class KspaceSlice:
+    """One slice's k-space, with its target and its mask where the file has them."""
+
     kspace: np.ndarray  # complex64 (coils, H, W); the caller may change it
     target: np.ndarray | None  # float32, in the header's crop
     mask: np.ndarray | None  # bool (W,), or (H, W) for a pattern that is not made of whole columns
@@ -162,6 +166,7 @@ class _Contents:
 
 
 def read_labels(path: Path) -> KspaceLabels:
+    """Returns a file's patient, acquisition and number of coils, without reading any k-space."""
     with reading(path), open_hdf5(path) as file:
         shape = _locate_kspace(path, file).shape
         coils = shape[1] if len(shape) == 4 else 1
@@ -195,14 +200,12 @@ def read_header(path: Path) -> KspaceHeader:
 
 
 def read_slice(path: Path, index: int) -> KspaceSlice:
+    """Reads one slice of a file."""
     with reading(path):
         contents = _contents(path)
         kspace = contents.read_kspace(index)
-        return KspaceSlice(
-            kspace=kspace,
-            target=contents.read_target(index, kspace) if contents.has_target else None,
-            mask=contents.read_mask(kspace) if contents.undersampled else None,
-        )
+        target = contents.read_target(index, kspace) if contents.has_target else None
+        return KspaceSlice(kspace, target, contents.read_mask(kspace) if contents.undersampled else None)
 
 
 def open_array(kspace: np.ndarray) -> tuple[KspaceHeader, Callable[[int], KspaceSlice]]:
@@ -214,9 +217,8 @@ def open_array(kspace: np.ndarray) -> tuple[KspaceHeader, Callable[[int], Kspace
             raise ValueError("it holds NaN or infinite values")
         check_layout(stack[len(stack) // 2])
     has_mask, shape = _has_gaps(stack), (rows, columns)
-    header = KspaceHeader(
-        len(stack), stack.shape[1], shape, shape, None, None, (0, columns), has_mask, 0, "", "", None, None
-    )
+    slices, coils = stack.shape[:2]
+    header = KspaceHeader(slices, coils, shape, shape, None, None, (0, columns), has_mask, 0, "", "", None, None)
     return header, lambda index: KspaceSlice(stack[index], None, _measured(stack[index]) if has_mask else None)
 
 
@@ -253,6 +255,7 @@ def read_reconstruction(path: Path) -> np.ndarray:
 
 
 def write_reconstruction(path: Path, volume: np.ndarray) -> None:
+    """Writes (slices, rows, columns) in fastMRI's submission format."""
     with writing(path) as file:
         file["reconstruction"] = np.asarray(volume, np.float32)
 
@@ -274,9 +277,8 @@ def _inspect(path: Path, version: tuple[int, ...]) -> _Contents:
         centre_lines = int(float(_attribute(file, "num_low_frequency") or 0))
     encoding = parse_encoding(xml, height, width) if xml else Encoding()
     if len(kspace.shape) == 4 and target is None and kspace.shape[0] == encoding.coils != kspace.shape[1] > 1:
-        raise ValueError(
-            f"its header says {encoding.coils} coils, so 'kspace' seems to have its coils before its slices"
-        )
+        coils = encoding.coils
+        raise ValueError(f"its header says {coils} coils, so 'kspace' seems to have its coils before its slices")
     width += sum(encoding.unstored)
     if mask is not None:
         mask = np.pad(mask, [*[(0, 0)] * (mask.ndim - 1), encoding.unstored])

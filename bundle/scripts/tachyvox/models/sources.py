@@ -30,6 +30,8 @@ Weights = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where a model's plan and weights are."""
+
     name: str  # fit to be shown and stored
     folder: RunFolder  # for a zip or a URL, none of its files exists
     plan: Path
@@ -41,21 +43,25 @@ class ModelFiles:
 
 
 def expanded(locations: Sequence[str]) -> list[str]:
-    """With a cross-validation's folds in the place of its folder."""
-    return [one for location in locations for one in ([location] if _is_url(location) else _runs_in(_path(location)))]
+    """Returns the locations, with a cross-validation's folds in the place of its folder."""
+    return [one for location in locations for one in ([location] if _is_url(location) else _runs_in(location))]
 
 
 def checked_checksum(checksum: str | None, locations: Sequence[str]) -> str | None:
+    """Returns the checksum as 64 hexadecimal digits. Refuses it unless the model is one zip."""
     if checksum is None:
         return None
     if len(locations) != 1 or not _is_zip(locations[0]):
         raise UserError("checksum applies only where model is one zip, or its URL. On Hugging Face, name a commit.")
-    return parse_checksum(checksum)
+    match = re.fullmatch(r"(?:sha-?256[:=])?([0-9a-f]{64})", checksum.strip().lower())
+    if not match:
+        raise UserError(f"checksum must be a SHA-256, which has 64 hexadecimal digits, not {checksum[:80]!r}.")
+    return match[1]
 
 
 @contextmanager
 def opened(location: str, checksum: str | None) -> Iterator[ModelFiles]:
-    """What was downloaded or unpacked is gone after the block."""
+    """Yields a model's files. What was downloaded or unpacked is gone after the block."""
     name = without_secrets(location) if _is_url(location) else location
     if repository := Repository.at(location):
         yield ModelFiles(name, RunFolder(Path(name)), *repository.files())
@@ -66,7 +72,7 @@ def opened(location: str, checksum: str | None) -> Iterator[ModelFiles]:
                 if _is_url(location):
                     download(location, archive)
                 if checksum:
-                    require_checksum(archive, checksum)
+                    _require_checksum(archive, checksum)
                 yield ModelFiles(name, RunFolder(Path(name)), *unpack(archive, Path(folder)))
             except UserError as error:  # the temporary names would mean nothing to the user
                 raise UserError(str(error).replace(str(archive), name).replace(folder, name)) from error.__cause__
@@ -84,11 +90,8 @@ def _is_zip(location: str) -> bool:
     return location.lower().endswith(".zip") and Path(location).is_file()
 
 
-def _path(location: str) -> Path:
-    return home_expanded(location).absolute()
-
-
-def _runs_in(path: Path) -> list[str]:
+def _runs_in(location: str) -> list[str]:
+    path = home_expanded(location).absolute()
     index = path / CROSSVAL_RECORD
     if not index.is_file():
         return [str(path)]
@@ -104,7 +107,7 @@ def _runs_in(path: Path) -> list[str]:
 
 
 def _in_folder(path: Path) -> ModelFiles:
-    """`path` is a run, a bundle, or a file in either."""
+    """Finds the plan and the weights at `path`, which is a run, a bundle, or a file in either."""
     if not path.exists():
         raise UserError(f"model: {path} does not exist. {_advice(path)}")
     parent = path.parent if path.is_file() else path
@@ -122,22 +125,15 @@ def _advice(missing: Path) -> str:
     return f"Give the output_dir of a training run, or a bundle, its zip or URL.{hub}"
 
 
-def require_checksum(path: Path, checksum: str) -> None:
+def _require_checksum(path: Path, checksum: str) -> None:
     with reading(path):
         found = file_digest(path)
     if found != checksum:
         raise UserError(f"checksum: {path} has the SHA-256 {found}, not {checksum}. It is damaged, or another file.")
 
 
-def parse_checksum(text: str) -> str:
-    found = re.fullmatch(r"(?:sha-?256[:=])?([0-9a-f]{64})", text.strip().lower())
-    if not found:
-        raise UserError(f"checksum must be a SHA-256, which has 64 hexadecimal digits, not {text[:80]!r}.")
-    return found[1]
-
-
 def unpack(path: Path, folder: Path) -> tuple[Path, Path]:
-    """The plan and the weights, under names of our own in `folder`."""
+    """Unpacks the plan and the weights, under names of our own in `folder`."""
     check_present(path)
     files = folder / "plan.yaml", folder / "model.pt"
     with reading(path), zipfile.ZipFile(path) as archive:
@@ -156,7 +152,7 @@ def unpack(path: Path, folder: Path) -> tuple[Path, Path]:
 
 
 def require_plain_tensors(path: Path) -> None:
-    """A weights file is itself a zip. torch allocates what it declares, and never compresses it."""
+    """Refuses weights that would unpack to more than their file: torch allocates what the zip in it declares."""
     check_present(path)
     with reading(path), zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:

@@ -5,11 +5,10 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from tachyvox.draws import digest
@@ -28,7 +27,7 @@ MAX_PATCH_VOXELS = 384**3  # eight times the largest that we plan
 
 
 def is_own(folder: RunFolder, plan: Plan) -> bool:
-    """Whether this user trained the run, with this network: its record is signed with a key that nobody else has."""
+    """Returns whether this user trained the run with this network: its record is signed with their private key."""
     key = _key_file()
     if not (needs_trust(plan) and folder.record.is_file() and key.is_file()):
         return False
@@ -50,6 +49,7 @@ def signature(plan: Plan) -> str:
 
 
 def needs_trust(plan: Plan) -> bool:
+    """Returns whether the plan would be refused if it came from a stranger."""
     try:
         require_modest(plan, "")
     except UserError:
@@ -62,9 +62,8 @@ def _key_file() -> Path:
 
 
 def _signed(plan: Plan, key: Path) -> str:
-    return hmac.new(
-        key.read_bytes(), digest(to_plain(plan.network), from_plan(plan).input_size).encode(), "sha256"
-    ).hexdigest()
+    content = digest(to_plain(plan.network), from_plan(plan).input_size)
+    return hmac.new(key.read_bytes(), content.encode(), "sha256").hexdigest()
 
 
 def require_modest(plan: Plan, name: str) -> None:
@@ -82,27 +81,21 @@ def require_modest(plan: Plan, name: str) -> None:
 
 
 def require_harmless(source: ModelFiles, plan: Plan, weights: Weights) -> None:
-    """So that the network that is built later runs no strange code, and is no larger than the weights file."""
+    """Refuses a plan whose network could run strange code, or would be far larger than the weights file."""
     require_modest(plan, source.name)
     network = outline(plan.network, task_class(plan.task).networks, len(weights))
     require_fit(network, weights, source.name)
-    needed = max(_bytes(weights.values()), _bytes([*network.parameters(), *network.buffers()]))
+    tensors = [*network.parameters(), *network.buffers()]
+    needed = max(sum(one.nbytes for one in weights.values()), sum(one.nbytes for one in tensors))
     if needed > SMALL_BYTES + MAX_REPEATS * source.weights.stat().st_size:
         raise UserError(f"model: the network of {source.name} needs {needed:,} bytes, far more than its weights file.")
 
 
 def require_fit(network: nn.Module, weights: Weights, name: str, skipping: Collection[str] = ()) -> None:
-    """Strictly: a weight that is missing, surplus or of another shape is an error."""
+    """Refuses weights that are missing, surplus, or of another shape than the network's."""
     own = network.state_dict()
-    misfits = [
-        key
-        for key in sorted((own.keys() | weights.keys()) - set(skipping))
-        if key not in own or key not in weights or own[key].shape != weights[key].shape
-    ]
+    names = sorted((own.keys() | weights.keys()) - set(skipping))
+    misfits = [key for key in names if key not in own or key not in weights or own[key].shape != weights[key].shape]
     if misfits:
         heading = f"The weights file of {name} does not fit the plan's network. These differ:"
         raise UserError(listing(heading, misfits[:5]))
-
-
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -23,6 +23,8 @@ IMAGENET = (("red", 0.485, 0.229), ("green", 0.456, 0.224), ("blue", 0.406, 0.22
 
 @dataclass(frozen=True, kw_only=True)
 class ImageStats(CaseStats):
+    """What the fingerprint holds of an image's intensities."""
+
     picture: bool
     filled_share: float  # of the whole scan that lies within its border of zeros
     ranges: tuple[tuple[float, ...], ...]  # each channel's lowest and highest
@@ -34,20 +36,17 @@ class ImageStats(CaseStats):
 
 
 def are_colour_pictures(scans: Sequence[ImageStats]) -> bool:
+    """Returns whether the scans are pictures, and at least half of them have colour."""
     return scans[0].picture and 2 * sum(scan.channels == 3 for scan in scans) >= len(scans)
 
 
 def require_channels(expected: int, stats: Mapping[str, ImageStats]) -> None:
-    """Grey and colour pictures can stand for each other."""
-    odd = [
-        f"{name}: {found.channels}"
-        for name, found in stats.items()
-        if found.channels != expected and not (found.picture and {found.channels, expected} == {1, 3})
-    ]
+    """Refuses the cases with another number of channels. Grey and colour pictures can stand for each other."""
+    differing = {name: scan for name, scan in stats.items() if scan.channels != expected}
+    odd = [name for name, scan in differing.items() if not (scan.picture and {scan.channels, expected} == {1, 3})]
     if odd:
-        raise UserError(
-            listing(f"The plan takes {counted(expected, 'channel')}, but these cases have other numbers:", odd)
-        )
+        heading = f"The plan takes {counted(expected, 'channel')}, but these cases have other numbers:"
+        raise UserError(listing(heading, (f"{name}: {stats[name].channels}" for name in odd)))
 
 
 def refuse_other_units(info: DatasetInfo, stats: Mapping[str, ImageStats]) -> None:
@@ -82,9 +81,8 @@ def require_same_channels(channels: Sequence[Channel], info: DatasetInfo) -> Non
         short, long = sorted((own.lower(), other.lower()), key=len)
         is_elsewhere = any(are_alike(other, name) for name in taken) or any(are_alike(own, name) for name in given)
         is_abbreviated = long.startswith(short) and (len(short) == 1 or long == f"{short}w")  # R for red, T1 for T1w
-        if not (
-            are_alike(own, other) or says_nothing(own) or says_nothing(other) or (is_abbreviated and not is_elsewhere)
-        ):
+        is_same = are_alike(own, other) or (is_abbreviated and not is_elsewhere)
+        if not (is_same or says_nothing(own) or says_nothing(other)):
             raise UserError(
                 f"The model takes the channels {', '.join(taken)}, but the data has {', '.join(given)}. Put them in "
                 "the model's order; if they differ only in name, rename them in dataset.json."
@@ -92,11 +90,12 @@ def require_same_channels(channels: Sequence[Channel], info: DatasetInfo) -> Non
 
 
 def true_colours() -> tuple[Channel, ...]:
-    """Scaled alike in every picture, so that a colour keeps its meaning; and as ImageNet's networks expect."""
+    """Returns RGB channels that scale all pictures alike, as ImageNet's networks expect: colours keep their meaning."""
     return tuple(Channel(name, "colour", mean=mean, deviation=deviation) for name, mean, deviation in IMAGENET)
 
 
 def choose_channels(info: DatasetInfo, scans: Sequence[ImageStats]) -> tuple[Channel, ...]:
+    """Returns each input channel's name and normalization."""
     counts = Counter(scan.channels for scan in scans)
     commonest = max(counts, key=lambda count: (counts[count], count))
     names = info.channels
@@ -110,19 +109,18 @@ def compressed(channels: Sequence[Channel], scans: Sequence[ImageStats]) -> tupl
     """Bends wide CT windows about their typical tissue, whose contrast would be lost beside that of bone or air."""
 
     def bent(index: int, channel: Channel) -> Channel:
+        if not (channel.is_ct and np.ptp(channel.clip) > WIDE_WINDOW_HU):
+            return channel
         labelled = [value for scan in scans if scan.channels == len(channels) for value in scan.intensities[index]]
         low, middle, high = np.percentile(labelled, [25, 50, 75]).round(1).tolist()
         scale = round(max((high - low) / 2, LEAST_WINDOW_HU / 2), 1)
         return replace(channel, normalization="ct_asinh", mean=middle, deviation=scale)
 
-    return tuple(
-        bent(index, one) if one.is_ct and np.ptp(one.clip) > WIDE_WINDOW_HU else one
-        for index, one in enumerate(channels)
-    )
+    return tuple(bent(index, channel) for index, channel in enumerate(channels))
 
 
 def _channel(name: str, index: int, scans: Sequence[ImageStats], is_named: bool) -> Channel:
-    """nnU-Net's special names are honoured. A channel without a name is CT if it shows air in Hounsfield units."""
+    """Chooses one normalization, honouring nnU-Net's special names. An unnamed channel is CT if it shows air in HU."""
     scans = [scan for scan in scans if index < scan.channels]
     if name.lower() == "nonorm":
         return Channel(name, "none")
@@ -141,11 +139,10 @@ def _looks_like_ct(scans: Sequence[ImageStats], index: int) -> bool:
 
 
 def _ct_channel(name: str, labelled: np.ndarray) -> Channel:
-    """A window around the labelled tissue, wide enough to show its surroundings even where that tissue is uniform."""
+    """Returns a CT window around the labelled tissue, wide enough to show its surroundings even if it is uniform."""
     low, high = np.percentile(labelled, [0.5, 99.5])
     margin = max(0, LEAST_WINDOW_HU - (high - low)) / 2
     low, high = low - margin, high + margin
     deviation = max(labelled.std(), (high - low) / 6)
-    return Channel(
-        name, "ct", (round(float(low), 1), round(float(high), 1)), *np.round([labelled.mean(), deviation], 1).tolist()
-    )
+    window = round(float(low), 1), round(float(high), 1)
+    return Channel(name, "ct", window, *np.round([labelled.mean(), deviation], 1).tolist())

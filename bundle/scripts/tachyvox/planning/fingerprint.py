@@ -62,12 +62,12 @@ def take_fingerprint(
         return stats
 
     def outcome(case: Case) -> Stats | str:
-        found = attempt(remembered_or_measured, case)
-        return str(found) if isinstance(found, UserError) else found
+        result = attempt(remembered_or_measured, case)
+        return str(result) if isinstance(result, UserError) else result
 
     outcomes = list(zip(cohort.cases, divide(outcome, cohort.cases, group, "The fingerprint"), strict=True))
-    stats = {case.name: found for case, found in outcomes if not isinstance(found, str)}
-    return Fingerprint(cohort, stats, {case: found for case, found in outcomes if isinstance(found, str)}, disk)
+    stats = {case.name: result for case, result in outcomes if not isinstance(result, str)}
+    return Fingerprint(cohort, stats, {case: result for case, result in outcomes if isinstance(result, str)}, disk)
 
 
 def basic_stats(scan: Scan, *content: Any) -> CaseStats:
@@ -87,7 +87,7 @@ def basic_stats(scan: Scan, *content: Any) -> CaseStats:
 
 
 def _by_cause(refused: Mapping[Case, str]) -> Iterator[str]:
-    """Messages have one cause if they differ only in their file and their numbers."""
+    """Yields a paragraph for each cause. Messages have one cause if they differ only in file and numbers."""
     causes: dict[str, dict[str, str]] = defaultdict(dict)
     for case, message in refused.items():
         culprit = _culprit(case, message)

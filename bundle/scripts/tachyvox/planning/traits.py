@@ -25,7 +25,7 @@ WRONG_DEVIATIONS = 5
 
 
 def trait_ranges(scans: Iterable[Mapping[str, float | Sequence[float]]]) -> dict[str, tuple[float, ...]]:
-    """Of scans' traits, or of several models' ranges."""
+    """Returns each trait's lowest and highest, over scans' traits or over several models' ranges."""
     values: dict[str, list[float]] = {}
     for traits in scans:
         for name, value in traits.items():
@@ -34,7 +34,7 @@ def trait_ranges(scans: Iterable[Mapping[str, float | Sequence[float]]]) -> dict
 
 
 def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:
-    """A phrase for each trait that is unlike training. A trait that only one side has says nothing."""
+    """Returns a phrase for each trait that is unlike training. A trait that only one side has says nothing."""
     return [
         f"{name} is {value:.4g}, but was {range_in_words(ranges[name])} in training"
         for name, value in traits.items()
@@ -43,6 +43,7 @@ def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:
 
 
 def range_in_words(ends: Sequence[float]) -> str:
+    """Returns "1 to 2", or one number where the ends are alike."""
     return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
 
 
@@ -56,9 +57,8 @@ def _is_usual(name: str, traits: Mapping[str, float], ranges: Ranges) -> bool:
     value, (low, high) = traits[name], ranges[name]
     if name == LOW:
         return HIGH not in traits or HIGH not in ranges or _sign_is_usual(traits, ranges)
-    if (
-        name == HIGH and low > 0
-    ):  # a scale that varied in training is arbitrary, as MRI's is, and may vary as much again
+    # A scale that varied in training is arbitrary, as MRI's is, and may vary as much again.
+    if name == HIGH and low > 0:
         margin = max(INTENSITY_MARGIN, high / low)
         return low / margin <= value <= high * margin
     if name == HIGH or low <= 0:
@@ -69,7 +69,7 @@ def _is_usual(name: str, traits: Mapping[str, float], ranges: Ranges) -> bool:
 
 
 def _sign_is_usual(traits: Mapping[str, float], ranges: Ranges) -> bool:
-    """The darkest values tell Hounsfield units or z-scores from magnitudes; padding moves them too much to say more."""
+    """Returns whether the darkest values are negative or not as in training. Padding moves them too much for more."""
     if ranges[LOW][0] >= 0:
         return traits[LOW] >= -CLEARLY_NEGATIVE * (traits[HIGH] - traits[LOW])
     return traits[LOW] < 0 or ranges[LOW][1] >= -CLEARLY_NEGATIVE * (ranges[HIGH][0] - ranges[LOW][1])
@@ -80,23 +80,16 @@ def _rounded(value: float) -> float:
 
 
 def trait_table(stats: Mapping[str, CaseStats]) -> list[dict[str, Any]]:
-    return [
-        {
-            "trait": trait,
-            **dict(
-                zip(
-                    ("lowest", "median", "highest"),
-                    np.percentile([*values.values()], [0, 50, 100]).tolist(),
-                    strict=True,
-                )
-            ),
-        }
-        for trait, values in _by_trait(stats).items()
-    ]
+    """Returns a row for each trait, with its lowest, median and highest value over the cases."""
+    rows = []
+    for trait, values in _by_trait(stats).items():
+        lowest, median, highest = np.percentile([*values.values()], [0, 50, 100]).tolist()
+        rows.append({"trait": trait, "lowest": lowest, "median": median, "highest": highest})
+    return rows
 
 
 def outliers(stats: Mapping[str, CaseStats]) -> dict[str, list[str]]:
-    """By case, what is odd about it. Traits are compared as ratios, so those that reach zero are passed over."""
+    """Returns what is odd about each case. Traits are compared as ratios, so those that reach zero are passed over."""
     reasons = defaultdict(list)
     for trait, values in _by_trait(stats).items():
         if len(values) < LEAST_CASES or min(values.values()) <= 0:
@@ -123,10 +116,9 @@ def refuse_wrong_spacings(stats: Mapping[str, CaseStats]) -> None:
         own.sort(reverse=True)
         limits = (WRONG_FACTOR_OF_PICTURES,) if "spacing (width)" in stats[name].traits else WRONG_FACTORS
         if any(factor >= limit for (factor, _), limit in zip(own, limits, strict=False)):
-            values = traits[own[0][1]]
-            lines.append(
-                f"{name}: {own[0][1]} is {values[name]:.4g}, where the median is {np.median([*values.values()]):.4g}"
-            )
+            trait = own[0][1]
+            median = np.median([*traits[trait].values()])
+            lines.append(f"{name}: {trait} is {traits[trait][name]:.4g}, where the median is {median:.4g}")
     if lines:
         heading = "By their headers, these scans are many times larger or smaller than the others. Mend their spacing:"
         raise UserError(listing(heading, lines))
@@ -142,7 +134,7 @@ def _far_factors(values: Mapping[str, float]) -> dict[str, float]:
 
 def _by_trait(stats: Mapping[str, CaseStats]) -> dict[str, dict[str, float]]:
     traits: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, found in stats.items():
-        for trait, value in found.traits.items():
+    for name, case in stats.items():
+        for trait, value in case.traits.items():
             traits[trait][name] = value
     return traits

@@ -32,22 +32,15 @@ LIMITS = ("epochs", "max_minutes")
 
 
 def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
-    """None if there is nothing to lose: the folder holds no run, or one that ended before it saved anything."""
+    """Returns the record of the run to continue; None if there is nothing to lose. Refuses to overwrite any other."""
     if folder.record.exists():
         record = folder.read_record()
         if folder.checkpoint.exists() or record.result:
             return record
         if not folder.weights.exists():
             return None
-    ours = (
-        folder.weights,
-        folder.checkpoint,
-        folder.history,
-        folder.plan,
-        folder.split,
-        folder.log,
-        *(folder.path / name for name in ("tracking.json", GIVEN_PLAN)),
-    )
+    ours = [folder.weights, folder.checkpoint, folder.history, folder.plan, folder.split, folder.log]
+    ours += [folder.path / name for name in ("tracking.json", GIVEN_PLAN)]
     if present := [str(path) for path in ours if path.exists() and path != given_plan]:
         raise UserError(listing("output_dir holds another run, which cannot be continued. Choose a new one:", present))
     return None
@@ -69,6 +62,7 @@ def require_same_command(
 
 
 def require_same_work(folder: RunFolder, earlier: RunRecord, cases: Mapping[str, str], plan: Plan) -> None:
+    """Refuses to continue a run on other cases, or with another plan."""
     stored = read_plan(folder.plan)
     lines = _case_differences(earlier.cases, cases)
     if plan_hash(stored) != earlier.plan:
@@ -95,22 +89,22 @@ def checkpoint_to_continue(folder: RunFolder, earlier: RunRecord | None) -> Chec
 
 
 def with_schedule(plan: Plan, settings: Settings) -> Plan:
-    """A length that the user gives replaces the plan's, in both its measures."""
+    """Returns the plan with the user's schedule. A length that is given replaces both epochs and max_minutes."""
     given = settings.given()
-    changes: dict[str, Any] = {
-        name: given[name] for name in ("batch_size", "steps_per_epoch", "learning_rate") if name in given
-    }
+    names: tuple[str, ...] = ("batch_size", "steps_per_epoch", "learning_rate")
+    changes = {name: given[name] for name in names if name in given}
     if given.keys() & set(LIMITS):
         changes.update({name: given.get(name) for name in LIMITS})
     return replace(plan, training=replace(plan.training, **changes))
 
 
 def plan_hash(plan: Plan) -> str:
+    """Returns a hash of the part of a plan that must not change while its run continues."""
     return digest(_fixed_part(plan))
 
 
 def _plan_differences(earlier: Plan, now: Plan) -> list[str]:
-    """Only the limits may change, and only upwards."""
+    """Lists the changes that are not allowed. Only the limits may change, and only upwards."""
     lines = list(_differences(_fixed_part(earlier), _fixed_part(now)))
     for name in LIMITS:
         before, after = getattr(earlier.training, name), getattr(now.training, name)
@@ -167,11 +161,9 @@ def split_changes(stored: Split, left_out: Container[str], cohort: Cohort, setti
     else:
         has_sets = any(case.columns.get("set") == "validation" for case in cohort.cases) and stored.validation
         used = {case.name for case in cohort.cases if not has_sets or case.columns.get("set") in SETS}
-    sides = [
-        {case.subject for case in cohort.cases if case.name in side}
-        for side in map(set, (stored.train, stored.validation, stored.test))
-    ]
-    if parted := sorted(sides[0] & (sides[1] | sides[2])):
+    sides = {*stored.train}, {*stored.validation, *stored.test}
+    trained, scored = ({case.subject for case in cohort.cases if case.name in side} for side in sides)
+    if parted := sorted(trained & scored):
         if settings.subject_pattern:
             return [f"subject_pattern: the run's split has {parted[0]} on both sides"]
         heading = "The run keeps its split, which has these subjects on both sides, so its validation flatters it:"

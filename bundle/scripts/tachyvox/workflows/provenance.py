@@ -22,24 +22,22 @@ from tachyvox.workflows.request import Request
 
 
 def provenance(verb: str, request: Request, group: Group) -> dict[str, Any]:
-    """All processes call it. The command is the short form of whatever was typed or called."""
+    """Returns the command, in its short form, with the versions and the hardware. All processes call it."""
     libraries = {"monai": monai, "torch": torch, "ignite": ignite, "numpy": np}
     versions = {name: str(module.__version__) for name, module in libraries.items()}
     if group.device.type == "cuda":
         versions["cuda"] = str(torch.version.cuda)
-    devices = Counter(group.gather(_device_name(group.device)))
+    counts = Counter(group.gather(_device_name(group.device)))
+    devices = ", ".join(f"{count} × {name}" for name, count in counts.items())
     return {
         "command": _command(verb, request),
         "versions": {"tachyvox": __version__, "python": platform.python_version(), **versions},
-        "hardware": {
-            "devices": ", ".join(f"{count} × {name}" for name, count in devices.items()),
-            "cores": usable_cores(),
-            "system": platform.platform(),
-        },
+        "hardware": {"devices": devices, "cores": usable_cores(), "system": platform.platform()},
     }
 
 
 def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
+    """Returns what `provenance` gave as lines for a page, without absolute paths."""
     hardware = made["hardware"]
     return {
         "Command": shlex.join(map(_without_path, shlex.split(made["command"]))),
@@ -49,7 +47,7 @@ def provenance_in_words(made: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _without_path(word: str) -> str:
-    """A word of a command is a value, or JSON that holds several."""
+    """Shortens the absolute paths in a word of a command, which is a value or JSON that holds several."""
     return re.sub(r'"((?:[^"\\]|\\.)*)"', lambda text: f'"{last_part(text[1])}"', last_part(word))
 
 

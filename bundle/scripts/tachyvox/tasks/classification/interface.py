@@ -23,6 +23,7 @@ def plan_in_words(recipe: ClassificationPlan, mirrored: Sequence[int], pretraine
 
 
 def describe(recipe: ClassificationPlan, decide: Decision) -> Interface:
+    """Returns what a classifier's network takes and gives."""
     channels, images = tuple(one.name for one in recipe.channels), "volumes" if recipe.spacing_mm else "2D images"
     return Interface(
         summary=f"classifies {images} as {'any' if recipe.multi_label else 'one'} of: {', '.join(recipe.classes)}",
@@ -45,13 +46,8 @@ def _steps(recipe: ClassificationPlan) -> list[str]:
     pad = f"Pad each channel on both sides to {times(recipe.frame)}, with the median of its border."
     white = recipe.white or "the least of 255, 1023, 4095, 16383 and 65535 that holds its values"
     is_scaled = recipe.white != 65535 and recipe.channels[0].normalization == "colour"
-    return [
-        read,
-        *[f"Scale a 16-bit picture so that {white} becomes 65535."] * is_scaled,
-        *normalization_steps(recipe.channels),
-        resize,
-        pad,
-    ]
+    scaling = [f"Scale a 16-bit picture so that {white} becomes 65535."] if is_scaled else []
+    return [read, *scaling, *normalization_steps(recipe.channels), resize, pad]
 
 
 def _decision(recipe: ClassificationPlan, threshold: float | None, positive: str | None) -> str:

@@ -10,15 +10,9 @@ import numpy as np
 
 from tachyvox.case import Case, DatasetInfo
 from tachyvox.errors import UserError, listing
+from tachyvox.metrics import classification
 from tachyvox.metrics.bootstrap import RESAMPLES, SEED
-from tachyvox.metrics.classification import (
-    PROBABILITY,
-    WEIGHTS_AT_ONCE,
-    Outcomes,
-    joined,
-    membership,
-    scores_with_intervals,
-)
+from tachyvox.metrics.classification import PROBABILITY, Outcomes, joined, membership, scores_with_intervals
 from tachyvox.report.blocks import confusion_section, table
 from tachyvox.report.page import Section
 from tachyvox.report.pictures import Panel
@@ -101,9 +95,8 @@ def outcome_of(prediction: Classified, reference: TrueClasses) -> Outcomes:
     scored = np.flatnonzero(membership([decision.classes if known is None else known], decision.classes)[0])
     classes = tuple(decision.classes[index] for index in scored)
     predicted = prediction.chosen[None, scored], prediction.probabilities[None, scored]
-    return Outcomes(
-        classes, decision.multi_label, membership([reference.classes], classes), *predicted, decision.positive
-    )
+    true = membership([reference.classes], classes)
+    return Outcomes(classes, decision.multi_label, true, *predicted, decision.positive)
 
 
 def _classes_in(columns: Collection[str]) -> tuple[str, ...]:
@@ -132,7 +125,7 @@ def require_classes(cases: Sequence[Case], classes: Sequence[str], multi_label: 
 
 
 def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
-    """`counts` has a row for each of `true` and a column for each of `predicted`.
+    """Returns the matrix as `counts`, with a row for each of `true` and a column for each of `predicted`.
 
     Where a case may have several classes, each class has two rows: the cases that have it, and those that do not.
     """
@@ -146,11 +139,8 @@ def confusion_matrix(outcomes: Outcomes) -> dict[str, Any]:
         }
     tied = ~predicted.any(axis=1, keepdims=True)
     counts = true.T.astype(float) @ (np.hstack([predicted, tied]) if tied.any() else predicted)
-    return {
-        "true": classes,
-        "predicted": [*classes, UNDECIDED][: counts.shape[1]],
-        "counts": counts.astype(int).tolist(),
-    }
+    columns = [*classes, UNDECIDED][: counts.shape[1]]
+    return {"true": classes, "predicted": columns, "counts": counts.astype(int).tolist()}
 
 
 def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> dict[str, Any]:
@@ -164,23 +154,25 @@ def _by_value(outcomes: Outcomes, subjects: Sequence[str], cells: list[str]) -> 
 
 
 def merits(outcomes: Outcomes) -> np.ndarray:
-    """Lowest for the most confident mistake, and lower for any mistake than for a right answer."""
+    """Returns a rank for each case: lowest for the most confident mistake, and highest for right answers."""
     return outcomes.correct + np.nan_to_num(np.exp(-outcomes.log_loss))
 
 
 def caption(outcome: Outcomes) -> str:
-    """Of a single case."""
+    """Says what was predicted for a single case, and what is true."""
     said = answer(outcome.classes, outcome.predicted[0], outcome.probabilities[0])
     verdict = "Right" if outcome.correct[0] else "Wrong"
     return f"{verdict}: predicted {said}; true {joined(outcome.true, outcome.classes)[0] or 'none'}"
 
 
 def answer(classes: Sequence[str], predicted: np.ndarray, probabilities: np.ndarray) -> str:
+    """Returns the predicted classes with their probabilities, such as "ring (93%)"."""
     chosen = [(classes[index], probabilities[index]) for index in np.flatnonzero(predicted).tolist()]
     return ", ".join(name if np.isnan(share) else f"{name} ({share:.0%})" for name, share in chosen) or "none"
 
 
 def confusion(summary: Mapping[str, Any]) -> Section:
+    """Returns the report's confusion matrix; a row of counts for each class, where a case may have several."""
     matrix = summary["confusion_matrix"]
     names, counts = matrix["predicted"], np.array(matrix["counts"])
     if matrix["true"] == names[: len(counts)]:
@@ -202,9 +194,9 @@ def _outcomes(table: ScoreTable, cases: Sequence[str], classes: Sequence[str]) -
 
 
 def _weightings(subjects: Sequence[str]) -> Iterator[np.ndarray]:
-    """(weightings, cases), a few at a time: first every case once, then the resamples of the subjects."""
+    """Yields (weightings, cases), a few at a time: first every case once, then the resamples of the subjects."""
     names, subject_of = np.unique(subjects, return_inverse=True)
-    rng, step = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // len(subjects))
+    rng, step = np.random.default_rng(SEED), max(1, classification.WEIGHTS_AT_ONCE // len(subjects))
     yield np.ones((1, len(subjects)))
     for start in range(0, RESAMPLES, step):
         times = rng.multinomial(len(names), np.full(len(names), 1 / len(names)), min(step, RESAMPLES - start))
@@ -212,7 +204,7 @@ def _weightings(subjects: Sequence[str]) -> Iterator[np.ndarray]:
 
 
 def _resampled(metric: str, label: str, cases: int, scores: np.ndarray) -> Difference:
-    """`scores` are (the two results, weightings)."""
+    """Returns the difference with its interval, from `scores` as (the two results, weightings)."""
     gaps = scores[1] - scores[0]
     if np.isnan(gaps[0]):
         return Difference(metric, label, 0, 0, None, None, None, None, None)

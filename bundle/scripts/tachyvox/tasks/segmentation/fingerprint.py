@@ -1,7 +1,7 @@
 """What the fingerprint holds of a scan to segment: its size, its intensities, and where its structures lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ THINNEST_IN_PREVIEW = 3 / PREVIEW_SIDE
 
 @dataclass(frozen=True)
 class Structure:
+    """Where one label value lies in a scan, and how thick it is."""
+
     file: int  # which of the case's label files it is in
     value: int
     centre: tuple[float, ...]  # from 0 to 1 along each axis of the scan
@@ -35,6 +37,8 @@ class Structure:
 
 @dataclass(frozen=True, kw_only=True)
 class SegmentationStats(ImageStats):
+    """The figures of one scan to segment, and of its labels."""
+
     shape: tuple[int, ...]  # without the border of zeros
     spacing_mm: tuple[float, ...]
     sized: bool
@@ -48,7 +52,7 @@ class SegmentationStats(ImageStats):
 
     @property
     def thinnest_share(self) -> float:
-        """Of a picture's long side, the thickness of its thinnest structure; 1 if it has none."""
+        """The thickness of a picture's thinnest structure, as a share of its long side; 1 if it has none."""
         long_side_mm = max(np.multiply(self.shape, self.spacing_mm)[:2])
         return min((min(one.thickness_mm[:2]) / long_side_mm for one in self.structures), default=1.0)
 
@@ -60,7 +64,7 @@ def is_too_fine(stats: SegmentationStats, ignore: int | None) -> bool:
 
 
 def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
-    """Around all that is not 0 in any channel; the whole of an image of zeros."""
+    """Returns the box around all that is not 0 in any channel; the whole of an image of zeros."""
     if image.shape[3] == 1:
         return (*bounding_box(np.asarray(image.any(axis=(0, 3)) | ~image.any())), slice(0, 1))
     plane, rows = np.zeros(image.shape[2:], bool), []
@@ -76,15 +80,12 @@ def nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
 
 
 def sampled(flat: np.ndarray, most: int) -> np.ndarray:
+    """Returns at most so many of the values, in their order, and the same ones each time."""
     return flat if len(flat) <= most else flat[np.sort(np.random.default_rng(0).choice(len(flat), most, replace=False))]
 
 
-def locations_by_value(labels: np.ndarray, ignore: int | None) -> dict[int, np.ndarray]:
-    """A sample of flat indices for each value other than 0 and `ignore`."""
-    return {value: sample for value, (sample, _) in _samples_and_counts(labels, ignore).items()}
-
-
-def _samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
+def samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tuple[np.ndarray, int]]:
+    """Returns a sample of flat indices, and the number of voxels, for each value other than 0 and `ignore`."""
     flat = np.flatnonzero(labels != 0 if ignore is None else (labels != 0) & (labels != ignore))
     values = labels.reshape(-1)[flat]
     each = ((int(value), flat[values == value]) for value in distinct_values(values))
@@ -102,12 +103,11 @@ def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
         _structure_map(raters[0], scan.picture and _are_grey_levels(own))
         for raters, own in zip(scan.labels, values, strict=True)
     ]
-    locations = [_samples_and_counts(labels, ignore) for labels in maps]
+    locations = [samples_and_counts(labels, ignore) for labels in maps]
     labelled = np.concatenate([np.empty(0, int), *(flat for by_value in locations for flat, _ in by_value.values())])
-    shape = tuple(
-        round((axis.stop - axis.start) * size)
-        for axis, size in zip(nonzero_box(scan.image), step.tolist(), strict=True)
-    )
+    box = nonzero_box(scan.image)
+    shape = tuple(round((axis.stop - axis.start) * size) for axis, size in zip(box, step.tolist(), strict=True))
+    spacing_mm = (step * scan.spacing_mm).tolist()
     return SegmentationStats(
         **vars(basic_stats(scan, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk)),
         shape=shape,
@@ -124,10 +124,7 @@ def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
         overlap_share=_overlap_share(maps),
         raters=max(map(len, scan.labels)),
         structures=tuple(
-            replace(
-                _structure(file, value, flat, maps[file], (step * scan.spacing_mm).tolist()),
-                share=count / maps[file].size,
-            )
+            _structure(file, value, flat, count, maps[file], spacing_mm)
             for file, by_value in enumerate(locations)
             for value, (flat, count) in by_value.items()
         ),
@@ -146,7 +143,7 @@ def _are_grey_levels(values: Sequence[int]) -> bool:
 
 
 def _structure_map(labels: np.ndarray, has_grey_levels: bool) -> np.ndarray:
-    """A soft mask is one structure, not one for each of its levels."""
+    """Returns a map of the structures. A soft mask is one structure, not one for each of its levels."""
     return labels >= 0.5 if labels.dtype.kind == "f" else labels >= 128 if has_grey_levels else labels
 
 
@@ -160,14 +157,16 @@ def _values(raters: list[np.ndarray], case: Case) -> tuple[int, ...]:
 
 
 def _intensities(channel: np.ndarray, labelled: np.ndarray) -> tuple[float, ...]:
-    """Evenly spaced quantiles stand for the sample."""
+    """Returns evenly spaced quantiles of the labelled voxels' intensities."""
     if not len(labelled):
         return ()
     sample = channel.reshape(-1)[labelled].astype(float)
     return tuple(np.quantile(sample, np.linspace(0.002, 0.998, SAMPLED_INTENSITIES)).tolist())
 
 
-def _structure(file: int, value: int, flat: np.ndarray, labels: np.ndarray, spacing_mm: list[float]) -> Structure:
+def _structure(
+    file: int, value: int, flat: np.ndarray, count: int, labels: np.ndarray, spacing_mm: list[float]
+) -> Structure:
     points = np.array(np.unravel_index(flat, labels.shape))
     thickness = []
     for axis, step in enumerate(np.eye(3, dtype=int)):
@@ -177,7 +176,7 @@ def _structure(file: int, value: int, flat: np.ndarray, labels: np.ndarray, spac
         thickness.append(spacing_mm[axis] * len(flat) / leaving)
     positions = (points.T + 0.5) / labels.shape
     centre, spread = (tuple(moment.tolist()) for moment in (positions.mean(axis=0), positions.std(axis=0)))
-    return Structure(file, value, centre, spread, tuple(thickness))
+    return Structure(file, value, centre, spread, tuple(thickness), count / labels.size)
 
 
 def _overlap_share(maps: list[np.ndarray]) -> float:
@@ -188,18 +187,12 @@ def _overlap_share(maps: list[np.ndarray]) -> float:
 
 
 def class_frequencies(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> list[dict[str, Any]]:
+    """Returns a row for each class: how many cases have it, and its mean share of their voxels."""
     rows = []
     for index, one in enumerate(labels.classes):
         file = index if labels.file_per_class else 0
-        shares = [
-            sum(
-                part.share
-                for part in scan.structures
-                if part.file == file and (labels.are_masks or part.value in one.values)
-            )
-            for scan in scans
-        ]
-        rows.append(
-            {"class": one.name, "cases": int(np.count_nonzero(shares)), "% of voxels": 100 * float(np.mean(shares))}
-        )
+        parts = ([part for part in scan.structures if part.file == file] for scan in scans)
+        shares = [sum(part.share for part in own if labels.are_masks or part.value in one.values) for own in parts]
+        cases, percent = int(np.count_nonzero(shares)), 100 * float(np.mean(shares))
+        rows.append({"class": one.name, "cases": cases, "% of voxels": percent})
     return rows

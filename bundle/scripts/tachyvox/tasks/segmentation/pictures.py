@@ -8,19 +8,9 @@ import numpy as np
 from scipy import ndimage
 
 from tachyvox.case import Item, Preprocessed
+from tachyvox.report import pictures
 from tachyvox.report.page import BLUE, COLOURS, GREEN, ORANGE, PURPLE, SKY, VERMILION, YELLOW
-from tachyvox.report.pictures import (
-    SIDE,
-    THUMBNAIL_SIDE,
-    Outline,
-    Panel,
-    Pen,
-    cut,
-    picture_panel,
-    plane_panels,
-    slice_panel,
-    thinned,
-)
+from tachyvox.report.pictures import SIDE, THUMBNAIL_SIDE, Outline, Panel, Pen, cut, plane_panels, thinned
 from tachyvox.scans.normalization import Channel, in_own_colours
 from tachyvox.scans.reading import Scan
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
@@ -54,15 +44,16 @@ class Backdrop:
         return Backdrop(image, extent, scan.picture, geometry.axes, box=box)
 
     @staticmethod
-    def of_training(image: np.ndarray, recipe: SegmentationPlan, found: SegmentationStats) -> "Backdrop":
+    def of_training(image: np.ndarray, recipe: SegmentationPlan, stats: SegmentationStats) -> "Backdrop":
+        """Returns the backdrop of an image as the cache holds it."""
         axes = working_axes(recipe.slice_axis)
-        spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [found.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
-        return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), found.picture, axes, recipe.channels)
+        spacing_mm = (1, 1, 1) if recipe.framing == "whole" else [stats.spacing_mm[axes[0]], *recipe.spacing_mm][-3:]
+        return Backdrop(image, np.multiply(image.shape[1:], spacing_mm).tolist(), stats.picture, axes, recipe.channels)
 
     def panels(
         self, point: Callable[[], Sequence[float]], outlines: Callable[[Slicer], list[Outline]], side: int = SIDE
     ) -> list[Panel]:
-        """`point` gives the one to cut through, and `outlines` the masks as its argument cuts them."""
+        """Draws the image. `point` gives where to cut through, and `outlines` the masks as its argument cuts them."""
         back, (x, y, z) = np.argsort(self.axes), self.box
         image, extent = self._in_ras_order(self.image), [self.extent_mm[axis] for axis in back]
         through = (0.5,) * 3 if self.picture else np.take(point(), back).tolist()
@@ -72,7 +63,7 @@ class Backdrop:
 
         if self.picture:
             pixels = in_own_colours(thinned(image[..., 0], 2 * side), self.channels)
-            return [picture_panel(pixels, extent[1] / extent[0], across(2), side)]
+            return [pictures.picture_panel(pixels, extent[1] / extent[0], across(2), side)]
         return plane_panels(image[0], extent, through, across, side)
 
     def _in_ras_order(self, array: np.ndarray) -> np.ndarray:
@@ -116,7 +107,7 @@ def _class_pen(index: int, name: str) -> Pen:
 
 
 def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
-    """Deep in the fullest plane of the first region that is not empty, from 0 to 1 along each axis. Else the centre."""
+    """Returns a point deep in the fullest plane of the first non-empty region, from 0 to 1; else the centre."""
     for region in regions:
         areas = [np.count_nonzero(region(row)) for row in range(rows)]  # row by row, to hold no further volume
         if any(areas):
@@ -131,7 +122,7 @@ def _thickest(rows: int, *regions: Callable[[int], np.ndarray]) -> list[float]:
 
 
 def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> list[Panel]:
-    """The first rater's labels over the image, both as training sees them, with the outline of a patch."""
+    """Returns the first rater's labels over the image, both as training sees them, with the outline of a patch."""
     label = entry.arrays["label"][0]
     masks = Masks(label, recipe.labels) if recipe.labels.exclusive else Masks.empty(recipe.labels, label.shape[1:])
     if not recipe.labels.exclusive:
@@ -143,15 +134,15 @@ def label_panels(recipe: SegmentationPlan, item: Item, entry: Preprocessed) -> l
 def sample_view(
     recipe: SegmentationPlan, image: np.ndarray, target: np.ndarray, picture: bool
 ) -> tuple[list[Panel], str]:
-    """A patch under its labels, and their names."""
+    """Returns a patch under its labels, and their names."""
     extent = [size * step for size, step in zip(image.shape[1:], recipe.spacing_mm, strict=True)]
     outlines = list(_outlines(target, recipe.labels))
     caption = ", ".join(outline.pen.name for outline in outlines) or "no label"
     if recipe.slice_axis is not None and not picture:
-        return [slice_panel(image[0], recipe.slice_axis, extent, outlines, THUMBNAIL_SIDE)], caption
+        return [pictures.slice_panel(image[0], recipe.slice_axis, extent, outlines, THUMBNAIL_SIDE)], caption
     if len(extent) == 2:
         pixels = in_own_colours(image, recipe.channels)
-        return [picture_panel(pixels, extent[1] / extent[0], outlines, THUMBNAIL_SIDE)], caption
+        return [pictures.picture_panel(pixels, extent[1] / extent[0], outlines, THUMBNAIL_SIDE)], caption
     through = (np.median(np.argwhere(outlines[-1].mask), 0) + 0.5) / image.shape[1:] if outlines else (0.5,) * 3
 
     def across(axis: int) -> list[Outline]:

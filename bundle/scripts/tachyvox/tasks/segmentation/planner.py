@@ -1,4 +1,4 @@
-"""Makes a segmentation plan from the survey, for the kind of device."""
+"""Makes a segmentation plan from the fingerprint, for the kind of device."""
 
 import itertools
 import math
@@ -18,15 +18,8 @@ from tachyvox.planning.planner_input import PlannerInput, clamp
 from tachyvox.records import convert, to_plain
 from tachyvox.scans.normalization import Channel
 from tachyvox.settings import SEGMENTATION, Framing, Settings
-from tachyvox.tasks.segmentation.architectures import (
-    Budget,
-    choose_budget,
-    design,
-    design_pretrained,
-    local_multiples,
-    nearest_fitting_patch,
-    small_picture_pixels,
-)
+from tachyvox.tasks.segmentation import architectures
+from tachyvox.tasks.segmentation.architectures import Budget, local_multiples
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_frequencies
 from tachyvox.tasks.segmentation.label_choice import choose_labels
 from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
@@ -51,13 +44,14 @@ AIR_HU, LEAST_AIR_SHARE = -500.0, 0.15
 
 
 def make_plan(given: PlannerInput) -> Plan:
+    """Returns a segmentation's plan: its classes, spacing, patch, augmentation, network and schedule."""
     settings, scans = given.settings, list(given.train.values())
     base: SegmentationPlan | None = convert(given.base.recipe, SegmentationPlan, "recipe") if given.base else None
-    labels = choose_labels(given.info, {**given.train, **given.validation}, bool(settings.soft_labels))
+    labels = choose_labels(given.info, given.all_stats, bool(settings.soft_labels))
     slice_axis = base.slice_axis if base else _choose_slice_axis(settings, scans)
     axes = list(working_axes(slice_axis)[slice_axis is not None :])
-    framing = choose_framing(given, base, small_picture_pixels(given))
-    budget = choose_budget(given, framing, len(axes), labels.out_channels)
+    framing = choose_framing(given, base, architectures.small_picture_pixels(given))
+    budget = architectures.choose_budget(given, framing, len(axes), labels.out_channels)
     channels = plan_channels(given.info, scans, len(axes))
     channels = channels_to_fine_tune(base, channels, labels) if base else channels
     typical, spacing, wanted = _choose_grid(given, base, framing, axes, budget)
@@ -69,9 +63,9 @@ def make_plan(given: PlannerInput) -> Plan:
         usual = for_whole_pictures(len(mirror_axes) == 2, are_colour_pictures(scans))
     else:
         usual = budget.augmentation
-    augmentation = _choose_augmentation(
-        _for_field_of_view(usual, channels, scans, len(axes)), spacing, patch, mirror_axes
-    )
+    usual = _for_field_of_view(usual, channels, scans, len(axes))
+    augmentation = _choose_augmentation(usual, spacing, patch, mirror_axes)
+    frequencies = class_frequencies(labels, scans) if budget.muon and labels.exclusive else []
     recipe = SegmentationPlan(
         slice_axis=slice_axis,
         spacing_mm=tuple(spacing.tolist()),
@@ -84,7 +78,7 @@ def make_plan(given: PlannerInput) -> Plan:
         slice_filter=settings.slice_filter,
         augmentation=augmentation.scaled(1.0 if settings.augmentation is None else settings.augmentation),
         framing=framing,
-        class_shares=_class_shares(labels, scans) if budget.muon and labels.exclusive else (),
+        class_shares=tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in frequencies),
         early_patch=() if settings.patch_size or base else _choose_early_patch(network, patch, spacing, budget),
         air_below_hu=air_below_hu(channels) if slice_axis is None else None,
         window_voxels=budget.window_voxels if _may_grow_windows(network, labels, base) else 0,
@@ -107,10 +101,6 @@ def _colours(info: DatasetInfo, labels: LabelScheme) -> dict[str, int]:
     return colours if len(set(colours.values())) == len(set(values)) else {}
 
 
-def _class_shares(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> tuple[float, ...]:
-    return tuple(float(f"{row['% of voxels'] / 100:.2g}") for row in class_frequencies(labels, scans))
-
-
 def _choose_slice_axis(settings: Settings, scans: Sequence[SegmentationStats]) -> int | None:
     flat = [axis for axis in (2, 1, 0) if all(scan.shape[axis] == 1 for scan in scans)]
     asked = slice_axis_number(settings.slice_axis)
@@ -129,7 +119,7 @@ def _choose_slice_axis(settings: Settings, scans: Sequence[SegmentationStats]) -
 def _choose_grid(
     given: PlannerInput, base: SegmentationPlan | None, framing: Framing, axes: list[int], budget: Budget
 ) -> tuple[np.ndarray, np.ndarray, list[float]]:
-    """The scans' typical spacing, the one to train at, and the patch before it is fitted to the network."""
+    """Returns the scans' typical spacing, the one to train at, and the patch before it is fitted to the network."""
     settings, scans = given.settings, list(given.train.values())
     same_units = base is not None and scans[0].sized == (base.typical_spacing_mm is not None)
     asked = settings.spacing or (base.spacing_mm if base and same_units else None)
@@ -145,7 +135,7 @@ def _choose_grid(
 def _choose_spacing(
     scans: Sequence[SegmentationStats], axes: list[int], budget: Budget, asked: Sequence[float] | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scans' typical spacing, the one to train at, and a typical scan's shape at that."""
+    """Returns the scans' typical spacing, the one to train at, and a typical scan's shape at that."""
     spacings = np.array([scan.spacing_mm for scan in scans])[:, axes]
     shapes = np.array([scan.shape for scan in scans])[:, axes]
     typical, extent_mm = geometry.typical_spacing(spacings, shapes), np.median(spacings * shapes, axis=0)
@@ -164,7 +154,7 @@ def _thinnest_mm(scans: Sequence[SegmentationStats]) -> np.ndarray:
     for scan in scans:
         for one in scan.structures:
             by_class.setdefault((one.file, one.value), []).append(one.thickness_mm)
-    return np.min([np.median(found, axis=0) for found in by_class.values()] or [np.zeros(3)], axis=0)
+    return np.min([np.median(own, axis=0) for own in by_class.values()] or [np.zeros(3)], axis=0)
 
 
 def _per_axis(values: Sequence[float], axes: list[int], name: str) -> list[float]:
@@ -179,22 +169,22 @@ def _choose_network(
     is_asked = given.settings.patch_size is not None
     stages = geometry.stages(patch, spacing.tolist(), budget.stages, budget.halve_first, exact=is_asked)
     name = given.settings.architecture or "unet"
-    network = design(name, stages, budget.size, in_channels, labels.out_channels)
-    if given.settings.pretrained:
-        network = design_pretrained(given.settings.pretrained, len(patch), in_channels, labels.out_channels)
+    network = architectures.design(name, stages, budget.size, in_channels, labels.out_channels)
+    if encoder := given.settings.pretrained:
+        network = architectures.design_pretrained(encoder, len(patch), in_channels, labels.out_channels)
     if given.base is not None:
-        network = Network(
-            given.base.network.name, {**given.base.network.arguments, "out_channels": labels.out_channels}
-        )
+        base = given.base.network
+        network = Network(base.name, {**base.arguments, "out_channels": labels.out_channels})
     network = given.overridden(network)
     if is_asked or given.base is not None:
         return network, tuple(map(int, patch))
-    rounded = geometry.rounded_to(patch, geometry.total_stride(stages).tolist())
-    return network, nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
+    total_stride = np.prod([stage.stride for stage in stages], axis=0)
+    rounded = geometry.rounded_to(patch, total_stride.tolist())
+    return network, architectures.nearest_fitting_patch(network, rounded, in_channels, labels.out_channels)
 
 
 def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndarray, budget: Budget) -> tuple[int, ...]:
-    """Many small patches teach what tissues look like sooner than a few large ones, which then teach where they lie."""
+    """Returns a smaller first patch, if any. Many small ones teach what tissues look like sooner than a few large."""
     if math.prod(patch) <= 2 * budget.early_patch_voxels or not (multiples := local_multiples(network)):
         return ()
     fitted = geometry.fitted_patch(np.array(patch, float), spacing, budget.early_patch_voxels)
@@ -202,14 +192,14 @@ def _choose_early_patch(network: Network, patch: Sequence[int], spacing: np.ndar
 
 
 def _may_grow_windows(network: Network, labels: LabelScheme, base: SegmentationPlan | None) -> bool:
-    """Whether a voxel's result depends only on its surroundings. `relu` divides by the peak of its whole window."""
+    """Returns whether a voxel's result depends only on its surroundings. `relu` divides by its whole window's peak."""
     return bool(local_multiples(network) and labels.activation != "relu" and (base is None or base.window_voxels))
 
 
 def _for_field_of_view(
     usual: Augmentation, channels: Sequence[Channel], scans: Sequence[SegmentationStats], dimensions: int
 ) -> Augmentation:
-    """Whole scans may end anywhere in the body, which also changes the mean that a magnitude is divided by."""
+    """Adds truncation for whole scans, which may end anywhere; and brightness, as that shifts a magnitude's mean."""
     if dimensions == 2 or not have_air(scans):
         return usual
     if all(channel.normalization == "magnitude" for channel in channels):
@@ -220,7 +210,7 @@ def _for_field_of_view(
 def _choose_augmentation(
     usual: Augmentation, spacing: np.ndarray, patch: Sequence[int], mirror_axes: tuple[int, ...]
 ) -> Augmentation:
-    """Thick slices, or a patch that is a slab, are rotated only within their plane."""
+    """Sets the rotations and mirrors. Thick slices, or a patch that is a slab, are rotated only within their plane."""
     tilt = usual.rotation_degrees[0]
     if len(patch) == 2:
         return replace(usual, rotation_degrees=(180 if len(mirror_axes) == 2 else tilt,), mirror_axes=mirror_axes)
@@ -233,10 +223,8 @@ def _choose_augmentation(
 
 def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Network, budget: Budget) -> Training:
     preprocess, patch_voxels = ScanPreprocessor.of(recipe), math.prod(recipe.patch)
-    train, validation = (
-        [preprocess.prepared_shape(scan.shape, scan) for scan in part.values()]
-        for part in (given.train, given.validation)
-    )
+    train = [preprocess.resampled_shape(scan.shape, scan) for scan in given.train.values()]
+    validation = [preprocess.resampled_shape(scan.shape, scan) for scan in given.validation.values()]
     patches = sum(max(1, math.prod(shape) / patch_voxels) for shape in train)
     room = budget.batches[0] * budget.patch_voxels / patch_voxels
     least = min(budget.batches[0], 8 if recipe.framing == "whole" else 4)
@@ -252,7 +240,7 @@ def _choose_training(given: PlannerInput, recipe: SegmentationPlan, network: Net
 
 
 def choose_framing(given: PlannerInput, base: SegmentationPlan | None, most_pixels: float) -> Framing:
-    """Whole, if the pictures are larger than a patch and their thinnest class is still thick."""
+    """Chooses `whole` if the pictures are larger than a patch and their thinnest class is thick; else `patches`."""
     scans, settings = list(given.train.values()), given.settings
     if settings.framing == "whole" and not scans[0].picture:
         raise UserError("framing: whole is for 2D pictures, not for volumes.")
@@ -266,12 +254,13 @@ def choose_framing(given: PlannerInput, base: SegmentationPlan | None, most_pixe
 
 
 def thinnest_share(scans: Sequence[SegmentationStats]) -> float:
+    """Returns the median over the pictures of their thinnest structure's share; 0 if none has any."""
     shares = [scan.thinnest_share for scan in scans if scan.structures]
     return float(np.median(shares)) if shares else 0.0
 
 
 def frame(scans: Sequence[SegmentationStats], pixels: float) -> list[float]:
-    """Of the usual proportions. It grows, up to twice, until the thinnest class is clear; never past the pictures."""
+    """Returns a frame of the usual proportions. It grows up to twice for a thin class, but never past the pictures."""
     extent = np.median([np.multiply(scan.shape, scan.spacing_mm)[:2] for scan in scans], axis=0)
     shape = extent * np.sqrt(pixels / extent.prod())
     growth = np.clip(PIXELS_ACROSS_THINNEST / (max(thinnest_share(scans), 1e-6) * shape.max()), 1, 2)
@@ -280,7 +269,7 @@ def frame(scans: Sequence[SegmentationStats], pixels: float) -> list[float]:
 
 
 def mirrorable_axes(scans: Sequence[SegmentationStats], labels: LabelScheme) -> list[int]:
-    """In RAS order. An axis has sides if a structure usually lies to one side of another, or of the scan's middle."""
+    """Returns the RAS axes along which no structure usually lies to one side of another, or of the scan's middle."""
     if any(SIDED_NAME.search(one.name) for one in labels.classes):
         return []  # any single mirror makes a left organ the shape of a right one
     keys = sorted({(one.file, one.value) for scan in scans for one in scan.structures})
@@ -294,7 +283,7 @@ def mirrorable_axes(scans: Sequence[SegmentationStats], labels: LabelScheme) -> 
 
 
 def _are_sided(first: np.ndarray, second: np.ndarray) -> bool:
-    """Apart by their own measure: the cord's two horns are, and tissue strewn over the whole scan is not."""
+    """Returns whether two structures lie apart for their spread, as the cord's horns do and strewn tissue does not."""
     both = ~np.isnan(first[0] - second[0])
     if not both.any():
         return False
@@ -309,7 +298,7 @@ def have_air(scans: Sequence[SegmentationStats]) -> bool:
 
 
 def plan_channels(info: DatasetInfo, scans: Sequence[SegmentationStats], dimensions: int) -> tuple[Channel, ...]:
-    """Volumes with air in them get no z-score, which changes with the field of view. CT is cropped to the body."""
+    """Chooses the channels. Volumes with air in them get no z-score, which changes with the field of view."""
     channels = compressed(choose_channels(info, scans), scans)
     if dimensions == 2 or not have_air(scans) or any(channel.is_ct for channel in channels):
         return channels
@@ -318,7 +307,7 @@ def plan_channels(info: DatasetInfo, scans: Sequence[SegmentationStats], dimensi
 
 
 def channels_to_fine_tune(base: SegmentationPlan, own: tuple[Channel, ...], labels: LabelScheme) -> tuple[Channel, ...]:
-    """The model's own, unless they were chosen for other tissue: a liver's CT window shows nothing of a lung."""
+    """Returns the model's channels, unless they were chosen for other tissue: a liver's CT window hides a lung."""
     before, now = ([channel.name for channel in channels] for channels in (base.channels, own))
     if before != now and sorted(before) == sorted(now):
         raise UserError(f"The model takes the channels {before}, but the data has them in the order {now}.")

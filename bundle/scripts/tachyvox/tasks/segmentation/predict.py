@@ -62,31 +62,33 @@ def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwor
         box = [slice(0, size) for size in shape]
         return Segmented(Volumes.empty(recipe.labels, shape).fill(slabs, shape[0], box, settings.threshold))
     volumes = Volumes.empty(recipe.labels, first.geometry.shape, first.probabilities_in, settings.uncertainty)
-    return Segmented(
-        volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold), first.geometry, first.backdrop
-    )
+    volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold)
+    return Segmented(volumes, first.geometry, first.backdrop)
 
 
 @dataclass(frozen=True)
 class View:
+    """One test-time augmentation of a window."""
+
     flips: tuple[int, ...] = ()  # tensor dimensions
     shift: tuple[int, ...] = ()  # voxels along each spatial axis
     gain: float = 1.0
 
     def apply(self, windows: torch.Tensor) -> torch.Tensor:
+        """Returns the windows shifted, mirrored and scaled."""
         windows = _shifted(windows, self.shift)
         return (windows.flip(self.flips) if self.flips else windows) * self.gain
 
     def undo(self, output: torch.Tensor) -> torch.Tensor:
+        """Returns the network's output mirrored and shifted back."""
         return _shifted(output.flip(self.flips) if self.flips else output, [-voxels for voxels in self.shift])
 
 
 def views(recipe: SegmentationPlan, mirror: bool, uncertainty: bool) -> list[View]:
-    """Only the axes that training mirrored are mirrored: any other could swap left and right."""
+    """Returns the views to average. Only axes that training mirrored are flipped: others could swap left and right."""
     augmentation = recipe.augmentation
-    axes = [
-        2 + axis for axis in augmentation.mirror_axes if augmentation.mirror_probability and (mirror or uncertainty)
-    ]
+    is_mirrored = augmentation.mirror_probability and (mirror or uncertainty)
+    axes = [2 + axis for axis in augmentation.mirror_axes if is_mirrored]
     flips = [subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count)]
     if not uncertainty:
         return [View(subset) for subset in flips]
@@ -103,6 +105,7 @@ def window_multiples(recipe: SegmentationPlan, network: Network) -> tuple[int, .
 
 
 def planned_windows(recipe: SegmentationPlan, network: Network, overlap: float) -> SlidingWindowInferer:
+    """Returns the sliding-window inferer for a plan."""
     if multiples := window_multiples(recipe, network):
         return SlidingWindowInferer(recipe.window, overlap, recipe.window_voxels, (1, *multiples)[-3:])
     return SlidingWindowInferer(recipe.window, overlap)
@@ -111,7 +114,7 @@ def planned_windows(recipe: SegmentationPlan, network: Network, overlap: float) 
 def probabilities(
     image: np.ndarray, recipe: SegmentationPlan, model: DeviceNetwork, seen: list[View]
 ) -> Iterable[torch.Tensor]:
-    """Slabs of (output channels, some rows, y, z), in order."""
+    """Returns the network's probabilities as slabs of (output channels, some rows, y, z), in order."""
 
     def predict(windows: torch.Tensor) -> torch.Tensor:
         windows = (windows[:, :, 0] if recipe.spatial_dims == 2 else windows).float()
@@ -136,11 +139,10 @@ def _activated(model: DeviceNetwork, windows: torch.Tensor, activation: str) -> 
 
 
 def _shifted(tensor: torch.Tensor, shift: Iterable[int]) -> torch.Tensor:
-    """Repeating the border."""
+    """Shifts a tensor along its spatial axes, repeating the border."""
     for dimension, voxels in enumerate(shift, 2):
         if voxels:
             size = tensor.shape[dimension]
-            tensor = tensor.index_select(
-                dimension, (torch.arange(size, device=tensor.device) - voxels).clamp(0, size - 1)
-            )
+            sources = (torch.arange(size, device=tensor.device) - voxels).clamp(0, size - 1)
+            tensor = tensor.index_select(dimension, sources)
     return tensor
