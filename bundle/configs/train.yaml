@@ -197,7 +197,7 @@ train:  # a scan's way to the loss, from top to bottom
     _target_: $@datasets[@setup::cache.mode]
     data: $@setup::items.train
     transform: "@train::preprocessing"
-  layout:  # which slots of each global batch are this process's
+  batch_layout:  # which slots of each global batch are this process's
     _target_: tachyvox.data.sampling.BatchLayout.of
     batch_size: $@setup::plan.training.batch_size
     steps_per_epoch: $@setup::plan.training.steps_per_epoch
@@ -207,7 +207,7 @@ train:  # a scan's way to the loss, from top to bottom
   sampler:  # which case fills each slot
     _target_: tachyvox.data.sampling.DistributedSampler
     dataset: "@train::dataset"
-    layout: "@train::layout"
+    layout: "@train::batch_layout"
     shuffle: true
     seed: $@settings.seed
     weigh:
@@ -223,7 +223,7 @@ train:  # a scan's way to the loss, from top to bottom
     sampler: "@train::sampler"
     draw_sample: "@train::draw_sample"
     transforms: "@train::transforms"
-    layout: "@train::layout"
+    layout: "@train::batch_layout"
     seed: $@settings.seed
     num_workers: $@settings.num_workers
   inferer:

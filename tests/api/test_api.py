@@ -103,6 +103,9 @@ def test_a_loaded_model_gives_what_predict_writes(data, model, tmp_path):
         assert np.array_equal(image.dataobj, turned) and np.allclose(image.affine, affine)
     assert np.array_equal(loaded(array, affine=affine), turned)
     assert np.array_equal(loaded(array), usual)
+    for wrong, message in ((array[None], "channels first"), (tmp_path / "none.nii", "none.nii does not exist")):
+        with pytest.raises(tachyvox.UserError, match=message):
+            loaded(wrong)
     assert largest_difference(loaded.network.state_dict(), weights(model)) == 0
     for wrong, message in ((array[0], "for volumes"), (array * 1j, "real numbers"), (data, "not one scan")):
         with pytest.raises(tachyvox.UserError, match=message):

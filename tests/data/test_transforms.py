@@ -14,12 +14,24 @@ from commands import SHORT, largest_difference, last_weights, launch, refusal, t
 from kspace_files import write_kspace_file
 from manual import examples
 from tachyvox.data.transforms import SampleTransforms
-from tachyvox.phantom import write_classes
+from tachyvox.phantom import write_classes, write_phantoms
 
 BOTH, NEAREST = ["image", "label"], ["bilinear", "nearest"]
 BIAS = {"_target_": "RandBiasFieldd", "keys": "image", "prob": 1.0}
 NOISY = {"_target_": "faults.GlobalNoise"}
+
+
+class Wrapping:
+    def __init__(self):
+        self.inner, self.rng = [monai.RandGaussianNoised("image", 1)], np.random.default_rng()
+
+    def __call__(self, sample):
+        return {**sample, "image": np.flip(np.asarray(self.inner[0](sample)["image"]) + self.rng.random(), 0)}
+
+
 RANDOM = [
+    Wrapping(),
+    monai.Compose([monai.RandFlipd(BOTH, 0.5), Wrapping()]),
     monai.RandBiasFieldd("image", prob=0.8),
     monai.RandGaussianNoised("image", 0.8),
     monai.RandRicianNoised("image", 0.8),
@@ -96,14 +108,17 @@ def test_the_other_tasks_take_transforms_too(tmp_path):
     ("nodes", "message"),
     [
         ([{"_target_": "RandBiasField", "prob": 1.0}], "names end in d"),
-        ([{**BIAS, "keys": "img"}], "keys image and label"),
+        ([{**BIAS, "keys": "img"}], "Key `img`"),
         ([{**BIAS, "_target_": "RandBiasFeldd"}], "no class or function 'RandBiasFeldd'"),
         ([{**BIAS, "probability": 1}], "takes no 'probability'"),
         (["RandBiasFieldd"], "must list nodes"),
         ([{"_target_": "CenterSpatialCropd", "keys": BOTH, "roi_size": 8}], "use patch_size or spacing"),
         ([{"_target_": "RandSpatialCropSamplesd", "keys": BOTH, "roi_size": -1, "num_samples": 2}], "one dictionary"),
         ([{"_target_": "RandRotated", "keys": BOTH, "range_x": 1, "prob": 1.0}], "mode: [bilinear, nearest]"),
-        ([{"_target_": "RandFlipd", "keys": "image", "prob": 1.0}], "moved the image but not its label"),
+        ([{"_target_": "RandFlipd", "keys": "image", "prob": 0.01}], "RandFlipd moves voxels"),
+        ([{"_target_": "OneOf", "transforms": [{"_target_": "RandGridDistortiond", "keys": "image"}]}], "moves voxels"),
+        ([{"_target_": "ShiftIntensityd", "keys": BOTH, "offset": 2}], "classes that it did not have"),
+        ([{"_target_": "Lambdad", "keys": "image", "func": "$torch.sqrt"}], "NaN or infinity into the image"),
     ],
 )
 def test_transforms_that_cannot_be_meant_are_refused(nodes, message, data, tmp_path):
@@ -117,3 +132,36 @@ def test_the_manuals_overrides_work_together(data, short_run, tmp_path, capsys):
     overrides = json.loads((run / "run.json").read_text())["overrides"]
     assert overrides.keys() == {"train::transforms", "train::handlers", "network_def", "loss"}
     assert last_weights(run).keys() != last_weights(short_run).keys()
+
+
+def test_a_quarter_turn_of_a_patch_with_unequal_margins_keeps_image_and_label_together():
+    label = np.random.default_rng(0).integers(3, size=(1, 10, 12, 4), dtype="u1")
+    turning = SampleTransforms([monai.Rotate90d(BOTH)])
+    turned = turning({"image": label.astype(np.float16), "label": label}, np.random.default_rng(0))
+    assert np.array_equal(turned["image"], turned["label"])
+    assert np.array_equal(turned["label"][:, :, 1:-1], np.rot90(label, axes=(1, 2))[:, 1:-1])
+
+
+def test_objects_from_python_serve_two_processes_and_a_changed_one_does_not_continue(data, tmp_path):
+    def trained(name, std=0.5, **settings):
+        own = {"train#transforms": [monai.RandGaussianNoised("image", 1, std=std)]}
+        return last_weights(tachyvox.train(data, tmp_path / name, **{**SHORT, **own, **settings}).path)
+
+    assert largest_difference(trained("one"), trained("two", processes=2)) < 1e-3
+    with pytest.raises(tachyvox.UserError, match="was RandGaussianNoised"):
+        trained("one", std=5, epochs=3)
+    trained("one", epochs=3)
+
+
+def test_mistakes_around_overrides_are_explained(data, tmp_path):
+    (tmp_path / "nested.yaml").write_text("train:\n  transforms: []\n")
+    assert "as train#transforms" in refusal(train, data, tmp_path / "a", config_file=tmp_path / "nested.yaml")
+    assert "The override of loss fails" in refusal(train, data, tmp_path / "b", loss={"_target_": "DiceLoss"})
+    with pytest.raises(tachyvox.UserError, match="takes no 'probability'"):
+        tachyvox.preview(data, **{"train#transforms": [{**BIAS, "probability": 1}]})
+
+
+def test_the_preview_has_the_patch_of_its_step(tmp_path):
+    write_phantoms(tmp_path, range(2))
+    early, late = (tachyvox.preview(tmp_path, step=step, **SHORT) for step in (0, 5))
+    assert early.inputs[0].shape[1:] == tuple(early.plan.recipe["early_patch"]) != late.inputs[0].shape[1:]

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from commands import train
-from tachyvox.launching import Invocation
+from tachyvox.launching.invocation import Invocation
 from tachyvox.runs.overrides import comparable, from_version_1
 from tachyvox.workflows.request import apply_override
 

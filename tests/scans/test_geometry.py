@@ -16,7 +16,7 @@ from torch.nn import functional
 from phantoms import save, voxels
 from tachyvox.case import Case, Source
 from tachyvox.formats.images import write_image
-from tachyvox.scans.reading import read_scan
+from tachyvox.scans.reading import read_scan, write_on_grid
 from tachyvox.scans.resampling import resize, resize_indices
 from tachyvox.tasks.segmentation import native, windows
 from tachyvox.tasks.segmentation.native import Volumes
@@ -129,3 +129,11 @@ def test_a_label_in_any_storage_order_returns_to_its_oblique_image(tmp_path_fact
     write_image(folder / "result.nii", geometry.in_file_order(scan.labels[0][0]), image)
     assert np.array_equal(voxels(folder / "result.nii"), stored)
     assert np.array_equal(nib.load(folder / "result.nii").affine, nib.load(image.path).affine)
+
+
+def test_voxels_that_lie_as_a_scan_does_are_written_as_its_file_lies(tmp_path):
+    array, affine = np.arange(24, dtype=np.int16).reshape(2, 3, 4), np.diag([-1, 2, -3, 1])[[2, 0, 1, 3]]
+    case = Case("a", "a", (Source(save(tmp_path / "a.nii.gz", array, affine)),))
+    write_on_grid(tmp_path / "b.nii.gz", read_scan(case).image[0], case)
+    written = nib.load(tmp_path / "b.nii.gz")
+    assert np.array_equal(written.dataobj, array) and np.array_equal(written.affine, affine)

@@ -13,6 +13,7 @@ def __getattr__(name: str) -> object:
     """Imports the API on first use, so that the command starts at once. `__init__.pyi` gives its types."""
     if name not in __all__:
         raise AttributeError(f"module 'tachyvox' has no attribute '{name}'")
+    import_module("tachyvox.launching.invocation").import_quickly("tachyvox.api")
     return getattr(import_module("tachyvox.api"), name)
 
 

@@ -91,7 +91,7 @@ class Settings:
         None, ALL, "The only GPUs that may be touched, counted within CUDA_VISIBLE_DEVICES.", free=True)
     num_workers: Index | Literal["auto"] = setting(
         "auto", ALL, "Loader workers for each process; 0 loads in the process itself.", free=True)
-    cache: CacheMode = setting("auto", TRAIN, "Where prepared cases are kept.", free=True)
+    cache: CacheMode = setting("auto", TRAIN, "Where preprocessed cases are kept.", free=True)
     cache_dir: Path | None = setting(
         None, TRAIN, "The cache's folder. Default: the job's node-local scratch, else the user's cache folder.",
         free=True)
@@ -256,3 +256,9 @@ def _converted(values: Mapping[str, Any], valid: list[str], origin: str = "") ->
             raise UserError(f"{origin}{unknown_setting(name, valid)}")
     given = {name: None if name in MAY_LIST_NOTHING and value in ([], ()) else value for name, value in values.items()}
     return {name: records.convert_given(value, kinds[name], f"{origin}{name}") for name, value in given.items()}
+
+
+
+
+# The settings of evaluation that a cross-validation takes beside training's.
+SCORING = {one.name for one in {*settings_of("evaluation")} - {*settings_of("training")}} - {"predictions", "subset"}

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from tachyvox.api.own_parts import applying_with, training_with, trial_nodes
 from tachyvox.api.results import Comparison, CrossValidation, Predictions, Run, Scores, view
 from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings, plain
-from tachyvox.launching import Invocation
+from tachyvox.launching.invocation import Invocation
 from tachyvox.plan import Plan
 from tachyvox.records import Index, convert, convert_given
 from tachyvox.report.pictures import Panel, drawn
-from tachyvox.studies.compare import compare_results
-from tachyvox.studies.comparison_output import write_comparison
+from tachyvox.runs.folder import Progress
+from tachyvox.studies.compare import compare_results, write_comparison
 from tachyvox.studies.crossval import cross_validate
 from tachyvox.tasks import from_plan
 
@@ -115,6 +115,7 @@ def preview(dataset_dir: Paths | None = None, *, step: int = 0, **settings: Any)
             task = node("setup::task")
             with closing(node("train::dataloader")) as loader:
                 loader.seek(*divmod(step, len(loader)))
+                loader.share_done = node("setup::limits").share_done(Progress(), step)  # early patches are smaller
                 passes = [task.prepare_batch(one.batch) for one in next(iter(loader))]
     inputs, targets = ([sample for one in passes for sample in one[part]] for part in (0, 1))
     return Batch(inputs, targets, task.plan)

@@ -4,23 +4,25 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nibabel.spatialimages import SpatialImage
 from numpy.typing import ArrayLike
 
 from tachyvox.api.commands import OwnNetwork
+from tachyvox.api.own_parts import applying_with
 from tachyvox.api.results import paragraphs, view
 from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings
 from tachyvox.case import Case
+from tachyvox.engine.precision import DeviceNetwork, Precision
 from tachyvox.errors import UserError
 from tachyvox.formats.listing import find_images
+from tachyvox.launching.here import nodes_of
 from tachyvox.launching.invocation import Invocation
+from tachyvox.models.predictor import Predictor
 from tachyvox.plan import Plan
-
-if TYPE_CHECKING:
-    from tachyvox.engine.precision import DeviceNetwork
-    from tachyvox.models.predictor import Predictor
+from tachyvox.scans.arrays import GivenImage
+from tachyvox.workflows.cohort import find_cohort, query_for
 
 ONLY_FOR_FILES = ("dataset_dir", "output_dir", "probabilities", "uncertainty", "nifti", "contact_sheet")
 
@@ -32,10 +34,6 @@ def load(model: Paths | None = None, *, network: OwnNetwork = None, **settings: 
         idle = [name for name in ONLY_FOR_FILES if name in invocation.settings.given()]
         if idle or invocation.processes > 1:
             raise UserError(f"{', '.join(idle) or 'More than one process'} is for predict, not for a loaded model.")
-        from tachyvox.api.own_parts import applying_with
-        from tachyvox.engine.precision import DeviceNetwork, Precision
-        from tachyvox.launching.here import nodes_of
-
         with applying_with(network, invocation), nodes_of("inference", invocation.arguments) as node:
             predictor, precision = node("setup::predictor"), Precision.of(node("group"), invocation.settings.amp)
             return Model(
@@ -46,7 +44,7 @@ def load(model: Paths | None = None, *, network: OwnNetwork = None, **settings: 
 class Model:
     """From `load`. Calling it gives what `predict` would write, without writing anything."""
 
-    def __init__(self, name: str, predictor: "Predictor", on_device: "DeviceNetwork") -> None:
+    def __init__(self, name: str, predictor: Predictor, on_device: DeviceNetwork) -> None:
         self.network = on_device.network  # with its weights, on its device; for an ensemble, a list of modules
         self.plan: Plan = predictor.task.plan
         self._name, self._predictor, self._on_device = name, predictor, on_device
@@ -63,8 +61,6 @@ class Model:
         A nibabel image, or a volume's path, gives a nibabel image. Anything else gives an array.
         An array is (x, y, z[, channel]), a picture (rows, columns[, 3]), and k-space (slices[, coils], rows, columns).
         """
-        from tachyvox.scans.arrays import GivenImage
-
         given, network = GivenImage(image, spacing, affine), replace(self._on_device, network=self.network)
         if given.is_placed and isinstance(image, str | os.PathLike | SpatialImage):
             raise UserError("spacing and affine are for an image that is given as an array.")
@@ -78,9 +74,9 @@ class Model:
             return self._predictor.task.result(prediction, scan, given)
 
     def _case_at(self, path: Path) -> Case:
-        from tachyvox.workflows.cohort import find_cohort, query_for
-
         task = self._predictor.task
+        if not path.exists():
+            raise UserError(f"{path} does not exist.")
         if path.suffix.lower() in (".csv", ".tsv") or (path.is_dir() and len(find_images(path)) != 1):
             raise UserError(
                 f"{path} is not one scan. A loaded model takes a file or a DICOM series; use predict for more."

@@ -1,4 +1,4 @@
-"""Puts a user's own network and loss into a workflow's config."""
+"""Puts a user's own network, loss and transforms into a workflow's config."""
 
 import copy
 import inspect
@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,15 +15,16 @@ from typing import Any
 
 from torch import nn
 
+from tachyvox.data.transforms import parts_of
 from tachyvox.errors import UserError
-from tachyvox.launching import Invocation
 from tachyvox.launching.here import nodes_of
+from tachyvox.launching.invocation import Invocation
 from tachyvox.launching.restoring import process_restored
 from tachyvox.networks import from_python
 from tachyvox.networks.build import TARGET
 from tachyvox.networks.from_python import NetworkFromPython, loss_from_python, name_of
 from tachyvox.plan import Network
-from tachyvox.studies.crossval import SCORING
+from tachyvox.settings import SCORING
 from tachyvox.system.logs import log_levels
 
 logger = logging.getLogger(__name__)
@@ -40,13 +41,18 @@ def training_with(given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     loss = values.pop("loss") if callable(values.get("loss")) else None
     if network is not None and "network_def" in values:
         raise UserError("Both network and network_def name the network; give one.")
-    invocation = _checked(values)
     with process_restored():
         nodes = {} if network is None else {"network_def": _network_node(network, values)}
         if loss is not None:
-            loss = loss() if isinstance(loss, type) else loss
-            nodes["loss"] = {TARGET: _path(loss_from_python), "name": _kept(name_of(loss), loss)}
-    with _handed_over(invocation.processes, [node["name"] for node in nodes.values() if "name" in node]):
+            nodes["loss"] = _object_node(loss() if isinstance(loss, type) else loss)
+    handed = list(nodes.values())
+    for id in values.keys() & {"train#transforms", "train::transforms"}:
+        listed = [values[id]] if callable(values[id]) else values[id]
+        if isinstance(listed, list):
+            values[id] = [_object_node(one, parts_of(one)) if callable(one) else one for one in listed]
+            handed += values[id]
+    names = [name for name in from_python.objects if any(name in str(node) for node in handed)]
+    with _handed_over(_checked(values).processes, names):
         yield {**values, **nodes}
 
 
@@ -76,6 +82,10 @@ def trial_nodes(values: Mapping[str, Any]) -> Iterator[Any]:
 
 def _checked(values: Mapping[str, Any]) -> Invocation:
     return Invocation.of("training", {name: value for name, value in values.items() if name not in SCORING})
+
+
+def _object_node(given: Any, parts: Sequence[Any] = ()) -> dict[str, Any]:
+    return {TARGET: _path(loss_from_python), "name": _kept(name_of(given, parts), given)}
 
 
 def _network_node(network: Any, values: Mapping[str, Any]) -> dict[str, Any]:

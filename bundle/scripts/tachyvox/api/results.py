@@ -13,9 +13,8 @@ from tachyvox.left_out import LEFT_OUT_FILE
 from tachyvox.report.blocks import OPEN_ROWS, table
 from tachyvox.report.page import score_name
 from tachyvox.report.scores import read_as_written
-from tachyvox.studies.compare import ComparedResults
-from tachyvox.studies.comparison_output import PAGE, as_text, in_words, write_comparison_page
-from tachyvox.studies.crossval_folder import CrossvalFolder
+from tachyvox.studies.compare import PAGE, ComparedResults, as_text, in_words, write_comparison_page
+from tachyvox.studies.folds import CrossvalFolder
 
 Rows = list[dict[str, Any]]
 

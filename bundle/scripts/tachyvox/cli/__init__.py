@@ -13,7 +13,7 @@ from tachyvox import __version__
 from tachyvox.cli import commands
 from tachyvox.cli.commands import given_values
 from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError, suggestion
-from tachyvox.launching import Invocation
+from tachyvox.launching.invocation import Invocation
 from tachyvox.system.logs import logging_of_process
 from tachyvox.workflows.request import workflow_help
 

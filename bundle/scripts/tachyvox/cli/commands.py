@@ -12,9 +12,9 @@ from typing import Any, Literal, get_type_hints
 from fire.parser import DefaultParseValue
 
 from tachyvox.errors import UserError, counted, suggestion
-from tachyvox.launching import Invocation
+from tachyvox.launching.invocation import Invocation, import_quickly, with_args_file
 from tachyvox.records import Location, convert_given, field_types
-from tachyvox.settings import Settings
+from tachyvox.settings import SCORING, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ def crossval(given: dict[str, Any]) -> None:
     With --fold N it does only that fold, and the last to finish pools the scores. It takes train's settings,
     below, and those of evaluate that shape the scores, such as --group_by and --mirror.
     """
+    Invocation.of("training", {name: value for name, value in with_args_file(given).items() if name not in SCORING})
+    import_quickly("tachyvox.studies.crossval")  # only now, so that a typo is refused at once
     from tachyvox.studies.crossval import cross_validate
 
     cross_validate(given)
@@ -58,8 +60,7 @@ def compare(*results: Path, output_dir: Path | None = None) -> None:
 
       --output_dir  Also write comparison.csv, and comparison.html with plots, to this folder.
     """
-    from tachyvox.studies.compare import compare_results
-    from tachyvox.studies.comparison_output import PAGE, TABLE, as_text, write_comparison
+    from tachyvox.studies.compare import PAGE, TABLE, as_text, compare_results, write_comparison
 
     comparison = compare_results(results)
     logger.info("%s\n", as_text(comparison))
@@ -148,7 +149,7 @@ def call(function: Callable[..., None], positional: Sequence[str], flags: Mappin
 def cache(
     action: Literal["show", "clear"] = "show", dataset_dir: Path | None = None, *, cache_dir: Path | None = None
 ) -> None:
-    """Show or clear the prepared data that training has stored.
+    """Show or clear the preprocessed data that training has stored.
 
     Usage: tachyvox cache [show | clear] [DATA] [--cache_dir FOLDER]
 

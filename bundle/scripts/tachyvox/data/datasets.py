@@ -119,7 +119,7 @@ def choose_cache(
         )
     if group.is_rank_zero:
         where = f" in {disk.folder}" if disk and mode == "persistent" else ""
-        logger.info("Cache: %s%s (%.3g GB of prepared data).", mode, where, total / GB)
+        logger.info("Cache: %s%s (%.3g GB of preprocessed data).", mode, where, total / GB)
     return Cache(CacheChoice(mode, ram * group.local_size), disk, ram)
 
 

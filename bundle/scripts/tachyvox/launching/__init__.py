@@ -1,5 +1,1 @@
 """The one way from a user's settings to a running workflow, for the command line and for Python alike."""
-
-from tachyvox.launching.invocation import Invocation
-
-__all__ = ["Invocation"]

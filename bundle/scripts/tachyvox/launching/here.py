@@ -12,6 +12,7 @@ from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.errors import causes, user_error_in
 from tachyvox.launching.restoring import process_restored
 from tachyvox.system.logs import log_levels
+from tachyvox.workflows.config import Nodes
 
 
 def run_here(workflow: str, arguments: Mapping[str, Any]) -> None:
@@ -33,6 +34,7 @@ def nodes_of(workflow: str, arguments: Mapping[str, Any]) -> Iterator[Callable[[
             raise user_error_in(error) or root from None
 
     with _opened(workflow, arguments) as config:
+        Nodes(config.parser).check_overrides(node("request"))
         yield node
 
 

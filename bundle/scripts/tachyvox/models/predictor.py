@@ -10,7 +10,7 @@ from monai.networks import eval_mode
 
 from tachyvox.case import DatasetInfo, Preprocessed
 from tachyvox.engine.precision import DeviceNetwork
-from tachyvox.planning.traits import Ranges, oddities, trait_ranges
+from tachyvox.planning.fingerprint import Ranges, oddities, trait_ranges
 from tachyvox.tasks.base import Task
 
 logger = logging.getLogger(__name__)

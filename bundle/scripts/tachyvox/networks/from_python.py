@@ -3,7 +3,8 @@
 import copy
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -28,16 +29,16 @@ class NetworkFromPython(nn.Module):
 
 
 def loss_from_python(name: str) -> Any:
-    """Returns a copy of the loss that was handed over under this name."""
+    """Returns a copy of the loss, or the transform, that was handed over under this name."""
     return copy.deepcopy(_find(name))
 
 
-def name_of(given: Any) -> str:
+def name_of(given: Any, parts: Sequence[Any] = ()) -> str:
     """Returns a name that changes with the object's layers, options and code, and not with its weights.
 
     So running a cell again continues its run, and an edited class is never taken for the one that was trained.
     """
-    parts = list(given.modules()) if isinstance(given, nn.Module) else [given]
+    parts = parts or (list(given.modules()) if isinstance(given, nn.Module) else [given])
     title = getattr(given, "__name__", type(given).__name__)
     return f"{title}-{digest([list(_traits(part)) for part in parts])[:12]}"
 
@@ -71,7 +72,7 @@ def _traits(part: Any) -> Iterator[Any]:
     if isinstance(part, FunctionType):
         cells = [cell.cell_contents for cell in part.__closure__ or ()]
         yield from (_code(part.__code__), _plain(part.__defaults__), _plain(part.__kwdefaults__), _plain(cells))
-    elif hasattr(part, "func"):  # functools.partial
+    elif isinstance(part, partial):
         yield from (*_traits(part.func), _plain(part.args), _plain(part.keywords))
     own = {name: value for name, value in getattr(part, "__dict__", {}).items() if name[0] != "_"}
     yield _plain({name: value for name, value in own.items() if name != "training"})

@@ -57,6 +57,8 @@ def volume_of(given: GivenImage, channels: int, takes_pictures: bool, usual_spac
         return _volume(np.asanyarray(given.image.dataobj), affine_mm(header, IN_MEMORY.images[0].path))
     array, own_affine = _with_channels_last(given, channels)
     given = given if given.is_placed else replace(given, affine=own_affine)
+    if array.ndim == (3 if takes_pictures and channels == 3 else 4) and len(array) == channels != array.shape[-1]:
+        raise UserError(f"The array of the shape {array.shape} seems to have its channels first. Put them last.")
     is_flat = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4) and takes_pictures)
     if is_flat and not given.is_placed:
         return _picture(array)

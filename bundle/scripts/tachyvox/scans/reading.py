@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
-from nibabel.orientations import apply_orientation, io_orientation
+from nibabel.orientations import apply_orientation, axcodes2ornt, io_orientation, ornt_transform
 
 from tachyvox.case import Case, Item, Preprocessed, Source
 from tachyvox.data.disk_cache import DiskCache
 from tachyvox.data.signatures import require_unchanged
 from tachyvox.errors import UserError
-from tachyvox.formats.images import read_image, read_labels
+from tachyvox.formats.images import read_image, read_labels, write_image
 from tachyvox.formats.volume import Volume, copy_into, ordered
 from tachyvox.scans.alignment import aligned
 from tachyvox.scans.edge_shades import without_edge_shades
@@ -144,6 +145,12 @@ def scan_of(first: Volume, case: Case, long_side: int | None = None) -> Scan:
         notes.append(f"{case.name} has extreme voxels; its intensities are clipped to {low:.4g} to {high:.4g}.")
     described = first.picture, sized, notes, shape, first.sized, _directions(first, orientation), clips
     return Scan(image, labels, spacing, orientation.tolist(), *described, first.affine.tolist(), case=case)
+
+
+def write_on_grid(path: Path, voxels: np.ndarray, case: Case) -> None:
+    """Writes (x, y, z) voxels that lie as the case's Scan does, in the axis order and geometry of its first file."""
+    back = ornt_transform(axcodes2ornt("RAS"), io_orientation(read_image(case.images[0]).affine))
+    write_image(path, apply_orientation(voxels, back), case.images[0])
 
 
 def _directions(volume: Volume, orientation: np.ndarray) -> list[list[float]]:

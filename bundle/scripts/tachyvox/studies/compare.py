@@ -1,4 +1,4 @@
-"""Reads results' metrics.csv, also as a spreadsheet has saved them again, and compares them with the first."""
+"""Compares results with the first: reads their metrics.csv, and gives the differences as text, table and page."""
 
 import math
 import re
@@ -8,8 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
+
 from tachyvox.errors import UserError, counted, listing
-from tachyvox.formats.tables import read_rows
+from tachyvox.formats.tables import read_rows, write_rows
+from tachyvox.outputs import Outputs
+from tachyvox.report.blocks import OPEN_ROWS, interval_chart, table
+from tachyvox.report.page import Section, score_name, shown, write_page
 from tachyvox.report.scores import Difference, Row, Scoreboard, ScoreTable, unseen
 from tachyvox.tasks import TASKS, task_class
 
@@ -18,6 +23,9 @@ TOTAL = re.compile(r"(total|sum|mean|average|median):?", re.IGNORECASE)
 
 FEW_SUBJECTS = 10
 ROUNDING = 0.01  # a spreadsheet saves as few digits as it shows
+
+TABLE, PAGE = "comparison.csv", "comparison.html"
+HALF_PLOT = 10  # characters on each side of zero
 
 
 def read_score_table(result: Path) -> ScoreTable:
@@ -170,13 +178,13 @@ def _verdict(one: Difference, board: Scoreboard, subjects: int) -> str:
 
 def _notes_on_cases(tables: dict[str, ScoreTable], cases: Sequence[str], board: Scoreboard) -> Iterator[str]:
     (baseline, first), columns = next(iter(tables.items())), board.reference_columns
-    for name, table in tables.items():
-        if left_out := len(table.cases) - len(cases):
-            yield f"Left out {left_out} of the {len(table.cases)} cases of {name}, as not every result has them."
-        if unlike := [case for case in cases if _references_differ(first, table, case, columns)]:
+    for name, other in tables.items():
+        if left_out := len(other.cases) - len(cases):
+            yield f"Left out {left_out} of the {len(other.cases)} cases of {name}, as not every result has them."
+        if unlike := [case for case in cases if _references_differ(first, other, case, columns)]:
             yield (
                 f"{columns[0]} differs between {baseline} and {name} in {counted(len(unlike), 'case')}, "
-                f"such as {table.row(unlike[0])['case']}: the data, labels or undersampling were not the same."
+                f"such as {other.row(unlike[0])['case']}: the data, labels or undersampling were not the same."
             )
 
 
@@ -195,3 +203,86 @@ def _notes_on_scores(rows: Sequence[dict[str, Any]], subjects: int) -> Iterator[
             yield f"Left out scores that are defined for only one of {name} and the baseline: {counts}."
     if subjects < FEW_SUBJECTS:
         yield f"With only {counted(subjects, 'subject')} the intervals are too narrow to rely on."
+
+
+def write_comparison(comparison: ComparedResults, folder: Path) -> None:
+    """Writes comparison.csv and comparison.html into a folder."""
+    with Outputs(folder, "compare").writing() as stage:
+        write_rows(stage / TABLE, comparison.rows)
+        write_comparison_page(comparison, stage / PAGE)
+
+
+def write_comparison_page(comparison: ComparedResults, path: Path) -> None:
+    """Writes the page with the differences' plots and tables."""
+    headline, *others = dict.fromkeys(row["metric"] for row in comparison.rows)
+    overall = [_cells(row, comparison.unit) for row in comparison.rows if not row["label"]]
+    by_label = [_cells(row, comparison.unit) for row in comparison.rows if row["label"]]
+    note = "Where an interval crosses the line at zero, these cases do not show a difference."
+    sections = [
+        Section("Paired differences", [_chart(comparison, headline), table(overall)], note),
+        Section("By label", [table(by_label, OPEN_ROWS)]),
+        Section("Other scores", [_chart(comparison, metric) for metric in others]),
+    ]
+    write_page(path, "Comparison", in_words(comparison), sections, comparison.notes)
+
+
+def in_words(comparison: ComparedResults) -> str:
+    """Says in a sentence what was compared."""
+    return (
+        f"Differences from {comparison.baseline} on {counted(comparison.cases, 'shared case')} of "
+        f"{counted(comparison.subjects, 'subject')}, with 95% bootstrap intervals over subjects."
+    )
+
+
+def as_text(comparison: ComparedResults) -> str:
+    """Returns every metric over all labels, and the headline for each."""
+    headline, lines = comparison.rows[0]["metric"], [in_words(comparison)]
+    rows = [row for row in comparison.rows if row["metric"] == headline or not row["label"]]
+    scale = "0".center(2 * HALF_PLOT + 1)
+    for name in dict.fromkeys(row["result"] for row in comparison.rows):
+        own = [row for row in rows if row["result"] == name]
+        header = ["", "cases", comparison.baseline, name, "difference", "low", "high", scale, ""]
+        lines += ["", *_aligned([header, *(_line(row, own) for row in own)])]
+    return "\n".join(lines)
+
+
+def _chart(comparison: ComparedResults, metric: str) -> Markup:
+    rows = (row for row in comparison.rows if row["metric"] == metric)
+    intervals = {": ".join(filter(None, (row["result"], row["label"]))): _interval(row) for row in rows}
+    title = f"{score_name(metric, {'unit': comparison.unit})}: difference from {comparison.baseline}"
+    return interval_chart(title, intervals, 0)
+
+
+def _interval(row: Row) -> dict[str, Any]:
+    return {"mean": row["difference"], "low": row["low"], "high": row["high"]}
+
+
+def _cells(row: Row, unit: str) -> dict[str, Any]:
+    names = {name: row[name] for name in ("result", "metric", "label") if row[name]}
+    names["metric"] = score_name(row["metric"], {"unit": unit})
+    scores = {"baseline": row["baseline_score"], "score": row["score"], "difference": _interval(row)}
+    return {**names, "cases": row["cases"], **scores, "verdict": row["verdict"]}
+
+
+def _line(row: Row, among: Sequence[Row]) -> list[str]:
+    numbers = (row[name] for name in ("cases", "baseline_score", "score", "difference", "low", "high"))
+    figures = [shown(number).replace("−", "-") for number in numbers]
+    return [f"  {row['label']}" if row["label"] else row["metric"], *figures, _plot(row, among), row["verdict"]]
+
+
+def _plot(row: Row, among: Sequence[Row]) -> str:
+    """Returns the interval in characters, on a scale that a metric's rows share."""
+    marks = [" "] * (2 * HALF_PLOT + 1)
+    marks[HALF_PLOT] = "|"
+    if row["difference"] is not None:
+        ends = (abs(end or 0) for one in among if one["metric"] == row["metric"] for end in _interval(one).values())
+        reach = max(ends) or 1
+        mean, low, high = (HALF_PLOT + round(HALF_PLOT * end / reach) for end in _interval(row).values())
+        marks[low : high + 1] = ["+" if mark == "|" else "-" for mark in marks[low : high + 1]]
+        marks[mean] = "o"
+    return "".join(marks)
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines]

@@ -18,9 +18,8 @@ from tachyvox.report.scores import IN_TRAINING, read_as_written, score_outputs, 
 from tachyvox.report.sections import breakdown_section, write_score_page
 from tachyvox.runs.folder import RunFolder, read_plan, save_tensors
 from tachyvox.runs.overrides import comparable
-from tachyvox.settings import settings_of
-from tachyvox.studies.crossval_folder import POOLED, CrossvalFolder, CrossvalRecord, changed_settings
-from tachyvox.studies.folds import Folds, find_folds
+from tachyvox.settings import SCORING
+from tachyvox.studies.folds import POOLED, CrossvalFolder, CrossvalRecord, Folds, changed_settings, find_folds
 from tachyvox.system.atomic import require_writable, write_json, write_text
 from tachyvox.system.redaction import without_secrets
 from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
@@ -28,9 +27,6 @@ from tachyvox.tasks import task_class
 from tachyvox.workflows.leakage import leak_warning
 
 logger = logging.getLogger(__name__)
-
-SCORING = {entry.name for entry in settings_of("evaluation")} - {entry.name for entry in settings_of("training")}
-SCORING -= {"predictions", "subset"}
 # Training lets these change or be left out as a run continues, since the run's plan remembers them.
 PLANNED = (
     *("model", "plan", "epochs", "steps_per_epoch", "max_minutes", "batch_size", "learning_rate", "patience"),

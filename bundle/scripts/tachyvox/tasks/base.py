@@ -27,9 +27,8 @@ from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.networks.build import build_network
 from tachyvox.outputs import Outputs
 from tachyvox.plan import Plan
-from tachyvox.planning.fingerprint import Fingerprint, take_fingerprint
+from tachyvox.planning.fingerprint import Fingerprint, middle_spacing, take_fingerprint
 from tachyvox.planning.planner_input import PlannerInput
-from tachyvox.planning.traits import middle_spacing
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles

@@ -9,8 +9,7 @@ from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.layouts.subjects import person_in
-from tachyvox.planning.fingerprint import Fingerprint
-from tachyvox.planning.traits import HIGH, LOW
+from tachyvox.planning.fingerprint import HIGH, LOW, Fingerprint
 from tachyvox.runs.folder import RunFolder, TrainingImage
 from tachyvox.tasks import task_class
 

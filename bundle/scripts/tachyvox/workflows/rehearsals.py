@@ -22,8 +22,7 @@ from tachyvox.engine.profiling import StepProfile, profile_steps
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import counted, listed_at_most, listing
 from tachyvox.outputs import Outputs
-from tachyvox.planning.fingerprint import Fingerprint
-from tachyvox.planning.traits import outliers, trait_table
+from tachyvox.planning.fingerprint import Fingerprint, outliers, trait_table
 from tachyvox.report.blocks import gallery, table
 from tachyvox.report.page import Section, shown, write_page
 from tachyvox.report.pictures import Example

@@ -86,6 +86,9 @@ def _refuse_unknown_ids(config: Mapping[str, Any], shipped: Mapping[str, Any]) -
         if isinstance(node, dict) and TARGET not in node and isinstance(config.get(name), dict):
             groups[name + SEPARATOR] = (config[name], node)
     for prefix, (own, known) in groups.items():
+        if prefix and own and known.keys() - own.keys():
+            one = prefix.replace(SEPARATOR, "#") + str(next(iter(own)))
+            raise UserError(f"A nested override replaces all of {prefix.removesuffix(SEPARATOR)}. Write it as {one}.")
         for key in own.keys() - known.keys() - set(MONAI_IDS):
             if not re.search(rf"[@%]{re.escape(prefix + str(key))}(?!\w)", texts):
                 raise unknown_setting(prefix + str(key), [prefix + name for name in known])

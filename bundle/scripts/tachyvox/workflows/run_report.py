@@ -12,7 +12,7 @@ from tachyvox.data.split import Split
 from tachyvox.engine.evaluator import LoopOutput, sparing_results
 from tachyvox.errors import counted, listing
 from tachyvox.outputs import Outputs
-from tachyvox.planning.traits import range_in_words
+from tachyvox.planning.fingerprint import range_in_words
 from tachyvox.report.blocks import facts, tiles
 from tachyvox.report.page import Section, write_page
 from tachyvox.report.scores import group_columns, score_rows

@@ -20,9 +20,8 @@ from tachyvox.models.trust import is_own, require_modest
 from tachyvox.outputs import FolderLock
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import ImageStats, refuse_other_units
-from tachyvox.planning.fingerprint import Fingerprint
+from tachyvox.planning.fingerprint import Fingerprint, refuse_wrong_spacings, trait_ranges
 from tachyvox.planning.planner_input import PlannerInput, device_kind
-from tachyvox.planning.traits import refuse_wrong_spacings, trait_ranges
 from tachyvox.report.scores import HIGHER
 from tachyvox.runs import resuming
 from tachyvox.runs.folder import Checkpoint, Limits, RunFolder, RunRecord, read_plan

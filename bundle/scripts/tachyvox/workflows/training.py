@@ -3,9 +3,10 @@
 import logging
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import monai
@@ -41,7 +42,7 @@ from tachyvox.workflows.leakage import inherited_from, training_image
 from tachyvox.workflows.loops import Score, final_validation_loop
 from tachyvox.workflows.provenance import provenance
 from tachyvox.workflows.run_report import announce_plan, announce_result, write_run_report
-from tachyvox.workflows.runner import running
+from tachyvox.workflows.runner import MEMORY_SIGNS, running
 from tachyvox.workflows.stages import RunContext, Start
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,10 @@ def build_trainer(node: Nodes) -> SupervisedTrainer:
     torch.manual_seed(run.settings.seed)  # for a network of the user's
     _refuse_other_preprocessing(node, run, task)
     node.build_overrides(run.request)
-    return node("train::trainer")
+    trainer = node("train::trainer")
+    if run.request.overrides.keys() & {"loss", "loss::_target_"} and "from_python" not in str(run.request.overrides):
+        trainer.loss_function = partial(_blaming_the_override, trainer.loss_function)
+    return trainer
 
 
 def planned_network(task: Task, seed: int, **_changes: Any) -> nn.Module:
@@ -128,6 +132,16 @@ def planned_groups(network: nn.Module, plan: Plan) -> list[dict[str, Any]]:
 def case_weights(task: Task, items: Sequence[Item], balance_by: str | None) -> Weigh | None:
     """Returns what weighs the items for the sampler; None if all are drawn equally often."""
     return task.weigh(items, balance_by) if balance_by else None
+
+
+def _blaming_the_override(loss: Callable, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    try:
+        return loss(output, target)
+    except (AssertionError, ValueError, RuntimeError, TypeError) as error:
+        if any(sign in str(error).lower() for sign in MEMORY_SIGNS):
+            raise
+        shapes = f"an output of the shape {tuple(output.shape)}, and a float target of {tuple(target.shape)}"
+        raise UserError(f"The override of loss fails on {shapes}: {error}") from error
 
 
 def _refuse_other_preprocessing(node: Nodes, run: RunContext, task: Task) -> None:

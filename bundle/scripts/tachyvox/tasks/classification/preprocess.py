@@ -8,7 +8,7 @@ import numpy as np
 from tachyvox.case import Preprocessed
 from tachyvox.errors import UserError, counted
 from tachyvox.metrics.classification import membership
-from tachyvox.planning.traits import HIGH, LOW
+from tachyvox.planning.fingerprint import HIGH, LOW
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel, plane_panels, scan_panels
 from tachyvox.scans.normalization import Channel, in_own_colours, least_white, normalized, with_channels
 from tachyvox.scans.reading import Scan

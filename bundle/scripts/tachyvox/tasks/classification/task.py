@@ -22,8 +22,8 @@ from tachyvox.errors import UserError, counted, require_all
 from tachyvox.metrics.classification import METRICS, Outcomes, positive_class
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
+from tachyvox.planning.fingerprint import HIGH, middle_spacing
 from tachyvox.planning.planner_input import PlannerInput
-from tachyvox.planning.traits import HIGH, middle_spacing
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import HIGHER, Row, Rows, Scoreboard

@@ -9,7 +9,7 @@ from tachyvox.crop import SSIM_WINDOW
 from tachyvox.draws import digest
 from tachyvox.errors import UserError
 from tachyvox.formats.fastmri import KspaceHeader, KspaceSlice, check_stored_target, read_slice, read_target
-from tachyvox.planning.traits import COILS
+from tachyvox.planning.fingerprint import COILS
 from tachyvox.records import to_plain
 
 

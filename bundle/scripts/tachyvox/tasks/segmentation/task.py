@@ -22,8 +22,8 @@ from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
+from tachyvox.planning.fingerprint import middle_spacing
 from tachyvox.planning.planner_input import PlannerInput
-from tachyvox.planning.traits import middle_spacing
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard
@@ -98,7 +98,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         return self._preprocessor(scan)
 
     def sample(self, case: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:
-        return PatchSampler(self.recipe)(case, rng)
+        return PatchSampler(self.recipe)(case, rng)  # a run goes through `sampler`, to begin with smaller patches
 
     def prepare_batch(self, batch: dict[str, Any]) -> tuple[Any, ...]:
         patch = batch["wanted"]["patch"][0].tolist()
