@@ -21,8 +21,7 @@ from PIL import Image
 
 from harness import history, tachyvox, workspace
 from tachyvox.case import Case, DatasetInfo, Item, Query
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.signatures import file_signature
+from tachyvox.data.disk_cache import DiskCache, file_signature
 from tachyvox.layouts import find_cases
 from tachyvox.runs.folder import read_plan
 from tachyvox.tasks.base import Preprocess

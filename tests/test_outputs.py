@@ -153,7 +153,7 @@ def test_an_unreadable_picture_costs_a_classifier_only_its_own_row(pictures, tmp
 
 
 def test_what_the_first_release_predicted_is_kept_and_never_replaced(data, model, short_run, tmp_path):
-    from tachyvox.data.signatures import file_signature
+    from tachyvox.data.disk_cache import file_signature
     from tachyvox.draws import digest
     from tachyvox.workflows.trained import open_models
 

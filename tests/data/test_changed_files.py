@@ -10,7 +10,7 @@ from commands import predict
 from dicom_files import save_slices
 from kspace_files import write_kspace_file
 from tachyvox.case import Case, Query, Source
-from tachyvox.data.signatures import file_signature
+from tachyvox.data.disk_cache import file_signature
 from tachyvox.formats import fastmri
 from tachyvox.formats.images import FORMATS
 from tachyvox.layouts import LAYOUTS, find_cases

@@ -16,7 +16,7 @@ from commands import evaluate, predict, rows, train
 from dicom_files import LPS, dataset, save_dicom, save_slices
 from phantoms import SHAPE, save
 from tachyvox.case import Case, Query, Source
-from tachyvox.data.signatures import file_signature
+from tachyvox.data.disk_cache import file_signature
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, write_image
 from tachyvox.formats.volume import mm_per

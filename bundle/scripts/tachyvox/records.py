@@ -6,7 +6,7 @@ Settings and plans both pass through here, so `false`, `1e-4` and `0,1` mean the
 import math
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from tachyvox.errors import UserError, suggestion
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NOTHING = ("null", "none", "~")
+CAN_BE_EMPTY = (str, Mapping, list, tuple)
 MAX_DEPTH = 64  # of lists and mappings within each other
 Location = NewType("Location", str)  # a URL, or an absolute path
 SCALAR_NAMES = {
@@ -71,9 +72,7 @@ def convert_given(value: Any, kind: Any, name: str) -> Any:
 
 
 def _is_blank(value: Any) -> bool:
-    if isinstance(value, Mapping | tuple | list):
-        return not value or any(map(_is_blank, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, str) and not value.strip()
+    return any(not (n.strip() if isinstance(n, str) else n) for _, n in nodes(value) if isinstance(n, CAN_BE_EMPTY))
 
 
 @cache
@@ -102,14 +101,32 @@ def home_expanded(path: str | os.PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path raises for a name such as ~a.png
 
 
+def children(node: Any) -> dict[str, Any]:
+    """Returns what a mapping or a list holds, by key or index; nothing for any other value."""
+    pairs = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list | tuple) else ()
+    return {str(key): child for key, child in pairs}
+
+
+def nodes(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields a value and all that is nested in it, each with the keys that lead to it."""
+    yield path, node
+    for key, child in children(node).items():
+        yield from nodes(child, (*path, key))
+
+
+def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
+    """Returns nested mappings and lists as dicts and lists, with `change` applied to every other value in them."""
+    if isinstance(node, Mapping):
+        return {key: map_leaves(change, child) for key, child in node.items()}
+    return [map_leaves(change, child) for child in node] if isinstance(node, list | tuple | range) else change(node)
+
+
 def to_plain(value: Any) -> Any:
     """Returns the value as only dicts, lists, text, numbers and None, which YAML and JSON can hold."""
     if is_dataclass(value):
         return {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, Mapping):
-        return {key: to_plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
+    if isinstance(value, Mapping | list | tuple):
+        return map_leaves(to_plain, value)
     return str(value) if isinstance(value, Path) else value
 
 

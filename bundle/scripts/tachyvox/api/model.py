@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
 from nibabel.spatialimages import SpatialImage
 from numpy.typing import ArrayLike
 
 from tachyvox.api.commands import OwnNetwork
 from tachyvox.api.own_parts import applying_with
-from tachyvox.api.results import paragraphs, view
+from tachyvox.api.results import view
 from tachyvox.api.session import PathLike, Paths, called_from_python, given_settings
 from tachyvox.case import Case
 from tachyvox.engine.precision import DeviceNetwork, Precision
@@ -92,4 +93,5 @@ class Model:
         return f"Model({self.plan.task}, {self._name})"
 
     def _repr_html_(self) -> str:
-        return view(f"Model for {self.plan.task}: {self._name}", paragraphs(self._predictor.task.describe()))
+        lines = map(Markup("<p>{}</p>").format, self._predictor.task.describe())
+        return view(f"Model for {self.plan.task}: {self._name}", *lines)

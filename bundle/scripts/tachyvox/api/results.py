@@ -1,7 +1,7 @@
 """What the calls return: plain values from their folders. Each can be given wherever its folder can."""
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -139,11 +139,6 @@ def view(heading: str, *parts: Markup) -> str:
 def rows_table(rows: Sequence[Mapping[str, Any]]) -> Markup:
     """Returns the rows as an HTML table, of which only the first are unfolded."""
     return table(rows, OPEN_ROWS)
-
-
-def paragraphs(texts: Iterable[str]) -> Markup:
-    """Returns each text as an HTML paragraph."""
-    return Markup().join(Markup("<p>{}</p>").format(text) for text in texts)
 
 
 def framed(page: Path) -> Markup:

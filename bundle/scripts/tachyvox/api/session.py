@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tachyvox.errors import BAD_INPUT_STATUS, INTERRUPTED_STATUS, Interrupted, UserError
+from tachyvox.records import map_leaves
 from tachyvox.system.logs import errors_are_raised, logging_of_process
 from tachyvox.system.signals import deferring_signals, raise_if_stop_requested
 
@@ -37,13 +38,8 @@ def called_from_python() -> Iterator[None]:
 
 def plain(value: Any) -> Any:
     """Returns the value with paths for results, and Python's numbers and lists for NumPy's."""
-    if isinstance(value, os.PathLike):
-        return Path(value)
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
-    return value.tolist() if type(value).__module__ == "numpy" else value
+    value = map_leaves(lambda leaf: Path(leaf) if isinstance(leaf, os.PathLike) else leaf, value)
+    return map_leaves(lambda leaf: leaf.tolist() if type(leaf).__module__ == "numpy" else leaf, value)
 
 
 def given_settings(settings: Mapping[str, Any], **named: Any) -> dict[str, Any]:

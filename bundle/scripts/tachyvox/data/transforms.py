@@ -84,11 +84,8 @@ def parts_of(transform: Any, above: tuple[int, ...] = ()) -> list[Any]:
     if isinstance(transform, list | tuple | dict):
         held = transform.values() if isinstance(transform, dict) else transform
         return [part for one in held for part in parts_of(one, above)]
-    if (
-        not (callable(transform) and hasattr(transform, "__dict__"))
-        or isinstance(transform, type)
-        or id(transform) in above
-    ):
+    is_object = callable(transform) and hasattr(transform, "__dict__") and not isinstance(transform, type)
+    if not is_object or id(transform) in above:
         return []
     return [transform, *parts_of(vars(transform), (*above, id(transform)))]
 
@@ -114,11 +111,8 @@ def _checked(key: str, result: Any, given: np.ndarray, share_a_grid: bool) -> np
         )
     if not np.isfinite(values).all():
         raise UserError(f"train#transforms put NaN or infinity into the {key}, whose values are negative too.")
-    if (
-        given.dtype.kind in "iu"
-        and not np.array_equal(values, given)
-        and not np.isin(values, [0, *np.unique(given)]).all()
-    ):
+    has_changed_classes = given.dtype.kind in "iu" and not np.array_equal(values, given)
+    if has_changed_classes and not np.isin(values, [0, *np.unique(given)]).all():
         raise UserError(
             "train#transforms gave the label fractions, or classes that it did not have. Give a spatial transform "
             "mode: [bilinear, nearest], and any other only keys: image."

@@ -52,11 +52,8 @@ class Group:
     @cached_property
     def shared_memory(self) -> SharedMemory | None:
         """The exchange through memory, if a few processes are all on one machine. All must first use it at once."""
-        return (
-            SharedMemory(self.rank, self.size, self.gather)
-            if 1 < self.size <= min(self.local_size, MOST_SHARING)
-            else None
-        )
+        are_on_one_machine = 1 < self.size <= min(self.local_size, MOST_SHARING)
+        return SharedMemory(self.rank, self.size, self.gather) if are_on_one_machine else None
 
     @property
     def is_rank_zero(self) -> bool:

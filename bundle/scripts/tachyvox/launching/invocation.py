@@ -13,7 +13,7 @@ from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_yaml
 from tachyvox.records import Count, convert_given, to_plain
-from tachyvox.runs.overrides import shipped_config
+from tachyvox.runs.overrides import is_expression, shipped_config
 from tachyvox.settings import INCLUDED_MODEL, Settings, settings_of
 from tachyvox.system.signals import deferring_signals, stop_requested
 from tachyvox.workflows.request import Request, apply_override, parse_request
@@ -45,7 +45,7 @@ class Invocation:
             apply_override(config, id, node)
 
         def value_of(id: str) -> Any:
-            return ... if _is_expression(config[id]) and (id == "device" or id not in values) else config[id]
+            return ... if is_expression(config[id]) and (id == "device" or id not in values) else config[id]
 
         request = parse_request(config, workflow, value_of)
         settings, is_wired = request.settings, any(id.startswith("trained") for id in request.overrides)
@@ -93,13 +93,6 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `setting: value`.")
     return {str(key): value for key, value in content.items()}
-
-
-def _is_expression(value: Any) -> bool:
-    """Returns whether a value holds a MONAI expression or reference, which only the running config can resolve."""
-    if isinstance(value, dict | list):
-        return any(map(_is_expression, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and value.startswith(("$", "@", "%"))
 
 
 def import_quickly(*modules: str) -> None:

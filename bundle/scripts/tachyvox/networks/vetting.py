@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from tachyvox.errors import UserError
 from tachyvox.networks.build import TARGET, build_network, full_name
 from tachyvox.plan import Network
+from tachyvox.records import nodes
 
 # Their arguments name no file and no code. Those that can download do so only if `pretrained`, which is refused.
 MONAI_NETWORKS = (
@@ -29,10 +30,10 @@ SPARE_OPERATIONS = 2000
 
 def require_vetted(network: Network, architectures: Mapping[str, type[nn.Module]]) -> None:
     """Refuses a network that names a device, has huge arguments, or uses a class not known to be harmless."""
-    nodes = list(_nodes(network.arguments))
-    if len(nodes) > MAX_VALUES or any(isinstance(node, int | float) and abs(node) > MAX_NUMBER for node in nodes):
+    values = [node for _, node in nodes(network.arguments)]
+    if len(values) > MAX_VALUES or any(isinstance(node, int | float) and abs(node) > MAX_NUMBER for node in values):
         raise UserError(f"its network has more than {MAX_VALUES:,} arguments, or one above {MAX_NUMBER:,}")
-    mappings = [node for node in nodes if isinstance(node, Mapping)]
+    mappings = [node for node in values if isinstance(node, Mapping)]
     if any("device" in node for node in mappings):
         raise UserError("its network names a device")
     if network.name not in architectures:
@@ -60,13 +61,6 @@ class _Budget(TorchFunctionMode):
         # Transformers read their layers' dropout rates from a linspace, which therefore needs values.
         needs_values = function is torch.linspace and args[2:] and args[2] <= MAX_VALUES
         return function(*args, **{**(kwargs or {}), **({"device": "cpu"} if needs_values else {})})
-
-
-def _nodes(value: Any) -> Iterator[Any]:
-    yield value
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _nodes(item)
 
 
 def _require_vetted_class(name: str, arguments: Mapping[str, Any], architectures: Mapping[str, type]) -> None:

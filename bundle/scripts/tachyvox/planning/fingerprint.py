@@ -11,9 +11,8 @@ from isal import isal_zlib
 
 from tachyvox import __version__
 from tachyvox.case import Case, CaseStats, Cohort, Preprocessed, Stats
-from tachyvox.data.disk_cache import DiskCache
+from tachyvox.data.disk_cache import DiskCache, content_digest, file_signature
 from tachyvox.data.prefetch import attempt, divide
-from tachyvox.data.signatures import content_digest, file_signature
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, counted, listing

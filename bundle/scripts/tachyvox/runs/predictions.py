@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tachyvox.case import Case
+from tachyvox.data.disk_cache import content_digest, file_signature
 from tachyvox.data.prefetch import attempt
-from tachyvox.data.signatures import content_digest, file_signature
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, counted, listing

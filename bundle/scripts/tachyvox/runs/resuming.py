@@ -51,8 +51,8 @@ def require_same_command(
 ) -> None:
     """Refuses other settings, overrides or starting weights than the run has."""
     lines = [
-        *_differences(earlier.settings, settings.given(free=False)),
-        *_differences(comparable(without_secrets(earlier.overrides)), comparable(without_secrets(overrides))),
+        *differences(earlier.settings, settings.given(free=False)),
+        *differences(comparable(without_secrets(earlier.overrides)), comparable(without_secrets(overrides))),
     ]
     if earlier.fine_tuned_from != base_hash:
         lines.append("model: the run started from other weights")
@@ -105,7 +105,7 @@ def plan_hash(plan: Plan) -> str:
 
 def _plan_differences(earlier: Plan, now: Plan) -> list[str]:
     """Lists the changes that are not allowed. Only the limits may change, and only upwards."""
-    lines = list(_differences(_fixed_part(earlier), _fixed_part(now)))
+    lines = list(differences(_fixed_part(earlier), _fixed_part(now)))
     for name in LIMITS:
         before, after = getattr(earlier.training, name), getattr(now.training, name)
         if before != after and (before is None or after is None or after < before):
@@ -121,11 +121,12 @@ def _case_differences(earlier: Mapping[str, str], now: Mapping[str, str]) -> lis
     ]
 
 
-def _differences(earlier: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def differences(earlier: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yields a line for each entry that was changed, added or left out."""
     for key in sorted(earlier.keys() | now.keys()):
         before, after = earlier.get(key, "unset"), now.get(key, "unset")
         if isinstance(before, Mapping) and isinstance(after, Mapping):
-            yield from _differences(before, after, f"{prefix}{key}.")
+            yield from differences(before, after, f"{prefix}{key}.")
         elif before != after:
             yield f"{prefix}{key}: was {str(before)[:120]}, is now {str(after)[:120]}"
 

@@ -9,8 +9,7 @@ import numpy as np
 from nibabel.orientations import apply_orientation, axcodes2ornt, io_orientation, ornt_transform
 
 from tachyvox.case import Case, Item, Preprocessed, Source
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.signatures import require_unchanged
+from tachyvox.data.disk_cache import DiskCache, require_unchanged
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_image, read_labels, write_image
 from tachyvox.formats.volume import Volume, copy_into, ordered

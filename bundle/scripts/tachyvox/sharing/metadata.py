@@ -1,7 +1,7 @@
 """A packed bundle's metadata.json: its network, and what a run's files say of its training without naming any case."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PureWindowsPath
@@ -19,8 +19,9 @@ from tachyvox.formats.documents import read_json
 from tachyvox.formats.refusal import read_text
 from tachyvox.models.trained_model import TrainedModel, take_one_input
 from tachyvox.plan import Plan
-from tachyvox.records import home_expanded
+from tachyvox.records import home_expanded, map_leaves, nodes
 from tachyvox.runs.folder import CROSSVAL_RECORD
+from tachyvox.runs.overrides import is_expression
 from tachyvox.tasks.interface import Interface, Port
 
 FORMAT_VERSION = 1
@@ -126,11 +127,7 @@ def usage(interface: Interface) -> dict[str, Any]:
 
 def as_text(content: Any) -> Any:
     """Puts a space before each leading $, @ or %, which MONAI would read in metadata as code or a reference."""
-    if isinstance(content, dict):
-        return {key: as_text(item) for key, item in content.items()}
-    if isinstance(content, list):
-        return [as_text(item) for item in content]
-    return f" {content}" if isinstance(content, str) and content.startswith(("$", "@", "%")) else content
+    return map_leaves(lambda leaf: f" {leaf}" if is_expression(leaf) else leaf, content)
 
 
 def _tensor(port: Port) -> dict[str, Any]:
@@ -208,18 +205,11 @@ def public_plan(model: TrainedModel) -> Plan:
     plan = replace(model.plan, defaults=defaults)  # the pattern tells of the cases' names
     if (plan.training.pretrained or "").endswith(".safetensors"):
         plan = replace(plan, training=replace(plan.training, pretrained=None))
-    for key, text in _texts(plan.network.arguments, "network.arguments"):
-        if len(PureWindowsPath(text).parts) > 1:
+    for path, text in nodes(plan.network.arguments, ("network", "arguments")):
+        if isinstance(text, str) and len(PureWindowsPath(text).parts) > 1:
+            key = ".".join(path)
             raise UserError(f"The plan of {model.name} holds a path, which a bundle must not: {key} is {text}.")
     return plan
-
-
-def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, Mapping | list):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _texts(item, f"{key}.{name}")
 
 
 def _looks_like_a_file(text: str) -> bool:

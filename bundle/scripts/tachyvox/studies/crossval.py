@@ -113,7 +113,6 @@ class Study:
         return folds
 
     def _shaping_settings(self) -> dict[str, Any]:
-
         given, fixed = self._first.settings.given(), self._first.settings.given(free=False)
         shaping = {**fixed, **{name: given[name] for name in PLANNED if name in given}, **self._first.request.overrides}
         return dict(without_secrets({name: value for name, value in shaping.items() if name != "fold"}))

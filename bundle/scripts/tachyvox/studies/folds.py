@@ -21,6 +21,7 @@ from tachyvox.plan import require_format
 from tachyvox.records import convert, to_plain
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.runs.overrides import from_version_1
+from tachyvox.runs.resuming import differences
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import write_json
 from tachyvox.system.logs import log_levels
@@ -186,8 +187,5 @@ class CrossvalFolder:
 
 def changed_settings(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     """Yields a line for each change. Leaving one out is one too: a begun fold would keep it, and the next not."""
-    for name in sorted(earlier.keys() | now.keys()):
-        before, after = earlier.get(name, "unset"), now.get(name, "unset")
-        is_raised = name in RAISABLE and name in now and (name not in earlier or after > before)
-        if before != after and not is_raised:
-            yield f"{name}: was {str(before)[:120]}, is now {str(after)[:120]}"
+    raised = {name: now[name] for name in now.keys() & RAISABLE if name not in earlier or now[name] > earlier[name]}
+    return differences({**earlier, **raised}, now)

@@ -13,6 +13,7 @@ from monai.utils import ensure_tuple
 from tachyvox.bundle_files import BUNDLE_ROOT
 from tachyvox.errors import Interrupted, UserError, causes, suggestion, user_error_in
 from tachyvox.plan import Network
+from tachyvox.records import map_leaves, nodes
 from tachyvox.runs.overrides import SEPARATOR, TARGET, as_meant, shipped_config
 from tachyvox.workflows.request import Request, parse_request, workflow_help
 
@@ -51,7 +52,9 @@ class Nodes:
     def check_overrides(self, request: Request) -> None:
         """Refuses an overridden component that does not exist, or does not take its arguments."""
         for id in self._overridden(request):
-            _check_components(self.parser, id)
+            for path, node in nodes(self.parser[id], (id,)):
+                if ConfigComponent.is_instantiable(node):
+                    _check_arguments(self.parser, SEPARATOR.join(path), node)
 
     def build_overrides(self, request: Request) -> None:
         """Builds the overridden nodes, so that a failure is blamed on the override."""
@@ -98,11 +101,7 @@ def _resolved(parser: ConfigParser, id: str) -> Any:
 
 def _as_typed(value: Any) -> Any:
     """MONAI's parser turns every # into ::, in paths too, where only the first is likely."""
-    if isinstance(value, dict):
-        return {key: _as_typed(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_typed(item) for item in value]
-    return value.replace(SEPARATOR, "#") if isinstance(value, str) else value
+    return map_leaves(lambda leaf: leaf.replace(SEPARATOR, "#") if isinstance(leaf, str) else leaf, value)
 
 
 def _mend(parser: ConfigParser, id: str) -> None:
@@ -116,14 +115,6 @@ def _mend(parser: ConfigParser, id: str) -> None:
         parent, _, key = id.rpartition(SEPARATOR)
         parser[parent][int(key) if isinstance(parser[parent], list) else key] = as_meant(node)
         parser.ref_resolver.items[id].update_config(as_meant(node))
-
-
-def _check_components(parser: ConfigParser, id: str) -> None:
-    node = parser[id]
-    if ConfigComponent.is_instantiable(node):
-        _check_arguments(parser, id, node)
-    for key in node if isinstance(node, dict) else range(len(node) if isinstance(node, list) else 0):
-        _check_components(parser, f"{id}{SEPARATOR}{key}")
 
 
 def _check_arguments(parser: ConfigParser, id: str, node: dict[str, Any]) -> None:

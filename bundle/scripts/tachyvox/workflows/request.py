@@ -3,13 +3,13 @@
 import json
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tachyvox.errors import UserError, suggestion
 from tachyvox.plan import Network
-from tachyvox.records import convert_given, describe, field_types
+from tachyvox.records import children, convert_given, describe, field_types, map_leaves, nodes
 from tachyvox.runs.overrides import SEPARATOR, TARGET, as_meant, changed_leaves, shipped_config
 from tachyvox.settings import Settings, parse_settings, settings_of, unknown_setting
 from tachyvox.tasks import TASKS
@@ -42,12 +42,11 @@ def parse_request(config: Mapping[str, Any], workflow: str, value_of: Callable[[
     task = convert_given(values.get("task", "auto"), _kind("task"), "task")
     leaves = changed_leaves({id: node for id, node in config.items() if id not in (*names, *MONAI_IDS)}, shipped)
     plain = json.loads(json.dumps(leaves, default=lambda value: type(value).__qualname__))
-    overrides = {id: _as_meant(node) for id, node in plain.items() if not re.match(r"(device|bundle_root)\b", id)}
-    device = (
-        convert_given(str(own), str, "device")
-        if "device" in leaves and (own := value_of("device")) is not ...
-        else None
-    )
+    overrides = {
+        id: map_leaves(as_meant, node) for id, node in plain.items() if not re.match(r"(device|bundle_root)\b", id)
+    }
+    own = value_of("device") if "device" in leaves else ...
+    device = None if own is ... else convert_given(str(own), str, "device")
     return Request(workflow, parse_settings({**values, "task": task}, workflow), overrides, device)
 
 
@@ -55,20 +54,12 @@ def _kind(setting: str) -> Any:
     return Literal[("auto", *TASKS)] if setting == "task" else field_types(Settings)[setting]
 
 
-def _as_meant(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: _as_meant(child) for key, child in node.items()}
-    return list(map(_as_meant, node)) if isinstance(node, list) else as_meant(node)
-
-
 def apply_override(config: dict[str, Any], id: str, value: Any) -> None:
     """Sets a node as MONAI does, but refuses an id whose parents do not exist."""
     *parents, last = id.replace("#", SEPARATOR).split(SEPARATOR)
     node: Any = config
     for depth, key in enumerate([*parents, last]):
-        keys = (
-            list(map(str, range(len(node)))) if isinstance(node, list) else list(node) if isinstance(node, dict) else []
-        )
+        keys = list(children(node)) if isinstance(node, list | dict) else []
         if key not in keys and not (depth == len(parents) and isinstance(node, dict)):
             raise UserError(f"The override '{id}' names nothing: there is no '{key}'. {suggestion(key, keys)}")
         index = int(key) if isinstance(node, list) else key
@@ -80,7 +71,7 @@ def apply_override(config: dict[str, Any], id: str, value: Any) -> None:
 
 def _refuse_unknown_ids(config: Mapping[str, Any], shipped: Mapping[str, Any]) -> None:
     """Refuses a new id that nothing refers to. MONAI would take a mistyped one for a new node, and run on."""
-    texts = "\n".join(_texts(config)).replace("#", SEPARATOR)
+    texts = "\n".join(node for _, node in nodes(config) if isinstance(node, str)).replace("#", SEPARATOR)
     groups = {"": (config, shipped)}
     for name, node in shipped.items():
         if isinstance(node, dict) and TARGET not in node and isinstance(config.get(name), dict):
@@ -92,14 +83,6 @@ def _refuse_unknown_ids(config: Mapping[str, Any], shipped: Mapping[str, Any]) -
         for key in own.keys() - known.keys() - set(MONAI_IDS):
             if not re.search(rf"[@%]{re.escape(prefix + str(key))}(?!\w)", texts):
                 raise unknown_setting(prefix + str(key), [prefix + name for name in known])
-
-
-def _texts(node: Any) -> Iterator[str]:
-    if isinstance(node, str):
-        yield node
-    elif isinstance(node, Mapping | list | tuple):
-        for child in node.values() if isinstance(node, Mapping) else node:
-            yield from _texts(child)
 
 
 def workflow_help(workflow: str, usage: str, more: str = "") -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tachyvox.metrics.classification import positive_class
 from tachyvox.records import to_plain
 from tachyvox.system.redaction import last_part
-from tachyvox.tasks.classification.plan import ClassificationPlan
+from tachyvox.tasks.classification.planner import ClassificationPlan
 from tachyvox.tasks.classification.predict import Decision
 from tachyvox.tasks.interface import Interface, Port, magnitude_format, normalization_steps, times
 

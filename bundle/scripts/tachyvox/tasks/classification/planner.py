@@ -1,10 +1,11 @@
-"""Makes a classification plan from the fingerprint, for the kind of device."""
+"""Classification's part of a plan, and how it is made from the fingerprint for the kind of device."""
 
 import logging
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from torch import nn
@@ -18,11 +19,11 @@ from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.channels import are_colour_pictures, choose_channels, true_colours
 from tachyvox.planning.geometry import coarse_axes, shrunk
 from tachyvox.planning.planner_input import PlannerInput, clamp
-from tachyvox.records import convert, to_plain
+from tachyvox.records import Count, Positive, Range, convert, to_plain
 from tachyvox.scans.normalization import Channel, least_white
+from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import CLASSIFICATION
 from tachyvox.tasks.classification.fingerprint import ClassificationStats, spread_axes
-from tachyvox.tasks.classification.plan import ClassificationPlan
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,34 @@ DIRECTED_NAME = re.compile(
 CLEAR_DEVIATIONS = 1.5  # between a class and the rest, in deviations within them
 CLEAR_ERRORS = 4.0  # the same in standard errors, so that a few cases do not differ by chance
 VISIBLE_LEVEL = 0.25  # of the deviation within an image
+
+
+@dataclass(frozen=True)
+class ClassificationPlan:
+    """A classifier's recipe. A volume's axes are in RAS order; a picture's are its rows and columns."""
+
+    classes: tuple[str, ...]
+    multi_label: bool
+    frame: tuple[Count, ...]  # every image is fitted into it whole, in its own proportions
+    spacing_mm: tuple[Positive, ...] | None  # of a volume, unless it must shrink to fit; pictures fill the frame
+    channels: tuple[Channel, ...]
+    augmentation: Augmentation
+    shift: Annotated[float, Range(0, 0.5)]  # how far training moves an image at most, as a share of the frame
+    white: Annotated[int, Range(0, 65535)] | None = None  # in a 16-bit picture; 0 takes each one's own depth
+
+    def __post_init__(self) -> None:
+        if (len(self.frame), len(self.spacing_mm or ())) not in ((2, 0), (3, 3)):
+            raise UserError("The plan needs a frame of 2 values without spacing_mm, or 3 values in each.")
+        if len({name.lower() for name in self.classes}) < len(self.classes):
+            raise UserError(f"The classes must differ in more than letter case: {', '.join(self.classes)}.")
+        if len(self.classes) < (1 if self.multi_label else 2):
+            raise UserError(f"Classification needs two classes or more, but there is only: {', '.join(self.classes)}.")
+        self.augmentation.check_dimensions(len(self.frame))
+
+    @property
+    def long_side(self) -> int:
+        """What pictures are shrunk to as they are read."""
+        return max(PREVIEW_SIDE, *self.frame)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,29 @@
-"""Gives one scan's probabilities, with one model or an ensemble, and decides on classes from probabilities."""
+"""Gives each scan's probabilities and classes, and writes them as one table from a journal that grows with each."""
 
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from tachyvox.case import Preprocessed
+from tachyvox.case import Case, Preprocessed
+from tachyvox.draws import file_digest
 from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.errors import UserError
-from tachyvox.metrics.classification import positive_class
+from tachyvox.formats.tables import write_rows
+from tachyvox.metrics.classification import PROBABILITY, joined, positive_class
+from tachyvox.outputs import Journal, Outputs
 from tachyvox.report.pictures import Panel
+from tachyvox.runs.predictions import Origins, is_unchanged, require_same_scans
+
+logger = logging.getLogger(__name__)
+
+TABLE = "predictions.csv"
+JOURNAL = ".tachyvox-classes"
 
 
 @dataclass(frozen=True)
@@ -76,3 +88,67 @@ def class_probabilities(
     flips = [subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count)]
     logits = require_finite(network.inferer(torch.stack([inputs.flip(flip) for flip in flips]), network).cpu().double())
     return (logits.sigmoid() if multi_label else logits.softmax(1)).mean(0).numpy()
+
+
+@dataclass(frozen=True)
+class PredictionTable:
+    """One table for all cases. A journal holds each case's probabilities with what they were made from.
+
+    So a repeat predicts only what is new, and the table never mixes models.
+    """
+
+    folder: Path
+    origins: Origins
+    decision: Decision
+    cases: Sequence[Case]
+    earlier: Mapping[str, list[float]]  # the probabilities that are there already
+    done: frozenset[str]  # the cases that need no new prediction
+
+    def remaining(self, shown: int) -> list[Case]:
+        """Returns the cases that are not done; all of them for a contact sheet, as pictures are not kept."""
+        return [case for case in self.cases if shown or case.name not in self.done]
+
+    def add(self, case: Case, prediction: Classified, source: Mapping[str, Any], flags: Sequence[str]) -> list[float]:
+        row = prediction.probabilities.tolist()
+        Journal(self.folder / JOURNAL).add(**source, origin=self.origins.now, probabilities=row, flagged=bool(flags))
+        return row
+
+    def earlier_flags(self) -> dict[str, list[str]]:
+        """Returns no flags, as they are not kept: a case that had one is predicted again."""
+        return {}
+
+    def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+        if rows := dict(sorted({**self.earlier, **added}.items())):
+            predicted = joined(self.decision(np.array(list(rows.values()))), self.decision.classes)
+            columns = [PROBABILITY + name for name in self.decision.classes]
+            table = [
+                {"case": name, "predicted": chosen, **dict(zip(columns, row, strict=True))}
+                for (name, row), chosen in zip(rows.items(), predicted, strict=True)
+            ]
+            with Outputs(self.folder, "predict").writing(origin=self.origins.now) as stage:
+                write_rows(stage / TABLE, table)
+        return len(added), len(rows) - len(added), self.folder / TABLE
+
+
+def earlier_rows(
+    folder: Path, origins: Origins, cases: Sequence[Case]
+) -> tuple[dict[str, list[float]], frozenset[str]]:
+    """Returns the folder's probabilities by this model, and the cases that are done. Refuses to lose a table."""
+    notes, outputs, table = Journal(folder / JOURNAL).entries(), Outputs(folder, "predict"), folder / TABLE
+    if not outputs.has_ledger and table.is_file() and file_digest(table) in {note.get("table") for note in notes}:
+        outputs.adopt([TABLE])  # 0.1.0 noted its digest in the journal
+    outputs.require_free([TABLE])
+    latest = {note["case"]: {"source": note.get("file"), **note} for note in notes if "case" in note}
+    if table.exists():
+        require_same_scans(((case.name, latest[case.name], case) for case in cases if case.name in latest), folder)
+        if outputs.entry(TABLE).get("origin", origins.now) != origins.now:
+            logger.warning("Replacing %s, which holds predictions of another model or other settings.", table)
+    own = {name: note for name, note in latest.items() if note["origin"] in (origins.now, origins.first)}
+    unchanged = {case.name for case in cases if case.name in own and is_unchanged(own[case.name], case)}
+    given = {case.name for case in cases}
+    earlier = {
+        name: note["probabilities"]
+        for name, note in own.items()
+        if name in unchanged or (name not in given and (folder / note["source"]).exists())
+    }
+    return earlier, frozenset(name for name in unchanged if not own[name].get("flagged"))

@@ -18,10 +18,9 @@ from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import as_written
 from tachyvox.tasks.base import StoredPredictions
-from tachyvox.tasks.classification.predict import Classified, Decision
+from tachyvox.tasks.classification.predict import TABLE, Classified, Decision
 from tachyvox.tasks.classification.preprocess import panels_of_scan
 from tachyvox.tasks.classification.score import TrueClasses
-from tachyvox.tasks.classification.write import TABLE
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tachyvox.scans.normalization import Channel, in_own_colours, least_white, n
 from tachyvox.scans.reading import Scan
 from tachyvox.scans.resampling import fitted, resize
 from tachyvox.tasks.classification.fingerprint import spread_axes
-from tachyvox.tasks.classification.plan import ClassificationPlan
+from tachyvox.tasks.classification.planner import ClassificationPlan
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tachyvox.augment.draw import draw
 from tachyvox.case import Item, Preprocessed
-from tachyvox.tasks.classification.plan import ClassificationPlan
+from tachyvox.tasks.classification.planner import ClassificationPlan
 
 
 def shifted_sample(recipe: ClassificationPlan, case: Preprocessed, rng: np.random.Generator) -> dict[str, Any]:

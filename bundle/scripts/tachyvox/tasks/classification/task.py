@@ -32,15 +32,14 @@ from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import CLASSIFICATION, Settings
 from tachyvox.tasks.base import Glance, StoredPredictions, Task
-from tachyvox.tasks.classification import interface, planner, score
+from tachyvox.tasks.classification import interface, planner, predict, score
 from tachyvox.tasks.classification.fingerprint import ClassificationStats, measure_image, spread_axes
-from tachyvox.tasks.classification.plan import ClassificationPlan
-from tachyvox.tasks.classification.predict import Classified, Decision, FramedScan, class_probabilities
+from tachyvox.tasks.classification.planner import ClassificationPlan
+from tachyvox.tasks.classification.predict import Classified, Decision, FramedScan, PredictionTable
 from tachyvox.tasks.classification.prediction_files import find_rows
 from tachyvox.tasks.classification.preprocess import FramePreprocessor, panels_of_preprocessed, panels_of_scan
 from tachyvox.tasks.classification.sample import ClassificationLoss, shifted_sample, weigh_by_class
 from tachyvox.tasks.classification.score import ClassScoreboard, TrueClasses
-from tachyvox.tasks.classification.write import PredictionTable, earlier_rows
 from tachyvox.tasks.interface import Interface
 
 
@@ -201,15 +200,15 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
     def predict_together(self, members: Sequence[tuple[Any, Preprocessed, DeviceNetwork]]) -> Classified:
         mirror, multi_label, first = self.settings.mirror, self.recipe.multi_label, members[0][1]
         each = [
-            class_probabilities(case.arrays["image"], network, multi_label, task.mirrored_axes if mirror else ())
-            for task, case, network in members
+            predict.class_probabilities(case.arrays["image"], net, multi_label, task.mirrored_axes if mirror else ())
+            for task, case, net in members
         ]
         mean, panels = np.mean(each, axis=0), first.panels if isinstance(first, FramedScan) else ()
         return Classified(self.decision, mean, self.decision(mean[None])[0], panels)
 
     def destination(self, cases: Sequence[Case], origins: Origins, group: Group) -> Destination:
         folder = self.settings.output
-        earlier = group.on_rank_zero(lambda: earlier_rows(folder, origins, cases))
+        earlier = group.on_rank_zero(lambda: predict.earlier_rows(folder, origins, cases))
         return PredictionTable(folder, origins, self.decision, cases, *earlier)
 
     def result(self, prediction: Classified, scan: Scan, given: GivenImage) -> dict[str, float]:

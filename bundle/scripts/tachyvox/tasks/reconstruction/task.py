@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from tachyvox.case import Case, Cohort, DatasetInfo, Item, Preprocessed
-from tachyvox.data.disk_cache import DiskCache
-from tachyvox.data.signatures import require_unchanged
+from tachyvox.data.disk_cache import DiskCache, require_unchanged
 from tachyvox.distributed import Group
 from tachyvox.engine.evaluator import Results
 from tachyvox.engine.precision import DeviceNetwork
@@ -25,7 +24,7 @@ from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
 from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
-from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
+from tachyvox.report.scores import Row, Scoreboard
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage
 from tachyvox.settings import RECONSTRUCTION, Settings
 from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task
@@ -50,6 +49,9 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
     stats_type, revision, labelled_as = KspaceStats, 4, RECONSTRUCTION
     samples_stack, max_gradient_norm = False, 1.0
     worth_caching = False  # a slice lies uncompressed in its file; reading it is a sliver of the step
+    case_rows = staticmethod(score.volume_rows)
+    show_errors = staticmethod(score.worst_slice)
+    with_one_input = staticmethod(interface.taking_kspace_alone)
 
     @cached_property
     def masking(self) -> Masking:
@@ -179,10 +181,6 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
         return fingerprint.stats
 
     @classmethod
-    def case_rows(cls, results: Results) -> Scored:
-        return score.volume_rows(results)
-
-    @classmethod
     def scoreboard(cls) -> Scoreboard:
         return SCOREBOARD
 
@@ -205,15 +203,8 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
         images, header = prediction.images, cast(KspaceHeader, prediction.header)
         return Glance(0, "", lambda: score.volume_panels(images, header), flags=() if images.any() else (EMPTY,))
 
-    @classmethod
-    def show_errors(cls, prediction: Reconstructed, reference: TargetSlices, rows: Rows) -> Glance:
-        return score.worst_slice(prediction, reference, rows)
-
     def interface(self) -> Interface:
         return interface.describe(self.masking)
-
-    def with_one_input(self, network: nn.Module) -> nn.Module:
-        return interface.taking_kspace_alone(network)
 
 
 def _check_masks(masking: Masking, stats: Mapping[str, KspaceStats]) -> None:

@@ -81,7 +81,8 @@ def cleaned_classes(indices: np.ndarray, each: Sequence[Cleanup], voxel_mm3: flo
     for index, cleanup, region in regions:
         if cleanup.keep_largest or cleanup.remove_small_mm3:
             ids, sizes = components(mask := region == index)
-            region[mask] = cleanup.stays(sizes, voxel_mm3)[ids] * indices.dtype.type(index)
+            if not (stays := cleanup.stays(sizes, voxel_mm3)).all():
+                region[mask] = stays[ids] * indices.dtype.type(index)
     # Smallest first, so that a hole within nested classes goes to the innermost.
     for index, cleanup, region in sorted(regions, key=lambda one: one[2].size):
         if cleanup.fill_holes:

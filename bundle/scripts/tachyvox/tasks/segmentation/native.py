@@ -209,7 +209,8 @@ def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: f
         for start in range(emitted, ready, rows_in(slab)):
             part = slice(start, min(start + rows_in(slab), ready))
             weight = torch.from_numpy(position[part] - below[part]).to(held)[:, None, None]
-            yield torch.lerp(held[:, below[part] - first], held[:, above[part] - first], weight)
+            lower, upper = (torch.as_tensor(side[part] - first, device=held.device) for side in (below, above))
+            yield held.index_select(1, lower).lerp_(held.index_select(1, upper), weight)
         emitted = ready
 
 

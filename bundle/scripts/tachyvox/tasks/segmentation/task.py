@@ -71,6 +71,9 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         "patch_size": "recipe.patch",
     }
     stats_type, revision, validates_on_own_grid = SegmentationStats, 8, True
+    validation_score = staticmethod(score.dice_scores)
+    validation_metrics = staticmethod(score.mean_dice)
+    show_errors = staticmethod(score.worst_class)
 
     def __init__(self, plan: Plan, settings: Settings | None = None, info: DatasetInfo | None = None) -> None:
         super().__init__(plan, settings, info)
@@ -195,13 +198,6 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         recipe, labels = self.recipe, self.recipe.labels
         planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
         return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
-
-    @classmethod
-    def validation_score(cls, prediction: HasMasks, reference: ReferenceLabels) -> list[Row]:
-        return score.dice_scores(prediction, reference)
-
-    def validation_metrics(self, results: Results) -> dict[str, float]:
-        return score.mean_dice(results)
 
     def tune(self, predict: Callable[..., Results], train: Sequence[Case], val: Sequence[Case], group: Group) -> Any:
         is_given = self.settings.keep_largest is not None or self.settings.remove_small_mm3 is not None
@@ -337,10 +333,6 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     def show_prediction(self, prediction: Segmented) -> Glance:
         masks, backdrop = prediction.volumes.masks, cast(Backdrop, prediction.backdrop)
         return Glance(0, "", lambda: prediction_panels(masks, backdrop), flags=() if masks.codes.any() else (EMPTY,))
-
-    @classmethod
-    def show_errors(cls, prediction: HasMasks, reference: ReferenceLabels, rows: Rows) -> Glance:
-        return score.worst_class(prediction, reference, rows)
 
     def interface(self) -> Interface:
         cleanup = in_words(dict(zip(self._names, self._cleanups, strict=True)))
