@@ -209,8 +209,7 @@ def _rows_resized(slabs: Iterable[torch.Tensor], rows: int, target: int, most: f
         for start in range(emitted, ready, rows_in(slab)):
             part = slice(start, min(start + rows_in(slab), ready))
             weight = torch.from_numpy(position[part] - below[part]).to(held)[:, None, None]
-            lower, upper = (torch.as_tensor(side[part] - first, device=held.device) for side in (below, above))
-            yield held.index_select(1, lower).lerp_(held.index_select(1, upper), weight)
+            yield held[:, below[part] - first].lerp_(held[:, above[part] - first], weight)
         emitted = ready
 
 
