@@ -24,8 +24,9 @@ from fastmri.losses import SSIMLoss
 from fastmri.models import VarNet as PeerVarNet
 
 from tachyvox.augment.undersampling import draw_mask
-from tachyvox.case import Case, DatasetInfo, Source
+from tachyvox.case import Case, Cohort, DatasetInfo, Source
 from tachyvox.data.disk_cache import read_entry, write_entry
+from tachyvox.distributed import Group
 from tachyvox.networks.reconstruction import SsimLoss
 from tachyvox.networks.varnet import VarNet
 from tachyvox.simulate import simulate
@@ -101,7 +102,8 @@ def time_loading(folder: Path, coils: int, size: int, rounds: int) -> None:
     dataset = SliceDataset(path.parent, "multicoil", transform)
 
     case = Case(path.stem, path.stem, (Source(path),))
-    items = slice_items([case], {case.name: Reconstruction.fingerprint_case(case, DatasetInfo(), None)})
+    cohort = Cohort("fastmri", "reconstruction", (path.parent,), (case,), DatasetInfo())
+    items = slice_items([case], Reconstruction.fingerprint_cohort(cohort, None, Group(DEVICE)).stats)
     read = Preprocess(Reconstruction(Reconstruction.untrained_models["zero_filled"]))
     masking, draws = Masking("random", (4,), (0.08,)), np.random.default_rng(0)
     for item in items:
