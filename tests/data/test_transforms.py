@@ -157,6 +157,9 @@ def test_mistakes_around_overrides_are_explained(data, tmp_path):
     (tmp_path / "nested.yaml").write_text("train:\n  transforms: []\n")
     assert "as train#transforms" in refusal(train, data, tmp_path / "a", config_file=tmp_path / "nested.yaml")
     assert "The override of loss fails" in refusal(train, data, tmp_path / "b", loss={"_target_": "DiceLoss"})
+    summed = {"_target_": "DiceLoss", "to_onehot_y": True, "reduction": "sum"}
+    assert "reduction sum" in refusal(train, data, tmp_path / "c", loss=summed)
+    assert not (tmp_path / "c" / "run.json").exists()
     with pytest.raises(tachyvox.UserError, match="takes no 'probability'"):
         tachyvox.preview(data, **{"train#transforms": [{**BIAS, "probability": 1}]})
 

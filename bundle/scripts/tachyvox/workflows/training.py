@@ -94,6 +94,8 @@ def build_trainer(node: Nodes) -> SupervisedTrainer:
     torch.manual_seed(run.settings.seed)  # for a network of the user's
     _refuse_other_preprocessing(node, run, task)
     node.build_overrides(run.request)
+    if not run.earlier and getattr(node("loss"), "reduction", None) == "sum":
+        raise UserError("The loss has reduction sum, which would depend on the number of processes. Use mean.")
     trainer = node("train::trainer")
     if run.request.overrides.keys() & {"loss", "loss::_target_"} and "from_python" not in str(run.request.overrides):
         trainer.loss_function = partial(_blaming_the_override, trainer.loss_function)
