@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path, write_json
 CROSSVAL_RECORD = "crossval.json"  # marks a folder whose runs are the folds of one cross-validation
 RUN_FORMAT_VERSION = 2  # version 1 lacks left_out and signature, and has overrides as whole nodes
 CHECKPOINT_FORMAT_VERSION = 1
+Record = TypeVar("Record")
 
 
 @dataclass
@@ -155,10 +156,7 @@ class RunFolder:
 
     def read_record(self) -> RunRecord:
         """Reads run.json, of this format version or an earlier one."""
-        content = read_json(self.record)
-        require_format(content, RUN_FORMAT_VERSION, str(self.record))
-        version = content.pop("format_version")
-        record: RunRecord = convert(content, RunRecord, f"{self.record}: run")
+        record, version = read_versioned(self.record, RunRecord, RUN_FORMAT_VERSION, "run")
         return replace(record, overrides=from_version_1(record.overrides)) if version == 1 else record
 
     def write_record(self, record: RunRecord) -> None:
@@ -187,6 +185,14 @@ class RunFolder:
         for folder in (self.path, self.weights.parent):
             for path in folder.glob(f"{PARTIAL_PREFIX}*"):
                 path.unlink()
+
+
+def read_versioned(path: Path, kind: type[Record], newest: int, name: str) -> tuple[Record, int]:
+    """Returns the record in a JSON file, and its format version. Refuses a version after `newest`."""
+    content = read_json(path)
+    require_format(content, newest, str(path))
+    version = content.pop("format_version")
+    return convert(content, kind, f"{path}: {name}"), version
 
 
 def read_plan(path: Path) -> Plan:

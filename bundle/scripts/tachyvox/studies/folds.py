@@ -15,11 +15,9 @@ from tachyvox.data.split import Split, choose_split, folds_in, own_sets, split_f
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
-from tachyvox.formats.documents import read_json
 from tachyvox.layouts.columns import require_column
-from tachyvox.plan import require_format
-from tachyvox.records import convert, to_plain
-from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
+from tachyvox.records import to_plain
+from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder, read_versioned
 from tachyvox.runs.overrides import from_version_1
 from tachyvox.runs.resuming import differences
 from tachyvox.settings import Settings
@@ -160,10 +158,7 @@ class CrossvalFolder:
 
     def read_record(self) -> CrossvalRecord:
         """Reads crossval.json, of this format version or an earlier one."""
-        content = read_json(self.record)
-        require_format(content, FORMAT_VERSION, str(self.record))
-        version = content.pop("format_version")
-        record: CrossvalRecord = convert(content, CrossvalRecord, f"{self.record}: cross-validation")
+        record, version = read_versioned(self.record, CrossvalRecord, FORMAT_VERSION, "cross-validation")
         return replace(record, settings=from_version_1(record.settings)) if version == 1 else record
 
     def write_record(self, record: CrossvalRecord) -> None:
