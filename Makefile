@@ -26,7 +26,7 @@ demo: install
 	@echo "demo/predictions has the segmentations of demo/data/test/images, for any NIfTI viewer."
 
 test:
-	$(MAKE) --no-print-directory --jobs 2 .venv/browser lint docs .venv/optional
+	$(MAKE) --no-print-directory --jobs 2 .venv/system-tools lint docs .venv/optional
 	$(BIN)/pytest --quiet -rfEs --numprocesses 2 --dist loadfile
 
 lint: install .venv/test-tools
@@ -85,17 +85,19 @@ install_cpu_torch = $(1) install "$(CPU_TORCH)+cpu" 2>/dev/null \
 
 # MONAI imports many of these whenever it finds them, which costs every command seconds. Only their own tests see them.
 OPTIONAL := tensorboard wandb "mlflow-skinny>=3" alembic sqlalchemy onnx onnxruntime scikit-learn \
-	jsonschema nbclient nbformat ipykernel playwright
+	jsonschema nbclient nbformat ipykernel playwright dcmqi slicerio opencv-python-headless
 .venv/optional: setup.cfg | .venv/test-tools
 	$(PIP) install --no-warn-conflicts --no-warn-script-location --prefix .venv/extras $(OPTIONAL)
+	$(PIP) install --no-deps --prefix .venv/extras rt-utils  # it asks for an OpenCV that needs a screen
 	cd .venv && ln -sfn extras/lib/python*/site-packages optional
 	touch $@
 
-.venv/browser: | $(BIN)/python
-	@command -v chromium >/dev/null \
-		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } >/dev/null 2>&1 \
-		|| echo "Chromium could not be installed, so the tests of pages in a browser are skipped."
-	@! command -v chromium >/dev/null || touch $@
+# Chromium opens the report pages, and dciodvfy validates DICOM results.
+.venv/system-tools: | $(BIN)/python
+	@{ command -v chromium && command -v dciodvfy; } >/dev/null \
+		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium dicom3tools; } >/dev/null 2>&1 \
+		|| echo "Chromium and dicom3tools could not be installed, so the tests that need them are skipped."
+	@! { command -v chromium && command -v dciodvfy; } >/dev/null || touch $@
 
 .venv-peers/installed: benchmarks/peers/requirements.txt benchmarks/peers/nnunet.txt
 	$(PYTHON) -m venv .venv-peers

@@ -19,6 +19,8 @@ mirror: false
 contrasts: null
 multichannel: null
 label_suffix: null
+classes: null
+partial_labels: null
 keep_largest: null
 fill_holes: null
 remove_small_mm3: null

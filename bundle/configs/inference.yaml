@@ -7,6 +7,7 @@ model: null
 checksum: null
 trust: false
 task: auto
+subject_pattern: null
 amp: true
 gpu_ids: null
 num_workers: auto
@@ -23,6 +24,7 @@ keep_largest: null
 fill_holes: null
 remove_small_mm3: null
 overlap: 0.5
+output_format: null
 probabilities: false
 uncertainty: false
 

@@ -48,6 +48,8 @@ contrasts: null
 multichannel: null
 label_suffix: null
 soft_labels: null
+classes: null
+partial_labels: null
 spatial_dims: null
 slice_axis: null
 slice_filter: empty_input
@@ -259,6 +261,7 @@ train:  # a scan's way to the loss, from top to bottom
     optimizer: "@optimizer"
     loss_function: "@loss"
     prepare_batch: $@setup::task.prepare_batch
+    apply_loss: $@setup::task.apply_loss  # asks only what the labels know
     inferer: "@train::inferer"
     limits: "@setup::limits"
     seed: $@settings.seed

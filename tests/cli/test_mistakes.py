@@ -4,7 +4,19 @@ import shutil
 import numpy as np
 import pytest
 
-from commands import SHORT, Process, arguments, evaluate, largest_difference, last_weights, predict, refusal, run, train
+from commands import (
+    SHORT,
+    Process,
+    arguments,
+    evaluate,
+    largest_difference,
+    last_weights,
+    predict,
+    refusal,
+    rows,
+    run,
+    train,
+)
 from phantoms import save, voxels, write_dataset
 from tachyvox.bundle_files import CONFIG_FILES
 from tachyvox.settings import parse_settings
@@ -184,3 +196,6 @@ def test_a_dataset_that_numbers_the_models_classes_otherwise_is_refused(tmp_path
     model = train(data, tmp_path / "run", epochs=1)
     (data / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "organ": 2, "lesion": 1}}))
     assert "'organ' is [1] to the model" in refusal(evaluate, data, tmp_path / "scores", model=model)
+    evaluate(data, tmp_path / "scores", model=model, classes="organ,lesion")
+    organ = rows(tmp_path / "scores" / "metrics.csv")[0]
+    assert float(organ["reference_mm3"]) == (voxels(data / "labels" / "case_0.nii.gz") == 2).sum()

@@ -128,7 +128,7 @@ def test_floating_point_pixels_and_a_palette(tmp_path):
     ("attributes", "cause"),
     [
         ({"ImageType": ["ORIGINAL", "MOSAIC"]}, "mosaic"),
-        ({"SegmentSequence": [dataset(), dataset()]}, "several segments"),
+        ({"SegmentSequence": [dataset(), dataset()]}, "a DICOM segmentation, and no scan"),
     ],
 )
 def test_frames_that_are_no_slices_are_refused(tmp_path, attributes, cause):

@@ -11,10 +11,11 @@ from PIL import Image, ImageSequence
 
 import phantoms
 from picture_files import COLOURS, MASK, pixels, saved
-from tachyvox.case import Case, Source
+from tachyvox.case import Case, Query, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import is_picture, output_extension, read_image, read_labels, write_image
 from tachyvox.formats.listing import find_images
+from tachyvox.layouts import find_cases
 from tachyvox.scans.reading import read_scan
 from tiff_files import IMAGEJ, PAGES, stack
 from volume_files import AFFINE, NRRD, VOXELS
@@ -102,16 +103,16 @@ def test_nrrd_units_are_converted_and_kept_and_a_label_may_lack_them(tmp_path, u
         ("Segment0_Name:=organ Segment1_Name:=lesion", (1, 1), (1, 2)),
     ],
 )
-def test_slicers_cropped_layers_become_one_map(tmp_path, fields, stored, values):
+def test_slicers_cropped_layers_keep_their_values_and_their_overlap(tmp_path, fields, stored, values):
     header = NRRD.replace("dimension: 3", "dimension: 4").replace("sizes: 9", "sizes: 2 5").replace("-20", "-19")
     header = header.replace("directions:", "directions: none").replace("kinds:", "kinds: list")
     layers = np.stack([(VOXELS > 0) * stored[0], (VOXELS > 2000) * stored[1]])[:, 2:7]
-    label = nrrd(tmp_path / "a.seg.nrrd", layers, header + fields.replace(" ", "\n") + "\n")
+    nrrd(tmp_path / "a.seg.nrrd", layers, header + fields.replace(" ", "\n") + "\n")
     image = VOXELS.copy()
     image[:2] = image[7:] = 0
-    labels, voxels = label_on(nrrd(tmp_path / "a.nrrd", image), label)
-    np.testing.assert_array_equal(labels, np.select([voxels > 2000, voxels > 0], values[::-1]))
-    assert "segments overlap" in read_labels(label).notes[0]
+    nrrd(tmp_path / "a.nrrd", image)
+    scan = read_scan(find_cases([tmp_path], Query(True)).cases[0])
+    np.testing.assert_array_equal(scan.labels, [values[0] * (scan.image > 0), values[1] * (scan.image > 2000)])
 
 
 def test_slicers_empty_segmentation_is_an_empty_label(tmp_path):

@@ -170,8 +170,10 @@ def test_several_roots(tmp_path):
     assert found.info == DatasetInfo(labels={"liver": (1,)})
     third = make(tmp_path / "z", {"labels": {"spleen": 1}}, images="b", labels="b")
     assert [case.name for case in find_cases([third, second], TRAINING).cases] == ["a", "b"]
+    assert find_cases([first, third], TRAINING).info.labels == {"liver": (1,), "spleen": (2,)}
+    fourth = make(tmp_path / "w", {"labels": {"label 1": 1}}, images="c", labels="c")
     with pytest.raises(UserError, match="different labels"):
-        find_cases([first, third], TRAINING)
+        find_cases([first, fourth], TRAINING)
 
 
 def test_dicom_series_are_paired_with_label_files(tmp_path):

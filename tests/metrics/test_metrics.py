@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from tachyvox.metrics.overlap import bounding_box, dice, overlap_scores
+from tachyvox.boxes import bounding_box
+from tachyvox.metrics.overlap import dice, overlap_scores
 from tachyvox.metrics.surface import surface_scores
 
 

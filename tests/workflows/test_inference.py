@@ -21,7 +21,10 @@ def predicted(data, model, tmp_path_factory):
 
 
 def test_a_dataset_gives_a_good_prediction_for_each_image_and_none_for_labels(data, predicted):
-    assert sorted(path.name for path in predicted.glob("[!.]*")) == [f"case_{index}_seg.nii.gz" for index in range(6)]
+    assert sorted(path.name for path in predicted.glob("[!.]*")) == [
+        *(f"case_{index}_seg.nii.gz" for index in range(6)),
+        "volumes.csv",
+    ]
     truth, found = voxels(data / "labels" / "case_0.nii.gz"), voxels(predicted / "case_0_seg.nii.gz")
     assert found.dtype == np.uint8
     assert dice(found == 1, truth == 1) > 0.8

@@ -15,8 +15,19 @@ Stats = TypeVar("Stats", bound="CaseStats")
 
 
 @dataclass(frozen=True)
+class Segment:
+    """One named structure of a label: an ROI of a structure set, a segment of a segmentation, or a mask's own file."""
+
+    name: str
+    path: Path
+    number: int | None = None  # by which its file knows it; None for a whole mask
+    value: int = 0  # its class's label value; at first the one that its file gives it, or 0
+    colour: str = ""  # as #rrggbb
+
+
+@dataclass(frozen=True)
 class Source:
-    """One image on disk."""
+    """One image or label on disk."""
 
     path: Path  # the file, or the folder of a DICOM series
     series: tuple[Path, ...] = ()  # a DICOM series' files, ordered by position
@@ -26,6 +37,14 @@ class Source:
     renumbering: tuple[tuple[int, int], ...] = ()  # a label's (stored value, the dataset's value), where they differ
     class_values: tuple[int, ...] = ()  # a label's values that are known to be classes, however thin
     is_soft: bool = False  # a label's grey levels are meant
+    segments: tuple[Segment, ...] | None = None  # of a label that is put together from named structures
+    ignore: int = 0  # the value of such a label's ignored voxels: beside a segment of background, all unmarked ones
+    further_masks: tuple[Path, ...] = ()  # of the same class as this one
+    declared_values: tuple[int, ...] = ()  # the only ones that a renumbered label may hold
+    unknown_values: tuple[int, ...] = ()  # the classes that nobody looked for in this case
+    is_partial: bool = False  # a class without voxels is unknown too
+    is_delineation: bool = False  # a DICOM structure set or segmentation, which names the images that it belongs to
+    as_suv: bool = False  # PET in Bq/ml is converted
 
 
 @dataclass(frozen=True)
@@ -54,6 +73,10 @@ class DatasetInfo:
     multi_label: bool = False  # classification: a case has any number of them
     colours: Mapping[int, int] = field(default_factory=dict)  # the colour of each value in its palette masks
     is_bids: bool = False  # so results form a derivatives dataset
+    class_colours: Mapping[str, str] = field(default_factory=dict)  # by name, as #rrggbb, where label files give one
+    structures: tuple[Mapping[str, Any], ...] = ()  # a row for each name in the label files
+    is_layered: bool = False  # the labels are named structures, which may overlap
+    is_numbered: bool = True  # False where the classes' values only follow the alphabet
 
 
 @dataclass(frozen=True)
@@ -70,6 +93,10 @@ class Query:
     multi_label: bool = False  # classification: the model's cases have any number of classes, whatever these have
     subject_pattern: str = ""
     soft_labels: bool = False
+    classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # to segment: each with its structures' names
+    partial_labels: bool | None = None
+    base_labels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the model to fine-tune
+    as_suv: bool = True  # whether PET to segment is converted from Bq/ml
     model_labels: DatasetInfo = field(default_factory=DatasetInfo)  # the model's `labels` and `colours`
     stack_sidecars: bool = True  # whether a TIFF stack takes its spacing from a JSON file beside it
     told: frozenset[str] = frozenset()  # the settings that the user gave, which must fit the data

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -101,10 +101,16 @@ class Outputs:
             raise UserError(listing(heading, (f"{self.folder / name}: {self._whose(name)}" for name in sorted(taken))))
 
     @contextmanager
-    def writing(self, wanted: Callable[[str], bool] = lambda name: True, **facts: Any) -> Iterator[Path]:
+    def writing(
+        self,
+        wanted: Callable[[str], bool] = lambda name: True,
+        own: Mapping[str, LedgerEntry] | None = None,
+        **facts: Any,
+    ) -> Iterator[Path]:
         """Yields an empty folder. When the block ends, the `wanted` files in it take their places in ours.
 
         A file is noted before it is moved, so a kill leaves either the old content or the new, and both are ours.
+        `facts` are noted of every file, and those in `own` of the file that they stand under.
         """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +119,7 @@ class Outputs:
                     yield Path(stage)
                 except UserError as error:
                     raise UserError(str(error).replace(stage, str(self.folder))) from error
-                self._publish(Path(stage), wanted, facts)
+                self._publish(Path(stage), wanted, lambda name: facts | (own or {}).get(name, {}))
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror or error}.") from error
 
@@ -122,18 +128,23 @@ class Outputs:
         for name in names:
             self._note(name, file_digest(self.folder / name), {})
 
+    def amend(self, name: str, **facts: Any) -> None:
+        """Adds to what is noted of a file, which stays as it is. A file of 0.1.0 has no entry to add to."""
+        if "sha256" in (entry := self.entry(name)):
+            self._note(name, entry["sha256"], {**entry, **facts})
+
     def remove(self, names: Iterable[str]) -> None:
         """Deletes those of the files that still hold what the command wrote."""
         for name in filter(self.is_ours, names):
             (self.folder / name).unlink()
 
-    def _publish(self, stage: Path, wanted: Callable[[str], bool], facts: LedgerEntry) -> None:
+    def _publish(self, stage: Path, wanted: Callable[[str], bool], facts: Callable[[str], LedgerEntry]) -> None:
         staged = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
         digests = {name: file_digest(path) for name, path in staged.items() if wanted(name)}
         changed = (name for name, own in digests.items() if not _holds_one_of(self.folder / name, [{"sha256": own}]))
         self.require_free(changed)
         for name, sha256 in digests.items():
-            self._note(name, sha256, {**facts, "bytes": staged[name].stat().st_size})
+            self._note(name, sha256, {**facts(name), "bytes": staged[name].stat().st_size})
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged[name], self.folder / name)  # a rename, unless a link leads to another disk
 

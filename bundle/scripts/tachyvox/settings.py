@@ -20,6 +20,7 @@ MAY_LIST_NOTHING = ("trackers", "group_by")
 CacheMode = Literal["auto", "persistent", "smart", "memory", "none"]
 Framing = Literal["whole", "patches"]
 MaskType = Literal["random", "equispaced", "equispaced_fraction", "magic", "magic_fraction"]
+OutputFormat = Literal["nifti", "seg_nrrd", "dicom_seg", "rtstruct"]
 SliceFilter = Literal["none", "empty_input", "empty_mask", "absent_class"]
 
 
@@ -77,7 +78,7 @@ class Settings:
     split: Path | None = setting(
         None, TRAIN, "Take the split from nnU-Net's splits_final.json, or from another run's split.json.", free=True)
     subject_pattern: str | None = setting(
-        None, TRAIN + EVALUATE, "A regular expression whose first group, found in a case's name, is its subject.",
+        None, ALL, "A regular expression whose first group, found in a case's name, is its subject.",
         free=True, kept=True)
     stratify_by: str | None = setting(None, TRAIN, "A column whose values every fold gets in equal shares.")
     hold_out: dict[str, tuple[str, ...]] | None = setting(
@@ -137,6 +138,12 @@ class Settings:
         SEGMENTATION, kept=True)
     soft_labels: bool | None = setting(
         None, TRAIN, "Labels are fractions; trains with the SoftSeg recipe.", SEGMENTATION)
+    classes: dict[str, tuple[str, ...]] | tuple[str, ...] | None = setting(
+        None, TRAIN + EVALUATE, "The named structures to learn: a list, or each class with the names that it merges. "
+        "Default: all.", SEGMENTATION, kept=True)
+    partial_labels: bool | None = setting(
+        None, TRAIN + EVALUATE, "Whether a class that a label lacks is unknown there, rather than absent. Default: "
+        "only where its name is missing too.", SEGMENTATION, kept=True)
     spatial_dims: Literal[2, 3] | None = setting(
         None, TRAIN, "2 trains on slices, 3 on blocks. Default: 3 for volumes, 2 for pictures.", SEGMENTATION)
     slice_axis: Literal[0, 1, 2, "sagittal", "coronal", "axial"] | None = setting(
@@ -153,6 +160,8 @@ class Settings:
         None, ALL, "Remove predicted objects smaller than this. Default: as the run chose.", SEGMENTATION, kept=True)
     overlap: Annotated[float, Range(0, 0.9)] = setting(
         0.5, APPLY, "The share of a patch by which neighbouring windows overlap.", SEGMENTATION)
+    output_format: tuple[OutputFormat, ...] | None = setting(
+        None, INFER, "The formats of the segmentation. Default: the input's; NIfTI for DICOM.", SEGMENTATION)
     probabilities: bool = setting(False, INFER, "Also write a probability map for each class.", SEGMENTATION)
     uncertainty: bool = setting(
         False, INFER, "Average over augmented copies, and write the entropy of the result.", SEGMENTATION)
@@ -210,6 +219,11 @@ class Settings:
         foreign = self.given().keys() & others
         if foreign:
             raise UserError(f"{', '.join(sorted(foreign))} does not apply to {task}; leave it out.")
+
+    @property
+    def merged_classes(self) -> dict[str, tuple[str, ...]]:
+        """Each class of `classes`, with the names of its structures."""
+        return self.classes if isinstance(self.classes, dict) else {name: (name,) for name in self.classes or ()}
 
     @property
     def roots(self) -> tuple[Path, ...]:

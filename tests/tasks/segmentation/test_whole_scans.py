@@ -156,7 +156,8 @@ def test_a_truncated_patch_loses_its_labels_with_its_image(tuned):
     cutter = PatchSampler(replace(recipe, augmentation=replace(recipe.augmentation, truncation_probability=0.5)))
     image, label = np.ones((1, 400, 90, 90), np.float16), np.ones((1, 1, 400, 90, 90), np.uint8)
     entry = Preprocessed(
-        {"image": image, "label": label, "foreground": np.array([[200, 45, 45]])}, {"foreground_counts": [1]}
+        {"image": image, "label": label, "foreground": np.array([[200, 45, 45]])},
+        {"foreground_counts": [1], "unknown": [False], "is_scribbled": False},
     )
     cutter = replace(cutter, labelled_share=1.0)
     samples = [cutter(entry, np.random.default_rng(seed)) for seed in range(40)]

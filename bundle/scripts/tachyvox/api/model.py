@@ -17,7 +17,7 @@ from tachyvox.api.session import PathLike, Paths, called_from_python, given_sett
 from tachyvox.case import Case
 from tachyvox.engine.precision import DeviceNetwork, Precision
 from tachyvox.errors import UserError
-from tachyvox.formats.listing import find_images
+from tachyvox.formats.listing import find_scans
 from tachyvox.launching.here import nodes_of
 from tachyvox.launching.invocation import Invocation
 from tachyvox.models.predictor import Predictor
@@ -78,7 +78,7 @@ class Model:
         task = self._predictor.task
         if not path.exists():
             raise UserError(f"{path} does not exist.")
-        if path.suffix.lower() in (".csv", ".tsv") or (path.is_dir() and len(find_images(path)) != 1):
+        if path.suffix.lower() in (".csv", ".tsv") or (path.is_dir() and len(find_scans(path)) != 1):
             raise UserError(
                 f"{path} is not one scan. A loaded model takes a file or a DICOM series; use predict for more."
             )

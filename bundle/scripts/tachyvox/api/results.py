@@ -99,15 +99,16 @@ class Predictions(_Folder):
     files: list[Path] = field(repr=False)  # the predictions in the folder, earlier calls' included
     rows: Rows = field(repr=False)  # classification: predictions.csv
     flags: Rows = field(repr=False)  # flags.csv: the scans that deserve a look
+    volumes: Rows = field(repr=False)  # segmentation: volumes.csv
 
     @staticmethod
     def read(path: Path) -> "Predictions":
         """Lists the predictions in this folder, and reads its tables."""
-        table, flags = path / "predictions.csv", path / "flags.csv"
-        lists = flags, path / LEFT_OUT_FILE
+        tables = [path / name for name in ("predictions.csv", "flags.csv", "volumes.csv")]
+        lists = *tables[1:], path / LEFT_OUT_FILE
         visible = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
         files = [file for file in visible if file not in lists and file.suffix not in (".html", ".json", ".tsv")]
-        return Predictions(path, files, *(read_as_written(one) if one.exists() else [] for one in (table, flags)))
+        return Predictions(path, files, *(read_as_written(one) if one.exists() else [] for one in tables))
 
     def _repr_html_(self) -> str:
         rows = self.rows or [{"file": str(file.relative_to(self.path))} for file in self.files]

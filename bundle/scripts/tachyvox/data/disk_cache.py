@@ -24,6 +24,7 @@ from tachyvox.draws import digest, file_digest
 from tachyvox.errors import UserError
 from tachyvox.formats.images import source_files
 from tachyvox.formats.refusal import reading
+from tachyvox.records import to_plain
 from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path
 from tachyvox.system.machine import free_disk_bytes
 
@@ -207,7 +208,7 @@ def _source_state(source: Source) -> list:
         files = source_files(source)
     except UserError:  # its header is damaged, and reading it will say so
         files = (source.path,)
-    return [source.pixel_size_mm, list(map(_file_state, files)), *([reading] if reading else [])]
+    return [source.pixel_size_mm, list(map(_file_state, files)), *([to_plain(reading)] if reading else [])]
 
 
 def _file_state(path: Path) -> tuple:

@@ -48,6 +48,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         optimizer: torch.optim.Optimizer,
         loss_function: Callable,
         prepare_batch: Callable,
+        apply_loss: Callable,
         limits: Limits,
         seed: int,
         inferer: Inferer | None = None,
@@ -76,6 +77,7 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
         if compile:
             fuse(*(part for part in (network, loss_function) if isinstance(part, torch.nn.Module)))
         self._seed, self._max_gradient_norm = seed, float(max_gradient_norm)
+        self._apply_loss = apply_loss
         self._transfer = Transfer(self.state.device)
         self._unread_loss = torch.zeros((), device=self.state.device)
         self._last_tick = self._fetch_started = 0.0
@@ -163,7 +165,8 @@ class SupervisedTrainer(monai.engines.SupervisedTrainer):
                 prediction = self.inferer(inputs, self.network, *extras)
                 self.state.output = {CommonKeys.IMAGE: inputs, CommonKeys.LABEL: target, CommonKeys.PRED: prediction}
                 self.fire_event(IterationEvents.FORWARD_COMPLETED)
-                share = self.loss_function(prediction, target).mean() * (one.samples / self.loader.layout.batch_size)
+                loss = self._apply_loss(self.loss_function, prediction, target, one.batch)
+                share = loss.mean() * (one.samples / self.loader.layout.batch_size)
             self.fire_event(IterationEvents.LOSS_COMPLETED)
             self.loss_scaler.scale(share * self.group.size).backward()  # gradients are averaged over the processes
         self.state.output[CommonKeys.PRED] = prediction.detach() if torch.is_tensor(prediction) else prediction

@@ -14,13 +14,15 @@ import numpy as np
 from tachyvox.case import Source
 from tachyvox.errors import UserError
 from tachyvox.formats import nifti
+from tachyvox.formats.delineations import is_delineation
 from tachyvox.formats.dicom_files import Header, read_frames, read_header
 from tachyvox.formats.refusal import check_present, reading
+from tachyvox.formats.suv import in_suv
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, as_picture, check_grid, check_size
 
 logger = logging.getLogger(__name__)
 
-EXTENSIONS = (".dcm", ".ima", ".dicom")
+EXTENSIONS: tuple[str, ...] = (".dcm", ".ima", ".dicom")
 UNEVEN_SLICES = 0.15  # how far a slice may lie from its place; positions are rounded, and a gap moves some by a third
 TILT_DEGREES = 0.5
 NO_OR_NUMERIC_EXTENSION = re.compile(r"[^.]+|.*\.\d+")
@@ -47,7 +49,12 @@ def read(source: Source) -> Volume:
         done += frames.shape[3]
     if (tilt := _tilt_degrees(affine)) > TILT_DEGREES:
         logger.info("%s has a gantry tilt of %.1f degrees, which is kept as shear in its affine.", source.path, tilt)
-    return Volume(voxels, affine, sized=headers[0].is_sized, columns_first=True)
+    volume = Volume(voxels, affine, sized=headers[0].is_sized, columns_first=True)
+    return (
+        in_suv(volume, [header.path for header in headers], slice_of_frame)
+        if source.as_suv and headers[0].is_activity
+        else volume
+    )
 
 
 def write(path: Path, voxels: np.ndarray, like: Source) -> None:
@@ -57,6 +64,12 @@ def write(path: Path, voxels: np.ndarray, like: Source) -> None:
         affine, slice_of_frame = _grid(headers)
     check_grid(voxels, (*headers[0].size[:2], slice_of_frame.max() + 1))
     nifti.write_with_affine(path, voxels, affine)
+
+
+def grid_of(source: Source) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a volume's affine, and the slice that each frame of each of its files belongs to."""
+    with reading(source.path):
+        return _grid(_headers(source))
 
 
 def _headers(source: Source) -> list[Header]:
@@ -82,21 +95,13 @@ def _grid(headers: list[Header]) -> tuple[np.ndarray, np.ndarray]:
     positions = positions[order]
     affine = np.eye(4)
     affine[:3, :2] = first.steps_mm[0].T
-    slices = _slices_of_segmentation(positions, first) if first.is_segmentation else np.arange(len(positions))
-    affine[:3, 2] = _slice_step_mm(positions, slices) if len(positions) > 1 else first.normal * abs(first.thickness_mm)
+    affine[:3, 2] = _slice_step_mm(positions) if len(positions) > 1 else first.normal * abs(first.thickness_mm)
     affine[:3, 3] = positions[0]
-    return LPS_TO_RAS @ affine, slices[np.argsort(order)]
+    return LPS_TO_RAS @ affine, np.argsort(order)
 
 
-def _slices_of_segmentation(positions: np.ndarray, header: Header) -> np.ndarray:
-    """Returns each frame's slice, with room for the empty frames that were not stored."""
-    depths, stated = (positions - positions[0]) @ header.normal, abs(header.thickness_mm)
-    nearest = np.diff(depths).min() if len(depths) > 1 else stated
-    step = max(nearest, 1e-3) / max(1, round(nearest / stated))
-    return np.concatenate([[0], np.rint(np.diff(depths) / step).clip(1).cumsum()]).astype(int)
-
-
-def _slice_step_mm(positions: np.ndarray, slices: np.ndarray) -> np.ndarray:
+def _slice_step_mm(positions: np.ndarray) -> np.ndarray:
+    slices = np.arange(len(positions))
     gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
     if gaps.min() < 1e-3:
         raise ValueError("several slices share a position, as copies or time points do; convert it with dcm2niix")
@@ -150,15 +155,16 @@ class Series(NamedTuple):
     study: tuple[str, ...] = ()  # the patient's id and the study's
     is_volume: bool = False
     aside: str = ""  # what it is, if it is no scan but comes with one
+    uid: tuple[str, ...] = ()  # if it has a file for each slice
 
 
 def find_series(paths: list[Path]) -> dict[str, Series]:
-    """Returns the series among one folder's files, each by a name that other files in the folder do not change.
+    """Returns the series and delineations among one folder's files, each by a name that other files do not change.
 
     A file that cannot be read may belong to any series of slices, so it joins them all, and reading refuses them.
     """
-    headers, unreadable = [], []
-    for path in paths:
+    headers, unreadable, drawn = [], [], set(filter(is_delineation, paths))
+    for path in (path for path in paths if path not in drawn):
         try:
             header = read_header(path)
         except UserError:
@@ -171,14 +177,24 @@ def find_series(paths: list[Path]) -> dict[str, Series]:
     stacks, strays = _stacks(headers)
     stacked = {header.path for stack in stacks for header in stack}
     found = {path.name: Series(Source(path, (path,))) for path in ([] if stacks else unreadable)}
+    found |= {path.name: Series(Source(path, is_delineation=True)) for path in paths if path in drawn}
     for one in (header for header in headers if header.path not in stacked):
         aside = "no slice of its series" if one.path in strays else _aside(one)
         is_volume = len(one.positions_mm) > 1 and not aside
         found[one.path.name] = Series(Source(one.path, (one.path,)), one.examination[:2], is_volume, aside)
     for stack in stacks:
         source, aside = Source(stack[0].path.parent, (*_by_position(stack), *unreadable)), _aside(stack[0])
-        found[_name(stack[0])] = Series(source, stack[0].examination[:2], not aside, aside)
+        found[_name(stack[0])] = Series(source, stack[0].examination[:2], not aside, aside, stack[0].series)
     return found
+
+
+def joined(parts: list[Source]) -> Source | None:
+    """Returns the one volume that the parts of a series make; None if they are copies, or do not fit each other."""
+    with suppress(ValueError, UserError):
+        headers = [header for part in parts for header in _headers(part)]
+        _grid(headers)
+        return Source(parts[0].path, tuple(_by_position(headers)))
+    return None
 
 
 def patient_id(source: Source) -> str:

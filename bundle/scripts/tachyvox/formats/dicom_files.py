@@ -38,8 +38,8 @@ class Header:
     stands_alone: bool  # a multi-frame file, a scout or a picture: a case by itself
     is_localizer: bool
     is_capture: bool  # a secondary capture, as screenshots and dose reports are
-    is_segmentation: bool  # which may lack its empty frames
     is_sized: bool
+    is_activity: bool  # PET in Bq/ml
     examination: tuple[str, ...]  # equal for the slices of one volume, even if each was given a series of its own
     patient_id: str
     is_picture: bool  # one frame that is no slice through the patient
@@ -87,8 +87,8 @@ def _describe(content: Any, path: Path) -> Header:
     size = int(content.get("Columns") or 0), int(content.get("Rows") or 0), int(content.get("SamplesPerPixel") or 1)
     check_size((*size, frame_count))
     frames = (content.get("PerFrameFunctionalGroupsSequence") or [{}])[:frame_count]
-    steps = np.array([_steps_mm(content, frame) for frame in frames])
-    positions = [_of_frame(content, frame, "PlanePositionSequence", "ImagePositionPatient") for frame in frames]
+    steps = np.array([frame_steps_mm(content, frame) for frame in frames])
+    positions = [of_frame(content, frame, "PlanePositionSequence", "ImagePositionPatient") for frame in frames]
     positions_mm = np.array([position or (0, 0, 0) for position in positions], float)
     thickness_mm = _thickness_mm(content, frames[0])
     if len(frames) < frame_count or not positions[0]:  # the frames have no positions of their own
@@ -107,8 +107,8 @@ def _describe(content: Any, path: Path) -> Header:
         stands_alone=frame_count > 1 or is_picture or "LOCALIZER" in str(content.get("ImageType")),
         is_localizer=is_localizer,
         is_capture="Secondary Capture" in kind,
-        is_segmentation="SegmentSequence" in content,
         is_sized=bool(_pixel_spacing(content, frames[0])),
+        is_activity=content.get("Units") == "BQML",
         examination=tuple(str(content.get(name, "")) for name in EXAMINATION),
         patient_id=str(content.get("PatientID") or "").strip(),
         is_picture=is_picture,
@@ -124,12 +124,12 @@ def _describe(content: Any, path: Path) -> Header:
 def _obstacle(content: Any) -> str:
     if "MOSAIC" in str(content.get("ImageType")):
         return "it is a mosaic, with many slices in each picture; convert it with dcm2niix"
-    if len(content.get("SegmentSequence") or ()) > 1 and content.get("SegmentationType") != "LABELMAP":
-        return "it is a DICOM segmentation with frames for several segments; export it as a label map"
+    if "SegmentSequence" in content:
+        return "it is a DICOM segmentation, and no scan"
     return ""
 
 
-def _of_frame(content: Any, frame: Any, group: str, name: str) -> Any:
+def of_frame(content: Any, frame: Any, group: str, name: str) -> Any:
     """Returns an attribute of the frame, else of all frames, else of the file; None if none has it."""
     shared = content.get("SharedFunctionalGroupsSequence") or [{}]
     holders = (*(frame.get(group) or ()), *(shared[0].get(group) or ()), content)
@@ -137,24 +137,25 @@ def _of_frame(content: Any, frame: Any, group: str, name: str) -> Any:
     return next((holder.get(name) for holder in holders if holder.get(name) is not None), None)
 
 
-def _steps_mm(content: Any, frame: Any) -> np.ndarray:
-    directions = _of_frame(content, frame, "PlaneOrientationSequence", "ImageOrientationPatient") or (1, 0, 0, 0, 1, 0)
+def frame_steps_mm(content: Any, frame: Any) -> np.ndarray:
+    """Returns the steps to a frame's next column and to its next row, in LPS."""
+    directions = of_frame(content, frame, "PlaneOrientationSequence", "ImageOrientationPatient") or (1, 0, 0, 0, 1, 0)
     spacing = _pixel_spacing(content, frame)
     between_rows, between_columns = (float(step or 1) for step in spacing or (1, 1))
     return np.array(directions, float).reshape(2, 3) * [[between_columns], [between_rows]]
 
 
 def _pixel_spacing(content: Any, frame: Any) -> Any:
-    return _of_frame(content, frame, "PixelMeasuresSequence", "PixelSpacing") or content.get("ImagerPixelSpacing")
+    return of_frame(content, frame, "PixelMeasuresSequence", "PixelSpacing") or content.get("ImagerPixelSpacing")
 
 
 def _thickness_mm(content: Any, frame: Any) -> float:
-    measure = partial(_of_frame, content, frame, "PixelMeasuresSequence")
+    measure = partial(of_frame, content, frame, "PixelMeasuresSequence")
     return float(measure("SpacingBetweenSlices") or measure("SliceThickness") or 1)
 
 
 def _rescale(content: Any, frame: Any) -> tuple[float, float]:
-    term = partial(_of_frame, content, frame, "PixelValueTransformationSequence")
+    term = partial(of_frame, content, frame, "PixelValueTransformationSequence")
     return float(term("RescaleSlope") or 1), float(term("RescaleIntercept") or 0)
 
 
@@ -170,7 +171,7 @@ def read_frames(header: Header) -> np.ndarray:
     with reading(header.path):
         content = pydicom.dcmread(header.path, force=True)
         columns, rows, samples = header.size
-        stored = _decoded(content)
+        stored = decoded(content)
         if stored.size != len(header.positions_mm) * rows * columns * samples:
             raise ValueError("its pixels do not have the size that its header states")
         stored = stored.reshape(-1, rows, columns, samples)
@@ -183,7 +184,7 @@ def read_frames(header: Header) -> np.ndarray:
         return _rescaled(stored, header.rescaling, content).T
 
 
-def _decoded(content: Any) -> np.ndarray:
+def decoded(content: Any) -> np.ndarray:
     """Returns the stored values, by pydicom where it needs no further package: ITK takes seconds to load."""
     from pydicom import uid
 

@@ -42,13 +42,7 @@ FORMATS = (
     Format((".nii.gz", ".nii"), nifti.read, nifti.write),
     Format((".hdr", ".hdr.gz"), nifti.read_pair, nifti.write_pair, ".nii.gz", data_files=nifti.pair_files),
     Format((".mgz", ".mgh", ".mgh.gz"), nifti.read_mgh, nifti.write_mgh),
-    Format(
-        (".nrrd", ".nhdr"),
-        itk_files.read_nrrd,
-        itk_files.write_nrrd,
-        read_labels=itk_files.read_nrrd_labels,
-        data_files=itk_files.nrrd_data_files,
-    ),
+    Format((".nrrd", ".nhdr"), itk_files.read_nrrd, itk_files.write_nrrd, data_files=itk_files.nrrd_data_files),
     Format(
         (".mha", ".mhd"), itk_files.read_metaimage, itk_files.write_metaimage, data_files=itk_files.metaimage_data_files
     ),
@@ -77,30 +71,27 @@ def read_labels(source: Source) -> Volume:
     volume = _checked(format.read_labels or format.read, source)
     if len(volume.voxels) > 1:
         raise UserError(f"Cannot read {source.path} as labels: it has {len(volume.voxels)} channels, not one.")
+    if source.declared_values and (
+        others := np.setdiff1d(volume.voxels.round(), (0, *source.declared_values)).tolist()
+    ):
+        raise UserError(f"{source.path} holds the value {others[0]:g}, which its dataset.json does not declare.")
     values = dict(source.renumbering)
     return replace(volume, voxels=_renumbered(volume.voxels, values)) if values else volume
-
-
-def segment_names(source: Source) -> dict[int, str]:
-    """Returns the names that a label file gives its values. A damaged file has none, and is refused when read."""
-    with suppress(UserError), reading(source.path):
-        if _usual_format(source).read_labels is itk_files.read_nrrd_labels:
-            return itk_files.segment_names(source.path)
-    return {}
 
 
 def mask_colours(source: Source) -> list[int] | None:
     """Returns the colour of each index of a palette mask; nothing for a mask in colour, and None for any other."""
     with suppress(UserError), reading(source.path):
-        if _usual_format(source) is PICTURE:
+        if source.segments is None and _usual_format(source) is PICTURE:
             return pictures.colours(source.path)
     return None
 
 
 def _renumbered(labels: np.ndarray, values: dict[int, int]) -> np.ndarray:
     result = labels.astype(np.promote_types(labels.dtype, np.min_scalar_type(max(values.values()))))
-    for stored in np.intersect1d(list(values), np.unique(labels)).tolist():
-        result[labels == stored] = values[stored]
+    whole = labels.round() if labels.dtype.kind == "f" else labels
+    for stored in np.intersect1d(list(values), np.unique(whole)).tolist():
+        result[whole == stored] = values[stored]
     return result
 
 
@@ -125,8 +116,12 @@ def is_picture(source: Source) -> bool:
 
 def source_files(source: Source) -> tuple[Path, ...]:
     """Returns every file that an image is read from."""
-    if source.series:
-        return source.series
+    if source.segments is not None:
+        return tuple(
+            file for path in dict.fromkeys(one.path for one in source.segments) for file in source_files(Source(path))
+        )
+    if source.series or source.further_masks:
+        return source.series or (source.path, *source.further_masks)
     data_files = _usual_format(source).data_files if _extension(source) else None
     if data_files is None or not source.path.is_file():
         return (source.path,)
@@ -149,7 +144,7 @@ def image_stem(path: Path) -> str | None:
 
 
 def _extension(source: Source) -> str:
-    return DICOM.extensions[0] if source.series else image_extension(source.path.name)
+    return DICOM.extensions[0] if source.series or source.is_delineation else image_extension(source.path.name)
 
 
 def _usual_format(source: Source) -> Format:

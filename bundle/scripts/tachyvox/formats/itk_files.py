@@ -1,4 +1,4 @@
-"""Reads and writes, through ITK, NRRD (with 3D Slicer's segmentations) and MetaImage.
+"""Reads and writes, through ITK, NRRD and MetaImage.
 
 Each has its voxels attached (.nrrd, .mha) or in a file beside the header (.nhdr, .mhd).
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,41 +30,13 @@ SCALAR_TYPES = {**VECTOR_TYPES, "int": "SI", "unsigned_int": "UI"}
 LOCK = threading.Lock()  # ITK's NRRD and MetaImage code keeps global state
 
 
-class Segment(NamedTuple):
-    """One structure of a 3D Slicer segmentation."""
-
-    name: str
-    layer: int
-    stored: int  # its value in that layer
-    value: int  # in the one map
-
-
 def read_nrrd(source: Source) -> Volume:
     """Reads a NRRD image, with its affine in millimetres."""
-    volume, header = read("Nrrd", source.path), _nrrd_header(source.path).lower()
+    volume, header = read("Nrrd", source.path), nrrd_header(source.path).lower()
     scale = [*(mm_per(unit) or 1 for unit in _nrrd_units(source.path)), 1, 1, 1][:3]  # ITK takes each for a millimetre
     placed = bool(re.search(rb"^space ?directions:", header, re.MULTILINE))
     sized = placed or bool(re.search(rb"^spacings:", header, re.MULTILINE))
     return replace(volume, affine=np.diag([*scale, 1]) @ volume.affine, placed=placed, sized=sized)
-
-
-def read_nrrd_labels(source: Source) -> Volume:
-    """Reads NRRD labels. Slicer's layers become one map, with the smaller of overlapping segments on top."""
-    volume, segments = read_nrrd(source), _segments(source.path)
-    if len(volume.voxels) == 1 or not segments:
-        return volume
-    labels, covered = np.zeros_like(volume.voxels[0], np.min_scalar_type(max(one.value for one in segments))), 0
-    for one in sorted(segments, key=lambda one: -np.count_nonzero(volume.voxels[one.layer] == one.stored)):
-        inside = volume.voxels[one.layer] == one.stored
-        covered += int(np.count_nonzero(labels[inside]))
-        labels[inside] = one.value
-    notes = (f"{source.path}: its segments overlap in {covered} voxels, which go to the smaller one.",)
-    return replace(volume, voxels=labels[None], notes=notes if covered else ())
-
-
-def segment_names(path: Path) -> dict[int, str]:
-    """Returns the name of each value that `read_nrrd_labels` gives."""
-    return {one.value: one.name for one in _segments(path) if one.name}
 
 
 def write_nrrd(path: Path, voxels: np.ndarray, like: Source) -> None:
@@ -80,31 +52,19 @@ def write_nrrd(path: Path, voxels: np.ndarray, like: Source) -> None:
 
 def nrrd_data_files(path: Path) -> tuple[Path, ...]:
     """Returns the file that holds a NRRD header's voxels; nothing if they are attached."""
-    field = re.search(rb"^data ?file: (.+)", _nrrd_header(path), re.MULTILINE | re.IGNORECASE)
+    field = re.search(rb"^data ?file: (.+)", nrrd_header(path), re.MULTILINE | re.IGNORECASE)
     return (_data_file(path, field[1]),) if field else ()
 
 
-def _nrrd_header(path: Path) -> bytes:
+def nrrd_header(path: Path) -> bytes:
+    """Returns the lines before a NRRD file's voxels."""
     return re.split(rb"\n\r?\n", _header_bytes(path), maxsplit=1)[0]
 
 
 def _nrrd_units(path: Path) -> list[str]:
-    header = _nrrd_header(path).decode(errors="replace")
+    header = nrrd_header(path).decode(errors="replace")
     field = re.search(r"^(?:space ?)?units: (.+)", header, re.MULTILINE | re.IGNORECASE)
     return re.findall(r'"([^"]*)"', field[1].replace('""', ""))[:3] if field else []
-
-
-def _segments(path: Path) -> list[Segment]:
-    """Returns the segments in Slicer's header. Before Slicer 4.11 each had a layer of its own, and the value 1."""
-    lines = re.findall(rb"^Segment(\d+)_(\w+):=(.*)", _nrrd_header(path), re.MULTILINE)
-    fields = {(int(number), key): value for number, key, value in lines}
-    numbers = sorted({number for number, _ in fields})
-    stored = [int(fields.get((n, b"LabelValue"), 1)) for n in numbers]
-    values = stored if len(set(stored)) == len(stored) else range(1, len(stored) + 1)  # each layer counts from 1
-    return [
-        Segment(fields.get((n, b"Name"), b"").decode(errors="replace").strip(), int(fields.get((n, b"Layer"), n)), *own)
-        for n, *own in zip(numbers, stored, values, strict=True)
-    ]
 
 
 def read_metaimage(source: Source) -> Volume:

@@ -1,14 +1,14 @@
 """Finds the images below a folder, and names them."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats.dicom import find_series, is_dicom
+from tachyvox.formats.dicom import find_series, is_dicom, joined
 from tachyvox.formats.images import DICOM, image_extension, image_stem, is_picture
 from tachyvox.formats.refusal import reading
 from tachyvox.left_out import OWN_RESULTS, leave_out
@@ -26,6 +26,7 @@ class Found(NamedTuple):
     study: tuple[str, ...] = ()
     is_dicom_volume: bool = False
     aside: str = ""
+    uid: tuple[str, ...] = ()  # of a series with a file for each slice
 
 
 def find_images(root: Path, results: bool = False) -> dict[str, Source]:
@@ -34,7 +35,7 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
     Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
     folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
     A DICOM picture always does. Localizers and screenshots are left out where their study has a volume, and
-    tachyvox's own predictions unless `results` are asked for.
+    tachyvox's own predictions unless `results` are asked for. Structure sets and segmentations take their file's name.
     """
     if not os.path.lexists(root):
         raise UserError(f"{root} does not exist.")
@@ -48,16 +49,33 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
     beside = {place for one in found if one.is_dicom_volume for place in (one.study, one.source.series[0].parent)}
     asides = {one for one in found if one.aside and {one.study, one.source.series[0].parent} & beside}
     leave_out({str(one.source.series[0]): one.aside for one in found if one in asides})
-    found = [one for one in found if one not in asides]
-    uses = Counter(one.key for one in found)
-    images = {one.key: one.source for one in found if uses[one.key] == 1}
+    found = _with_series_joined([one for one in found if one not in asides])
+    uses = Counter(one.key for one in found if not one.source.is_delineation)
+    images = {one.key: one.source for one in found if uses[one.key] == 1 and not one.source.is_delineation}
     for key, extension, source, *_ in found:
-        if uses[key] > 1:
+        if source.is_delineation and key not in images and key not in uses:
+            images[key] = source
+        elif source.is_delineation or uses[key] > 1:
             key += extension.replace(".", "_")
             while key in images:
                 key += "_"
             images[key] = source
     return dict(sorted(images.items()))
+
+
+def find_scans(root: Path) -> dict[str, Source]:
+    """Returns what `find_images` does, less structure sets and DICOM segmentations."""
+    return {name: source for name, source in find_images(root).items() if not source.is_delineation}
+
+
+def _with_series_joined(found: list[Found]) -> list[Found]:
+    """Joins each series that an export has spread over several folders. It keeps the name of its first part."""
+    parts = defaultdict(list)
+    for one in found:
+        parts[one.uid].append(one)
+    whole = {uid: joined([one.source for one in own]) for uid, own in parts.items() if any(uid) and len(own) > 1}
+    kept = [one for one in found if not whole.get(one.uid)]
+    return kept + [parts[uid][0]._replace(source=source) for uid, source in whole.items() if source]
 
 
 def walk(
@@ -101,13 +119,14 @@ def _images_in(folder: Path, prefix: str, names: list[str], series_key: str) -> 
         elif is_dicom(folder / name):
             dicom_files.append(folder / name)
     series = find_series(dicom_files)
-    scans = [name for name, one in series.items() if not one.aside] or list(series)
-    for name, (source, study, is_volume, aside) in series.items():
+    images = {name: one for name, one in series.items() if not one.source.is_delineation}
+    scans = [name for name, one in images.items() if not one.aside] or list(images)
+    for name, (source, study, is_volume, aside, uid) in series.items():
         if scans == [name] and not is_picture(source):
             key = series_key
         else:
-            key = prefix + _stem(name) if len(source.series) == 1 else f"{series_key}_{name}"
-        yield Found(key, ".dcm", source, study, is_volume, aside)
+            key = prefix + _stem(name) if len(source.series) <= 1 else f"{series_key}_{name}"
+        yield Found(key, ".dcm", source, study, is_volume, aside, uid)
 
 
 def _stem(name: str) -> str:

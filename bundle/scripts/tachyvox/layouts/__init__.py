@@ -11,6 +11,7 @@ from tachyvox.case import Case, Cohort, DatasetInfo, Query
 from tachyvox.errors import UserError, listing
 from tachyvox.layouts import bids, decathlon, deephealth, fastmri, folders, isic, loose
 from tachyvox.layouts.sources import with_reading
+from tachyvox.layouts.structures import with_classes
 from tachyvox.layouts.subjects import with_subjects
 from tachyvox.left_out import OWN_RESULTS, gathering_left_out
 from tachyvox.outputs import own_results
@@ -36,7 +37,11 @@ LAYOUTS: tuple[tuple[Layout, str], ...] = (
     (folders, "images/ with labels/ or masks/"),
     (bids, "sub-*/ with labels under derivatives/ (BIDS)"),
     (fastmri, ".h5 files of k-space (fastMRI)"),
-    (loose, "masks beside their images, a CSV of files and classes, or a folder per class (try --task classification)"),
+    (
+        loose,
+        "DICOM series with their RTSTRUCT or SEG, masks beside their images or in a folder per case, a CSV of files "
+        "and classes, or a folder per class (try --task classification)",
+    ),
 )
 
 
@@ -48,7 +53,7 @@ def find_cases(roots: Sequence[Path], query: Query) -> Cohort:
     with gathering_left_out() as left_out:
         try:
             parts = [with_subjects(_read(root, query), query) for root in distinct.values()]
-            cohort = with_reading(merge(parts), query)
+            cohort = with_reading(merge(with_classes(parts, query)), query)
         except UserError as error:
             ours = (f"Left out of {folder}: {why}." for folder, why in left_out.items() if why == OWN_RESULTS)
             raise UserError("\n".join([str(error), *islice(ours, 1)])) from error
@@ -128,6 +133,10 @@ def _merged_info(parts: Sequence[Cohort]) -> DatasetInfo:
         suffixes=_agreed(parts, "label suffixes (set label_suffix)", [info.suffixes for info in each]),
         classes=tuple(dict.fromkeys(name for info in each for name in info.classes)),
         multi_label=any(info.multi_label for info in each),
+        class_colours=each[0].class_colours,
+        structures=each[0].structures,
+        is_layered=any(info.is_layered for info in each),
+        is_numbered=each[0].is_numbered,
     )
 
 

@@ -27,19 +27,19 @@ def recognises(root: Path) -> bool:
 def read(root: Path, query: Query) -> Cohort:
     """Returns the cases that dataset.json lists or the folders hold. Without labels, those of imagesTs/ count too."""
     description = read_description(root)
-    cases = _labelled(root, description) if query.labelled else _unlabelled(root, description, query)
+    cases = _labelled(root, description, query) if query.labelled else _unlabelled(root, description, query)
     cohort = Cohort("decathlon", "segmentation", (root,), tuple(cases), description.info)
     return with_tables_beside(cohort, root, query)
 
 
-def _labelled(root: Path, description: Description) -> list[Case]:
+def _labelled(root: Path, description: Description, query: Query) -> list[Case]:
     # nnU-Net v1 lists names that no file has, so a list counts only when it leads to images.
     if any(os.path.lexists(entry.images[0]) for entry in description.entries):
         return _listed(root, description.entries, labelled=True)
     for part in ("Tr", "Ts"):
         images, labels = _images(root, f"images{part}"), _images(root, f"labels{part}")
-        if images and labels:
-            return pair(root, images, labels, len(description.info.channels))
+        if images and (labels or any(source.is_delineation for source in images.values())):
+            return pair(root, images, labels, len(description.info.channels), query)
     raise UserError(f"{root} has no usable case: it needs images in imagesTr/ and their labels in labelsTr/.")
 
 

@@ -12,6 +12,7 @@ from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_fol
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.pairing import input_cases, pair, separate, without_superpixels
 from tachyvox.layouts.sheet import FileIndex, Sheet, tables_in
+from tachyvox.layouts.subjects import with_tables_beside
 
 LABEL_FOLDERS = ("labels", "masks")
 FOR_CLASSES = "Classes need a table that names the images, or a folder each in images/ and --task classification."
@@ -46,9 +47,9 @@ def read(root: Path, query: Query) -> Cohort | None:
         return loose.read(root, query)
     if not query.labelled:
         cases = input_cases(sheet.index.images, query, len(info.channels))
-        return Cohort("folders", "segmentation", (root,), tuple(cases), info)
+        return with_tables_beside(Cohort("folders", "segmentation", (root,), tuple(cases), info), root, query)
     masks = _masks(root) or beside
-    with_masks = partial(pair, root, images, masks, len(info.channels)) if masks else None
+    with_masks = partial(pair, root, images, masks, len(info.channels), query) if masks else None
     labels = LabelSources(sheet, with_masks, classes_from_folders(folder, images, doubtful=True), info)
     if cohort := choose_task("folders", root, query, labels):
         return cohort

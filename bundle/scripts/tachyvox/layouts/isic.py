@@ -40,7 +40,7 @@ def read(root: Path, query: Query) -> Cohort:
     if set(sheet.values("class")) & set(DIAGNOSES_OF_2016.values()):
         for row in (row for rows in sheet.rows.values() for row in rows if "class" in row):
             row["class"] = DIAGNOSES_OF_2016.get(row["class"], row["class"])
-    with_masks = partial(pair, root, images, masks, 0) if masks and root.is_dir() else None
+    with_masks = partial(pair, root, images, masks, 0, query) if masks and root.is_dir() else None
     cohort = choose_task("isic", root, query, LabelSources(sheet, with_masks))
     if cohort is None:
         raise UserError(

@@ -1,7 +1,7 @@
 """Reads any folder of images, one image, or one table. Labels are in a table, in folder names, or beside the images."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +9,12 @@ from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts.bids.files import NEVER_INPUT
+from tachyvox.layouts.case_folders import beside_their_scans, in_mask_folder, masks_by_folder
 from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
-from tachyvox.layouts.pairing import Images, in_mask_folder, input_cases, pair, report_left_out, separate
+from tachyvox.layouts.pairing import Images, input_cases, pair, report_left_out, separate
 from tachyvox.layouts.sheet import FileIndex, Sheet, is_table, tables_in
+from tachyvox.layouts.subjects import with_sheet
 from tachyvox.left_out import leave_out
 
 logger = logging.getLogger(__name__)
@@ -45,13 +47,21 @@ def read(root: Path, query: Query) -> Cohort | None:
     labels = LabelSources(sheet)
     if root.is_dir():
         classes = classes_from_folders(top, inputs, doubtful=any(map(in_mask_folder, others)))
-        labels = LabelSources(sheet, partial(pair, root, inputs, masks, 0) if masks else None, classes)
+        masks |= _in_case_folders(inputs, others if top == folder else {})
+        if not (masks or query.task == "classification" or sheet.tables):
+            masks = _in_case_folders(inputs.keys() - (beside := beside_their_scans(inputs)).keys(), beside)
+        scans = {name: source for name, source in inputs.items() if name not in masks}
+        labels = LabelSources(sheet, partial(pair, root, scans, masks, 0, query) if masks else None, classes)
     is_segmented = labels.with_masks and query.task != "classification"
     layout = "images with masks" if is_segmented else "table" if sheet.tables else "class folders"
     cohort = choose_task(layout, root, query, labels)
     if cohort is None and sheet.tables:
         raise UserError(sheet.lacks_labels)
     return cohort
+
+
+def _in_case_folders(scans: Collection[str], masks: Images) -> Images:
+    return {name: source for own in masks_by_folder(scans, masks).values() for name, source in own.items()}
 
 
 def _without_derivatives(found: Images) -> Images:
@@ -77,7 +87,7 @@ def _unlabelled(root: Path, query: Query, sheet: Sheet, others: Images) -> Cohor
         cases = input_cases(images, query)
     is_part = root.is_dir() and root.name.lower() in ("images", "imagestr", "imagests")
     info = read_description(root.parent).info if is_part else DatasetInfo()
-    return Cohort("images", "segmentation", (root,), tuple(cases), info)
+    return with_sheet(Cohort("images", "segmentation", (root,), tuple(cases), info), sheet, query)
 
 
 def listed_masks(sheet: Sheet, others: Mapping[str, Source]) -> dict[str, Source]:

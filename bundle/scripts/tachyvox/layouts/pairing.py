@@ -9,10 +9,15 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tachyvox.case import Case, Query, Source
+from tachyvox.case import Case, Query, Segment, Source
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.images import is_picture
+from tachyvox.formats.segments import segments_in
+from tachyvox.layouts import case_folders
+from tachyvox.layouts.case_folders import is_segmentation_file, masks_by_folder
+from tachyvox.layouts.delineated import paired_by_uid
 from tachyvox.left_out import in_lines, leave_out
+from tachyvox.meanings import letters
 
 # A suffix starts with a letter: what follows case_1 in case_10 or case_1_2 is part of another case's name.
 SUFFIX_START = re.compile(r"(?<![-_. ])[-_. ]+(?=[^\W\d_][^/]*$)")
@@ -25,30 +30,59 @@ Numbered = dict[str, dict[int, Source]]  # name without the number -> number -> 
 
 MASK_WORD = "seg|segmentation|mask|label|gt|annotation"
 MASK_SUFFIX = re.compile(rf"(.*[^/_. -])([_. -]+(?:{MASK_WORD}))(?:_\d+)?", re.IGNORECASE)
-MASK_FOLDER = re.compile(r"masks|labels(tr|ts)?|annotations|segmentations|gt|ground[_ -]?truths?", re.IGNORECASE)
+FURTHER_MASK = re.compile(rf"([_. -]+(?:{MASK_WORD}))(?:[_ -]?\d+)?", re.IGNORECASE)  # BUSI has _mask and _mask_1
 NEITHER = "_superpixels"  # ISIC puts these beside its photographs
 
 Images = dict[str, Source]
 
 
-def pair(root: Path, images: Mapping[str, Source], labels: Mapping[str, Source], channels: int) -> list[Case]:
-    """Returns a case for each image that a label's name fits. `channels` is the dataset's own count, or 0."""
+def pair(root: Path, images: Images, labels: Images, channels: int, query: Query) -> list[Case]:
+    """Returns a case for each image that has a label. `channels` is the dataset's own count, or 0."""
+    drawn = {name: source for name, source in labels.items() if source.is_delineation}
+    drawn |= {f"images/{name}": source for name, source in images.items() if source.is_delineation}
+    images, labels = ({name: one for name, one in own.items() if not one.is_delineation} for own in (images, labels))
     numbered = {name: group for name, group in by_number(images).items() if name not in images}
-    label_of = _labels_by_owner(root, labels, images.keys() | numbered.keys())
+    names = images.keys() | numbered.keys()
+    label_of = _by_names(root, labels, names, query)
+    whole = {name: group for name, group in numbered.items() if list(group) == list(range(channels or len(group)))}
+    scans = whole.keys() | images.keys() - _file_names(whole)
+    unclaimed = {name: source for name, source in labels.items() if _owner(name, names) is None}
+    for name, masks in masks_by_folder(scans, unclaimed).items():
+        label_of.setdefault(name, case_folders.label_of(name, masks))
+    label_of |= _by_uids(images, drawn, whole if channels else {}, label_of)
+
     groups = {name: group for name, group in numbered.items() if name in label_of}
     grouped = _file_names(groups)
     if both := sorted(grouped & label_of.keys()):
         raise UserError(listing(f"In {root}, these have a label of their own and another as a channel:", both))
     require_all_channels(root, groups, channels)
-
     cases = [
-        Case(name, name, tuple(groups[name].values()) if name in groups else (images[name],), ((labels[label],),))
+        Case(name, name, tuple(groups[name].values()) if name in groups else (images[name],), ((label,),))
         for name, label in label_of.items()
     ]
+    used = {
+        path
+        for one in label_of.values()
+        for path in (one.path, *one.further_masks, *(s.path for s in one.segments or ()))
+    }
     left_out = {str(images[name].path): "no label" for name in sorted(images.keys() - label_of.keys() - grouped)}
-    left_out |= {str(labels[name].path): "no image" for name in sorted(labels.keys() - set(label_of.values()))}
+    left_out |= {str(source.path): "no image" for _, source in sorted(labels.items()) if source.path not in used}
     report_left_out(root, cases, left_out)
     return cases
+
+
+def _by_uids(images: Images, drawn: Images, groups: Numbered, others: Images) -> Images:
+    """Returns the labels that are DICOM. Refuses an image that has one of the `others` too."""
+    if not drawn:
+        return {}
+    names = images.keys() | groups.keys()
+    namesakes = {name: owner for owner, own in masks_by_folder(images, drawn).items() for name in own}
+    namesakes |= {name: owner for name in drawn if (owner := _owner(name, names))}
+    case_of = {f"{name}_0000": name for name in groups}
+    found = {case_of.get(name, name): label for name, label in paired_by_uid(images, drawn, namesakes).items()}
+    if both := [f"{name}: {found[name].path} and {others[name].path}" for name in found if name in others]:
+        raise UserError(listing("These images have a label in DICOM, and another. Keep one for each:", both))
+    return found
 
 
 def report_left_out(root: Path, cases: Sequence[Case], left_out: Mapping[str, str], advice: str = NAMING) -> None:
@@ -60,18 +94,42 @@ def report_left_out(root: Path, cases: Sequence[Case], left_out: Mapping[str, st
     leave_out(left_out)
 
 
-def _labels_by_owner(root: Path, labels: Mapping[str, Source], names: Container[str]) -> dict[str, str]:
-    claims = defaultdict(list)
-    for label in sorted(labels):
-        if (owner := _owner(label, names)) is not None:
-            claims[owner].append(label)
-    if ambiguous := [f"{name}: {', '.join(found)}" for name, found in claims.items() if len(found) > 1]:
-        raise UserError(listing(f"In {root}, several labels fit one image. Keep one label file for each:", ambiguous))
-    suffixes = {name: found[0][len(name) :].lower() for name, found in claims.items()}
-    counts = Counter(suffixes.values())
+def _by_names(root: Path, labels: Images, names: Container[str], query: Query) -> Images:
+    """Returns the labels that have their image's name, or that and a suffix."""
+    claims: dict[str, Images] = defaultdict(dict)  # by suffix
+    for name, source in sorted(labels.items()):
+        if (owner := _owner(name, names)) is not None:
+            claims[owner][name[len(owner) :]] = source
+    asked = {letters(name) for first, own in query.classes.items() for name in (first, *own)}
+    if any(letters(end) in asked and segments_in(one) is None for own in claims.values() for end, one in own.items()):
+        return {name: _named_by_suffix(own) for name, own in claims.items()}
+    counts_vary = len({len(own) for own in claims.values()}) > 1
+    claims = {name: _with_further_masks(own, counts_vary) for name, own in claims.items()}
+    if ambiguous := [f"{name}: {', '.join(name + end for end in own)}" for name, own in claims.items() if len(own) > 1]:
+        heading = (
+            f"In {root}, several labels fit one image. Keep one label file for each, or if their suffixes name "
+            "structures, list those in --classes:"
+        )
+        raise UserError(listing(heading, ambiguous))
+    found = [(name, end.lower(), source) for name, own in claims.items() for end, source in own.items()]
+    counts = Counter(end for _, end, _ in found)
     usual = min(counts, key=lambda suffix: (-counts[suffix], len(suffix)), default="")
     # An unusual suffix, as in case_1_followup, more likely marks the label of an image that is absent.
-    return {name: claims[name][0] for name, end in suffixes.items() if end == usual or LABEL_WORDS.fullmatch(end)}
+    return {name: source for name, end, source in found if end == usual or LABEL_WORDS.fullmatch(end)}
+
+
+def _named_by_suffix(masks: Images) -> Source:
+    segments = tuple(Segment(end.lstrip("-_. ") or "label", source.path) for end, source in masks.items())
+    return Source(segments[0].path, segments=segments)
+
+
+def _with_further_masks(masks: Images, counts_vary: bool) -> Images:
+    """Joins a picture's numbered masks. If every picture has as many, and all have numbers, they may be classes."""
+    ends = {match[1] if (match := FURTHER_MASK.fullmatch(end)) else None for end in masks}
+    if len(ends) > 1 or (end := ends.pop()) is None or not (counts_vary or end in masks):
+        return masks
+    first, *others = masks.values()
+    return {end: replace(first, further_masks=tuple(one.path for one in others))} if is_picture(first) else masks
 
 
 def _owner(label: str, names: Container[str]) -> str | None:
@@ -120,6 +178,7 @@ def unlabelled_cases(images: Mapping[str, Source], channels: int) -> list[Case]:
     Only numbers below `channels` are ever grouped, so a case that lacks one has too few files and is refused
     when it is read, without costing the other cases.
     """
+    images = {name: source for name, source in images.items() if not source.is_delineation}
     groups = {name: group for name, group in by_number(images).items() if max(group) < channels and name not in images}
     if not any(0 in group for group in groups.values()) or (channels == 1 and len(groups) < len(images)):
         groups = {}
@@ -153,12 +212,8 @@ def separate(images: Mapping[str, Source]) -> tuple[Images, Images]:
     suffixed = {name: match for name in images if (match := MASK_SUFFIX.fullmatch(name))}
     suffixes = {match[2].lower() for match in suffixed.values() if match[1] in images}
     masks = {name: images[name] for name, match in suffixed.items() if match[2].lower() in suffixes}
+    masks |= {name: source for name, source in images.items() if is_segmentation_file(source)}
     return {name: source for name, source in images.items() if name not in masks}, masks
-
-
-def in_mask_folder(name: str) -> bool:
-    """Returns whether the file lies below a folder such as masks/ or labels/."""
-    return any(map(MASK_FOLDER.fullmatch, name.split("/")[:-1]))
 
 
 def is_named_as_mask(name: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tachyvox.case import Source
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.images import image_extension
-from tachyvox.formats.listing import find_images
+from tachyvox.formats.listing import find_scans
 from tachyvox.formats.tables import read_table
 from tachyvox.layouts.columns import SET_WORDS, is_number, plain_value, set_in
 from tachyvox.layouts.pairing import MASK_WORD
@@ -45,7 +45,7 @@ def normal_path(folder: Path, text: str = "") -> str:
 
 def only_image(path: Path) -> Source:
     """Returns the one image that a listed file or folder holds, and refuses any other number."""
-    found = list(find_images(path).values())
+    found = list(find_scans(path).values())
     if len(found) != 1:
         raise UserError(f"{path} is listed as one image, but it holds {len(found)}.")
     return found[0]

@@ -1,20 +1,18 @@
 """Tells each of a dataset's files how it is to be read, from what the dataset and the model say of it.
 
-Above all, a label value must mean the same in every file. The segments' names or the palettes' colours show how.
+Above all, a label value must mean the same in every file. The palettes' colours show how.
 """
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
-from tachyvox.errors import UserError, listing
+from tachyvox.errors import UserError
 from tachyvox.formats import stacks
 from tachyvox.formats.documents import read_json
-from tachyvox.formats.images import image_stem, is_picture, mask_colours, segment_names
-from tachyvox.meanings import meaning, says_nothing
+from tachyvox.formats.images import image_stem, is_picture, mask_colours
 
 WITH_ALPHA = (2, 4)  # channels
 
@@ -36,14 +34,20 @@ def with_reading(cohort: Cohort, query: Query) -> Cohort:
     values = {value for own in (*info.labels.values(), *query.model_labels.labels.values()) for value in own}
     greys = tuple(sorted(values)) if sum(value >= LEAST_SHADE for value in values) > 1 else ()
     channels = query.channels or len(info.channels)
+    is_to_segment = cohort.task == "segmentation" and query.task != "classification"
 
     def image(source: Source, case: Case) -> Source:
         source = replace(source, keeps_alpha=len(case.images) == 1 and channels in WITH_ALPHA and is_picture(source))
-        has_sidecar = query.stack_sidecars and cohort.task == "segmentation" and query.task != "classification"
-        return replace(source, voxel_size_mm=_voxel_size(source)) if has_sidecar else source
+        source = replace(source, as_suv=query.as_suv and is_to_segment and bool(source.series))
+        return replace(source, voxel_size_mm=_voxel_size(source)) if query.stack_sidecars and is_to_segment else source
 
     def label(source: Source) -> Source:
-        return replace(read_as.get(source, source), class_values=greys, is_soft=query.soft_labels)
+        return replace(
+            read_as.get(source, source),
+            class_values=greys,
+            is_soft=query.soft_labels,
+            is_partial=bool(query.partial_labels),
+        )
 
     def told(case: Case) -> Case:
         labels = tuple(tuple(map(label, raters)) for raters in case.labels)
@@ -70,51 +74,14 @@ def _voxel_size(source: Source) -> tuple[float, ...]:
 def harmonized(
     files: Iterable[Source], info: DatasetInfo, model: DatasetInfo
 ) -> tuple[dict[Source, Source], DatasetInfo]:
-    """Returns how each label file is to be read, and the dataset with what their legends add to it."""
-    sources = list(dict.fromkeys(files))
-    by_name, info = _by_names(sources, info, model)
-    by_colour, info = _by_colours(sources, info, model)
-    changes = {source: sorted((by_name.get(source) or by_colour.get(source, {})).items()) for source in sources}
-    moves = {source: tuple((old, new) for old, new in own if old != new) for source, own in changes.items()}
-    return {source: replace(source, renumbering=moves[source]) for source in sources}, info
-
-
-def _by_names(sources: list[Source], info: DatasetInfo, model: DatasetInfo) -> tuple[Renumberings, DatasetInfo]:
-    named = {source: names for source in sources if (names := segment_names(source))}
-    if all(says_nothing(name) for names in named.values() for name in names.values()):
-        return {}, info
-    known = {meaning(name): own[0] for name, own in (info.labels or model.labels).items() if len(own) == 1}
-    if info.labels:  # a name that it lacks keeps its value, unless another segment is moved there
-        return {source: _as_in_dataset(source, names, known) for source, names in named.items()}, info
-
-    uses = Counter((meaning(name), value) for names in named.values() for value, name in names.items())
-    spellings = {meaning(name): name for names in reversed(named.values()) for name in names.values()}
-    values = {key: value for key, value in known.items() if not says_nothing(key)}
-    if len(spellings) > 1 and max(map(len, named.values())) == 1 and not spellings.keys() <= values.keys():
-        heading = (
-            "Each label file has one segment, but their names differ. Give them one name, or list the classes under "
-            "'labels' in a dataset.json:"
-        )
-        raise UserError(listing(heading, sorted(spellings.values())))
-    for (key, value), _ in uses.most_common():
-        values.setdefault(key, value if value not in values.values() else max(values.values()) + 1)
-    renumbered = {source: {old: values[meaning(name)] for old, name in own.items()} for source, own in named.items()}
-    if len(named) < len(sources):  # the others' values can only mean what they do in these
-        if any(old != new for own in renumbered.values() for old, new in own.items()):
-            raise UserError(
-                "The segments' numbers differ between the label files, and some files do not name theirs. "
-                "List the classes under 'labels' in a dataset.json."
-            )
-        return {}, info
-    labels = {name: (values[key],) for key, name in sorted(spellings.items(), key=lambda item: values[item[0]])}
-    return renumbered, replace(info, labels=labels)
-
-
-def _as_in_dataset(source: Source, names: Mapping[int, str], known: Mapping[str, int]) -> Renumbering:
-    moved = {old: known[meaning(name)] for old, name in names.items() if meaning(name) in known}
-    if clashes := [name for old, name in names.items() if old not in moved and old in moved.values()]:
-        raise UserError(f"{source.path} has the segment '{clashes[0]}', which dataset.json does not declare.")
-    return moved
+    """Returns how the masks with a palette are to be read, and the dataset with what their colours add to it."""
+    by_colour, info = _by_colours(
+        [one for one in dict.fromkeys(files) if one.segments is None and not one.renumbering], info, model
+    )
+    moves = {
+        source: tuple((old, new) for old, new in sorted(own.items()) if old != new) for source, own in by_colour.items()
+    }
+    return {source: replace(source, renumbering=own) for source, own in moves.items()}, info
 
 
 def _by_colours(sources: list[Source], info: DatasetInfo, model: DatasetInfo) -> tuple[Renumberings, DatasetInfo]:

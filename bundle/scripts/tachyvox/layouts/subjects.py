@@ -68,7 +68,7 @@ def with_subjects(cohort: Cohort, query: Query) -> Cohort:
     else:
         others = [case for case in cases if not (origin and case.name in stated)]
         named = _by_names(others)
-        ids = _by_patient_ids(others, named) if query.labelled else {}
+        ids = _by_patient_ids(others, named)
         found = named | ids
         origins = ["DICOM's PatientID"] * bool(ids) + ["their names"] * any(found[n] != n for n in named.keys() - ids)
     # What is left of `stated` in other layouts is a table's lesions, each of which belongs to a patient.
@@ -138,7 +138,7 @@ def _start(case: Case, rule: Callable) -> str:
 
 def with_tables_beside(cohort: Cohort, folder: Path, query: Query) -> Cohort:
     """Returns the cohort with the subjects and columns of the folder's tables, which give it no labels."""
-    if not (query.labelled and folder.is_dir()):
+    if not folder.is_dir():
         return cohort
     index = FileIndex(folder, {case.name: case.images[0] for case in cohort.cases})
     return with_sheet(cohort, Sheet(tables_in(folder), index), query)
@@ -154,9 +154,10 @@ def with_sheet(cohort: Cohort, sheet: Sheet, query: Query, class_columns: Sequen
     spellings = {id.casefold(): id for id in sorted(subjects.values(), reverse=True)}
     subjects = {name: spellings[id.casefold()] for name, id in subjects.items()}
     patients = next(filter(PATIENT_COLUMN.fullmatch, columns), None)
-    if not (query.is_continued or query.subject_pattern == EACH_CASE):
+    if query.labelled and not (query.is_continued or query.subject_pattern == EACH_CASE):
         _require_every_patient(cohort, sheet, subjects, patients)
-    sheet.column("set")  # refuses an image that is in two sets
+    if query.labelled:
+        sheet.column("set")  # refuses an image that is in two sets
     cases = []
     for case in cohort.cases:
         cells = {column: cell for row in reversed(sheet.rows.get(case.name, [])) for column, cell in row.items()}

@@ -1,10 +1,10 @@
-"""Scores the overlap of two boolean masks by counting voxels, and finds the box that holds those voxels."""
+"""Scores the overlap of two boolean masks by counting voxels."""
 
 import math
 
 import numpy as np
 
-Box = tuple[slice, ...]
+from tachyvox.boxes import bounding_box
 
 LEAST_JACCARD = 0.65  # ISIC counts a mask below this as a failure
 
@@ -39,22 +39,3 @@ def dice(predicted: np.ndarray, reference: np.ndarray) -> float:
 def ratio(part: int, whole: int) -> float:
     """Returns `part / whole`, or NaN when the whole is empty."""
     return part / whole if whole else math.nan
-
-
-def bounding_box(*masks: np.ndarray) -> Box:
-    """Returns the smallest box that holds every voxel of masks of one shape. Empty masks give a box without voxels."""
-    if len({mask.shape for mask in masks}) > 1:
-        raise ValueError(f"Masks differ in shape: {[mask.shape for mask in masks]}")
-    box = [slice(None)] * masks[0].ndim
-    for axis in memory_order(masks[0]):  # The first is the quickest to scan, and narrows the other scans.
-        others = tuple(other for other in range(len(box)) if other != axis)
-        occupied = np.flatnonzero(np.any([mask[tuple(box)].any(axis=others) for mask in masks], axis=0))
-        if not occupied.size:
-            return (slice(0, 0),) * len(box)
-        box[axis] = slice(int(occupied[0]), int(occupied[-1]) + 1)
-    return tuple(box)
-
-
-def memory_order(mask: np.ndarray) -> np.ndarray:
-    """Returns the axes from outermost to innermost in memory. So transposed, a NIfTI's array is far quicker to scan."""
-    return np.argsort(np.abs(mask.strides))[::-1]

@@ -31,6 +31,7 @@ SCORE_NAMES = {
     "surface_dice": "Surface Dice",
     "lesion_detection_rate": "Lesion detection rate",
     "lesion_false_discovery_rate": "Lesion false discovery rate",
+    "agreement": "Agreement with the scribbles",
     "ssim": "SSIM",
     "psnr": "PSNR (dB)",
     "nmse": "NMSE",

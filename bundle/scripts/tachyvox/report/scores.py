@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 RESULT_FILES = ("metrics.csv", "summary.json", "confusion_matrix.csv")
 IN_TRAINING = "in_training"
+NOT_LABELLED = "not labelled"  # in the column `empty`, for a class that a case's reference says nothing of
 LENGTHS = ("hd95", "surface_dice")  # the scores that depend on the unit
 HIGHER, LOWER, NEITHER = 1, -1, 0  # which way a metric is better
 Row = dict[str, Any]
@@ -93,12 +94,22 @@ def score_rows(scored: Scored, columns: Sequence[str]) -> list[dict[str, Any]]:
 
 def summarise(rows: Rows, metrics: Sequence[str], columns: Sequence[str] = ()) -> dict[str, Any]:
     """Means over cases with their intervals: in all, by label, and by each of `columns`. Rows are metrics.csv's."""
-    units = sorted({row["unit"] for row in rows if "unit" in row})
+    units = sorted({row["unit"] for row in rows if isinstance(row.get("unit"), str)})
     if len(units) > 1:  # voxels cannot be averaged with millimetres, so only those count
-        rows = [row if row["unit"] == units[0] else {**row, **dict.fromkeys(LENGTHS, np.nan)} for row in rows]
+        rows = [row if row.get("unit") == units[0] else {**row, **dict.fromkeys(LENGTHS, np.nan)} for row in rows]
     summary = {**_summary(rows, metrics), **({"unit": units[0]} if units else {})}
     if "label" in rows[0]:
-        summary["labels"] = {label: _summary(own, metrics) for label, own in _grouped(rows, "label").items()}
+        by_label = _grouped(rows, "label")
+        unknown = {
+            label: [row["case"] for row in own if row.get("empty") == NOT_LABELLED] for label, own in by_label.items()
+        }
+        summary["labels"] = {
+            label: {**_summary(own, metrics), "cases": len(_grouped(own, "case")) - len(unknown[label])}
+            for label, own in by_label.items()
+        }
+        summary |= (
+            {"not_labelled": {label: own for label, own in unknown.items() if own}} if any(unknown.values()) else {}
+        )
     if columns:
         summary["groups"] = {
             column: {value: _summary(own, metrics) for value, own in sorted(_grouped(rows, column).items())}
@@ -110,7 +121,7 @@ def summarise(rows: Rows, metrics: Sequence[str], columns: Sequence[str] = ()) -
 def worst_first(rows: Rows, metrics: Sequence[str], direction: int = HIGHER) -> list[Row]:
     """Returns a row for each case with its means over the labels, worst by the first metric first."""
     cases: list[Row] = [
-        {"case": name, **{metric: defined_mean([row[metric] for row in own]) for metric in metrics}}
+        {"case": name, **{metric: defined_mean([row.get(metric, np.nan) for row in own]) for metric in metrics}}
         for name, own in _grouped(rows, "case").items()
     ]
     return sorted(cases, key=lambda case: (np.nan_to_num(direction * case[metrics[0]], nan=np.inf), case["case"]))
@@ -130,7 +141,7 @@ def _summary(rows: Rows, metrics: Sequence[str]) -> dict[str, Any]:
     subjects = [own[0]["subject"] for own in cases]
 
     def summarised(metric: str) -> dict[str, float | None]:
-        values = np.array([[own[one][metric] if one in own else None for one in labels] for own in by_label], float)
+        values = np.array([[own.get(one, {}).get(metric) for one in labels] for own in by_label], float)
         return mean_with_interval(np.where(np.isinf(values), np.nan, values), subjects)
 
     return {"cases": len(cases), "metrics": {metric: summarised(metric) for metric in metrics}}
@@ -143,9 +154,22 @@ def _announce(summary: Mapping[str, Any], headline: str) -> None:
     for name, part in parts.items():
         if headline in part["metrics"]:
             logger.info("  %s: %s", name, _in_words(part, headline))
+    for note in caveats(summary):
+        logger.warning("%s", note)
     if summary["metrics"].get("auc", {}).get("mean") is not None:
         logger.info("AUC {mean:.4f} (95% interval {low:.4f} to {high:.4f}).".format(**summary["metrics"]["auc"]))
     logger.info("Mean %s", _in_words(summary, headline))
+
+
+def caveats(summary: Mapping[str, Any]) -> list[str]:
+    """Says what the references could not show."""
+    unknown = [f"{label} in {counted(len(cases), 'case')}" for label, cases in summary.get("not_labelled", {}).items()]
+    notes = [f"Not labelled, and so left out of the scores: {', '.join(unknown)}."] if unknown else []
+    scribbles = (
+        "Scribbles show neither a structure's size nor its border, so their cases have only the score agreement. It "
+        "counts the marked voxels alone, and is far higher than a score against full labels would be."
+    )
+    return [*notes, scribbles] if "agreement" in summary["metrics"] else notes
 
 
 def _in_words(summary: Mapping[str, Any], metric: str) -> str:
@@ -220,11 +244,11 @@ class Scoreboard:
 
     def summarise(self, rows: Rows, columns: Sequence[str] = ()) -> dict[str, Any]:
         """Returns what summary.json holds, broken down by these columns."""
-        return summarise(rows, [name for name in (*self.metrics, *self.further) if name in rows[0]], columns)
+        return summarise(rows, [name for name in (*self.metrics, *self.further) if _has(rows, name)], columns)
 
     def worst_cases(self, rows: Rows) -> Rows:
         """Returns the report's table of cases, worst first."""
-        names = [name for name in self.listed or (*self.metrics, *self.further) if name in rows[0]]
+        names = [name for name in self.listed or (*self.metrics, *self.further) if _has(rows, name)]
         return worst_first(rows, names, self.metrics[names[0]] or HIGHER)
 
     def sections(self, summary: Mapping[str, Any]) -> list[Section]:
@@ -262,6 +286,10 @@ class Scoreboard:
                 counts = int(both.any(axis=1).sum()), int((known[0] != known[1]).sum())
                 scores = _mean(first), _mean(second), interval["mean"], interval["low"], interval["high"]
                 yield Difference(metric, label, *counts, *scores)
+
+
+def _has(rows: Rows, column: str) -> bool:
+    return any(column in row for row in rows)
 
 
 def _mean(table: np.ndarray) -> float | None:

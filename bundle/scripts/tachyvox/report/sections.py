@@ -8,7 +8,7 @@ from tachyvox.left_out import in_rows
 from tachyvox.report.blocks import OPEN_ROWS, gallery, interval_chart, line_chart, table, tiles
 from tachyvox.report.page import Section, score_name, write_page
 from tachyvox.report.pictures import Example
-from tachyvox.report.scores import Rows
+from tachyvox.report.scores import Rows, caveats
 
 TILES = 4  # unless the summary names its own
 INTERVALS = "With 95% bootstrap intervals over subjects."
@@ -47,7 +47,9 @@ def headline_section(summary: Mapping[str, Any], title: str = "Scores", **furthe
     leading = {score_name(metric, summary): summary["metrics"][metric] for metric in _headline(summary)}
     has_lengths = "unit" in summary and "hd95" in summary["metrics"]
     note = f"{INTERVALS} Distances are in {summary['unit']}." if has_lengths else INTERVALS
-    return Section(title, [tiles({**leading, "cases": summary["cases"], **further})], note)
+    return Section(
+        title, [tiles({**leading, "cases": summary["cases"], **further})], " ".join([note, *caveats(summary)])
+    )
 
 
 def left_out_section(reasons: Mapping[str, str]) -> Section:

@@ -15,6 +15,7 @@ from tachyvox.data.prefetch import attempt
 from tachyvox.distributed import Group
 from tachyvox.draws import digest
 from tachyvox.errors import UserError, counted, listing
+from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
 
 logger = logging.getLogger(__name__)
@@ -97,6 +98,14 @@ class Destination(Protocol):
 
 
 @dataclass(frozen=True)
+class CaseTable:
+    """A table with rows for every prediction in the folder. The ledger keeps them, for commands that add cases."""
+
+    name: str
+    rows: Callable[[Any], list[dict[str, Any]]]  # of one prediction
+
+
+@dataclass(frozen=True)
 class PredictionFiles:
     """The usual destination: files for each case. One that was edited, or is another scan's, is never replaced."""
 
@@ -107,6 +116,7 @@ class PredictionFiles:
     write: Callable[[Any, Case, Path], None]
     facts: dict[str, Any] = field(default_factory=dict)  # to note once, with the first case's files
     current: frozenset[str] = frozenset()  # the files that are there, of this model and these scans
+    table: CaseTable | None = None
 
     def opened(self, group: Group) -> "PredictionFiles":
         """Returns these with the files that are current. Refuses to lose any other."""
@@ -115,14 +125,22 @@ class PredictionFiles:
     def remaining(self, shown: int) -> list[Case]:
         flags = self.earlier_flags()
         again = sorted(flags, key=lambda name: (not flags[name], name))[:shown]
+        again += [
+            name for name in flags if self.table and name not in again and self._noted_rows(self.cases[name]) is None
+        ]
         return [*(case for case in self.cases.values() if not self._is_kept(case)), *map(self.cases.__getitem__, again)]
 
-    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], flags: Sequence[str]) -> None:
+    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], flags: Sequence[str]) -> Any:
+        rows, first = self.table.rows(prediction) if self.table else None, self.names(case)[0]
+        tabled = {"subject": case.subject, "rows": rows} if rows else {}
         if not self._is_kept(case):
             facts = {**self.facts, **source, "model": self.origins.model, "origin": self.origins.now, "flags": flags}
             self.facts.clear()
-            with self.outputs.writing(lambda name: name not in self.current, **facts) as folder:
+            with self.outputs.writing(lambda name: name not in self.current, {first: tabled}, **facts) as folder:
                 self.write(prediction, case, folder)
+        if rows and self._noted_rows(case) is None:
+            self.outputs.amend(first, **tabled)
+        return rows
 
     def earlier_flags(self) -> dict[str, list[str]]:
         kept = filter(self._is_kept, self.cases.values())
@@ -133,7 +151,24 @@ class PredictionFiles:
         if predicted := added.keys() - kept:  # what the new files did not replace would pass for theirs
             outputs = Outputs(self.outputs.folder, "predict")
             outputs.remove(name for name in outputs.names if self._is_stale(outputs.entry(name)))
+        if self.table:
+            self._write_table(self.table.name, added)
         return len(predicted), len(kept), self.outputs.folder
+
+    def _noted_rows(self, case: Case) -> list[dict[str, Any]] | None:
+        return self.outputs.entry(self.names(case)[0]).get("rows")
+
+    def _write_table(self, name: str, added: Mapping[str, Any]) -> None:
+        outputs = Outputs(self.outputs.folder, "predict")
+        noted = (entry for entry in map(outputs.entry, outputs.names) if "rows" in entry and "case" in entry)
+        by_case = {entry["case"]: (entry["subject"], entry["rows"]) for entry in noted}
+        by_case |= {own: (self.cases[own].subject, rows) for own, rows in added.items()}
+        rows = [
+            {"case": own, "subject": subject, **row} for own, (subject, each) in sorted(by_case.items()) for row in each
+        ]
+        if rows:
+            with outputs.writing() as folder:
+                write_rows(folder / name, rows)
 
     def _is_kept(self, case: Case) -> bool:
         return bool(self.current) and self.current.issuperset(self.names(case))

@@ -5,12 +5,13 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
+from tachyvox.boxes import Box
 from tachyvox.case import Source
 from tachyvox.errors import UserError
-from tachyvox.formats.volume import LPS_TO_RAS, Volume
+from tachyvox.formats.volume import LPS_TO_RAS, Volume, copy_into
 
 SAME_GRID_VOXELS = 0.05
 SAME_AFFINE = 1.5e-3
@@ -46,15 +47,47 @@ def aligned(volume: Volume, grid: Volume, source: Source, is_label: bool, notes:
             f"{source.path} has its image's shape, but the affine that tools write by default, by which it would be "
             "shifted or mirrored. Copy the image's header over, or resample it to the image's grid."
         )
+    if is_label and not lost and (placed := _placed_exactly(volume.voxels, to_own, grid.shape)) is not None:
+        return placed
     outside = f"; {lost:.0%} of a class lies outside the image" if is_label and lost > 0.005 else ""
     notes.append(f"{source.path} is on another grid than its image, and was brought to the image's{outside}.")
     stepwise = is_label and volume.voxels.dtype.kind != "f"
     dtype, order = (volume.voxels.dtype, 0) if stepwise else (np.float32, 1)
-    channels = [
-        ndimage.affine_transform(one, to_own, output_shape=grid.shape, output=dtype, order=order, mode="grid-constant")
-        for one in volume.voxels
-    ]
-    return np.stack(channels)
+    channels = np.zeros((len(volume.voxels), *grid.shape), dtype)
+    box = _covered(volume, grid, to_own) if stepwise else tuple(slice(0, size) for size in grid.shape)
+    from_box = to_own @ from_matvec(np.eye(3), [axis.start for axis in box])
+    for one, channel in zip(volume.voxels, channels, strict=True):
+        ndimage.affine_transform(one, from_box, output=channel[box], order=order, mode="grid-constant")
+    return channels
+
+
+def _placed_exactly(voxels: np.ndarray, to_own: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Returns the voxels on the grid if they only need to be turned and shifted, as a cropped label does; else None."""
+    whole = to_own.round()
+    drift = np.abs(to_own - whole)[:3] @ [*shape, 1]
+    if drift.max() > SAME_GRID_VOXELS or not np.array_equal(whole[:3, :3] @ whole[:3, :3].T, np.eye(3)):
+        return None
+    axes = np.abs(whole[:3, :3]).argmax(axis=0)
+    part, box = voxels.transpose(0, *(axes + 1)), []
+    for axis, own in enumerate(axes):
+        indices = (whole[own, axis] * np.arange(shape[axis]) + whole[own, 3]).astype(int)
+        (inside,) = np.nonzero((indices >= 0) & (indices < voxels.shape[own + 1]))
+        if not len(inside):
+            return None
+        box.append(slice(inside[0], inside[-1] + 1))
+        taken = np.moveaxis(part, axis + 1, 0)[indices[inside].min() : indices[inside].max() + 1]
+        part = np.moveaxis(taken[:: int(whole[own, axis])], 0, axis + 1)
+    placed = np.zeros((*shape, 1), voxels.dtype, "F").transpose(3, 0, 1, 2)
+    copy_into(placed[0][tuple(box)], part[0])
+    return placed
+
+
+def _covered(volume: Volume, grid: Volume, to_own: np.ndarray) -> Box:
+    """Returns the part of the grid that a volume reaches into."""
+    corners = apply_affine(np.linalg.inv(to_own), list(itertools.product(*((-1, size) for size in volume.shape))))
+    low = np.floor(corners.min(axis=0)).clip(0, np.subtract(grid.shape, 1))
+    high = np.ceil(corners.max(axis=0) + 1).clip(low + 1, grid.shape)
+    return tuple(map(slice, low.astype(int).tolist(), high.astype(int).tolist()))
 
 
 def _require_same_voxels(label: Volume, grid: Volume, source: Source) -> None:
@@ -119,6 +152,9 @@ def _picture_map(volume: Volume, grid: Volume, source: Source) -> np.ndarray | N
 def _share_outside(volume: Volume, grid: Volume, to_own: np.ndarray, is_label: bool) -> float:
     """Returns the largest share of a class that lies outside the grid. Without a class: 1 if all does, else 0."""
     labels = volume.voxels[0] >= 0.5 if is_label and volume.voxels.dtype.kind == "f" else volume.voxels[0]
+    corners = list(itertools.product(*((0, size - 1) for size in volume.shape)))
+    if not _share_of_voxels(np.ravel_multi_index(np.transpose(corners), volume.shape), volume, grid, to_own):
+        return 0.0
     flat = np.flatnonzero(labels) if is_label else np.empty(0, int)
     if not len(flat):
         return float(_share_of_box(volume, grid, to_own) == 1)

@@ -11,15 +11,13 @@ from nibabel.orientations import apply_orientation, axcodes2ornt, io_orientation
 from tachyvox.case import Case, Item, Preprocessed, Source
 from tachyvox.data.disk_cache import DiskCache, require_unchanged
 from tachyvox.errors import UserError
-from tachyvox.formats.images import read_image, read_labels, write_image
-from tachyvox.formats.volume import Volume, copy_into, ordered
+from tachyvox.formats.images import read_image, write_image
+from tachyvox.formats.volume import Volume, copy_into
 from tachyvox.scans.alignment import aligned
-from tachyvox.scans.edge_shades import without_edge_shades
+from tachyvox.scans.labels import bare_grid, labels_on_grid
 from tachyvox.scans.normalization import percentiles, usual_range
 from tachyvox.scans.resampling import nearest, shrunk, shrunk_shape
 
-MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
-WHOLE_NUMBER = 0.01
 TRAIT_SAMPLES = 20_000
 
 
@@ -28,7 +26,7 @@ class Scan:
     """A case's images and labels in memory, on one grid in RAS order."""
 
     image: np.ndarray  # (channels, x, y, z), finite; a picture may have been shrunk
-    labels: list[list[np.ndarray]]  # [class][rater]: integers, or float32 where a file holds fractions
+    labels: list[list[np.ndarray]]  # [class or layer][rater]: integers, or float32 where a file holds fractions
     spacing_mm: list[float]
     orientation: list[list[float]]  # nibabel's, from the file's axes to RAS
     picture: bool
@@ -113,17 +111,14 @@ def scan_of(first: Volume, case: Case, long_side: int | None = None) -> Scan:
     """Returns what `read_scan` does, for a case whose first image is in memory already."""
     notes: list[str] = []
     first = _finite(first, case.images[0], notes)
-    grid = replace(first, voxels=np.broadcast_to(0, (1, *(first.full_shape or first.shape))))
-    orientation = io_orientation(first.affine)
-
-    def on_grid(volume: Volume, source: Source, is_label: bool) -> list[np.ndarray]:
-        channels = aligned(volume, grid, source, is_label, notes)
-        return [apply_orientation(channel, orientation) for channel in channels]
-
+    notes += first.notes
+    grid, orientation = bare_grid(first), io_orientation(first.affine)
     channels = [apply_orientation(channel, orientation) for channel in first.voxels]
     shape = list(grid.shape if first.picture else channels[0].shape)
     for source in case.images[1:]:
-        channels += on_grid(_finite(read_image(source), source, notes), source, False)
+        volume = _finite(read_image(source), source, notes)
+        notes += volume.notes
+        channels += [apply_orientation(one, orientation) for one in aligned(volume, grid, source, False, notes)]
     if first.picture and len(case.images) == 1 and all(np.array_equal(channels[0], other) for other in channels[1:]):
         channels = channels[:1]  # grey, saved as colour
     if first.picture:
@@ -131,10 +126,7 @@ def scan_of(first: Volume, case: Case, long_side: int | None = None) -> Scan:
     image = np.empty((len(channels), *channels[0].shape), np.result_type(*channels))
     for index, channel in enumerate(channels):
         copy_into(image[index], channel)
-    labels = [
-        [ordered(on_grid(_label_volume(source, notes), source, True)[0], "C") for source in raters]
-        for raters in case.labels
-    ]
+    labels = labels_on_grid(case, first, notes)
     spacing = [float(f"{first.spacing_mm[axis]:.6g}") for axis in np.argsort(orientation[:, 0])]
     sized = not first.picture or case.images[0].pixel_size_mm is not None
     if not (first.sized or first.picture):
@@ -158,25 +150,6 @@ def _directions(volume: Volume, orientation: np.ndarray) -> list[list[float]]:
     return [] if np.allclose(units.T @ units, np.eye(3), atol=1e-3) else units.tolist()
 
 
-def distinct_values(labels: np.ndarray) -> list[int]:
-    """Returns the values other than 0, sorted. Labels come in long runs, so only each run's first voxel is read."""
-    flat = labels.ravel("K")
-    return [value for value in np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1])).tolist() if value]
-
-
-def label_values(source: Source) -> tuple[int, ...]:
-    """Returns the whole values other than 0 in a label file; fractions count as the value 1."""
-    volume = _label_volume(source, [])
-    voxels = as_fractions(volume.voxels) if volume.picture else volume.voxels
-    return (1,) if voxels.dtype.kind == "f" else tuple(distinct_values(voxels))
-
-
-def as_fractions(mask: np.ndarray) -> np.ndarray:
-    """Returns a mask of many 8-bit grey levels (probabilities, or smoothed edges) as fractions; any other as it is."""
-    has_levels = mask.dtype == np.uint8 and len(distinct_values(mask)) > MOST_PICTURE_CLASSES
-    return mask / np.float32(255) if has_levels else mask
-
-
 def _finite(volume: Volume, source: Source, notes: list[str]) -> Volume:
     voxels = volume.voxels
     if voxels.dtype.kind == "f" and not np.isfinite([voxels.min(), voxels.max()]).all():
@@ -187,37 +160,6 @@ def _finite(volume: Volume, source: Source, notes: list[str]) -> Volume:
     if voxels.min() == voxels.max():
         notes.append(f"{source.path} is constant: every voxel is {voxels.flat[0]}.")
     return replace(volume, voxels=voxels)
-
-
-def _label_volume(source: Source, notes: list[str]) -> Volume:
-    volume = _with_narrow_values(read_labels(source), source, notes)
-    notes += volume.notes
-    mask = volume.voxels[0]
-    if source.is_soft or mask.dtype.kind == "f" or not (volume.picture or mask.max() == 255):
-        return volume
-    sharp = without_edge_shades(mask, distinct_values(mask), source.class_values)
-    if sharp is None:
-        return volume
-    notes.append(f"{source.path} has smoothed edges; each shade goes to the class that it is most like.")
-    return replace(volume, voxels=sharp[None])
-
-
-def _with_narrow_values(volume: Volume, source: Source, notes: list[str]) -> Volume:
-    voxels = volume.voxels
-    if voxels.dtype.kind == "f":
-        if not np.isfinite([voxels.min(), voxels.max()]).all():
-            notes.append(f"{source.path} has NaN or infinite voxels; they are taken as background.")
-            voxels = np.nan_to_num(voxels, posinf=0, neginf=0)
-        whole = np.rint(voxels)
-        if np.abs(voxels - whole).max() > WHOLE_NUMBER:
-            return replace(volume, voxels=voxels.astype(np.float32, copy=False))
-        voxels = whole
-    if voxels.dtype == np.uint8:
-        return volume
-    narrowest = np.promote_types(np.min_scalar_type(int(voxels.min())), np.min_scalar_type(int(voxels.max())))
-    if narrowest.kind not in "iu":
-        raise UserError(f"{source.path} holds values up to {voxels.max():g}, which are no labels.")
-    return replace(volume, voxels=voxels.astype(narrowest, copy=False))
 
 
 def read_fingerprinted(item: Item, disk: DiskCache | None, long_side: int | None) -> Scan:

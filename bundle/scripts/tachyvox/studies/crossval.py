@@ -184,7 +184,6 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
     require_same_data(folder, count)
     summaries = {folder.run(fold).name: read_json(folder.scores(fold) / "summary.json") for fold in range(count)}
     first = summaries[folder.run(0).name]
-    metrics = list(first["metrics"])
     columns = list(dict.fromkeys(column for one in summaries.values() for column in one.get("groups", {})))
     rows = [
         {**dict.fromkeys(columns, "n/a"), **row, "fold": fold}
@@ -202,7 +201,8 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
     summary |= {"warnings": list(warnings), IN_TRAINING: leaked} if warnings else {}
     logger.info("Out-of-fold scores:")
     for name, one in summaries.items():
-        logger.info("  %s: %s %s", name, metrics[0], shown(one["metrics"][metrics[0]]["mean"]))
+        metric, score = next(iter(one["metrics"].items()))
+        logger.info("  %s: %s %s", name, metric, shown(score["mean"]))
     outputs = score_outputs(folder.path, "crossval")
     outputs.require_free(POOLED)
     summary = write_results(outputs, summary, rows, RunFolder(folder.run(0)).read_record().left_out)

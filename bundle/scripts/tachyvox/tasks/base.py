@@ -230,6 +230,10 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
         require_column([item.case for item in items], balance_by)
         return lambda among: balancing_weights([column_value(item.case, balance_by) for item in among])
 
+    def apply_loss(self, loss: Callable, output: Any, target: Any, batch: Mapping[str, Any]) -> Any:
+        """Returns a batch's loss. `loss` is the task's or the user's, and `batch` is what `prepare_batch` was given."""
+        return loss(output, target)
+
     def blank_batch(self, samples: int, stats: Sequence[Stats]) -> tuple[Any, ...]:
         """Returns zeros like the largest result of `prepare_batch`. Without them, a GPU's memory is not counted."""
         return ()
@@ -238,6 +242,11 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
     def key_metric(self) -> str:
         """The validation score that picks the best weights."""
         return next(iter(self.metrics))
+
+    @property
+    def keeps_last_weights(self) -> bool:
+        """Whether the key metric says too little to pick an epoch by."""
+        return False
 
     @classmethod
     def validation_score(cls, prediction: Prediction, reference: Reference) -> list[Row]:

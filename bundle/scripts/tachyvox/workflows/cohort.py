@@ -33,8 +33,10 @@ def query_for(settings: Settings, labelled: bool, model: Task | None = None, tol
         settings.label_suffix or (),
         task=implied if settings.task == "auto" else settings.task,
         class_column=settings.class_column or (),
-        subject_pattern=(labelled and settings.subject_pattern) or "",
+        subject_pattern=settings.subject_pattern or "",
         soft_labels=bool(settings.soft_labels),
+        classes=settings.merged_classes,
+        partial_labels=settings.partial_labels,
         told=frozenset(told),
     )
     return model.query(replace(query, task=model.plan.task)) if model else query

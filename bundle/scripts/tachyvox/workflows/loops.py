@@ -25,7 +25,7 @@ from tachyvox.workflows.request import Request
 logger = logging.getLogger(__name__)
 
 SHEET_CASES = 200
-NOT_SHAPING = ("probabilities", "nifti")  # they add files, and change none
+NOT_SHAPING = ("probabilities", "nifti", "output_format")  # they add files, and change none
 Score = Callable[[Any, Any], Any]  # of a prediction and its reference
 
 

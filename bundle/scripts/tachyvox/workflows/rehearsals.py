@@ -74,6 +74,7 @@ def check() -> dict[str, Any]:
             sections = [
                 Section("Cases", [cases], "As training would see them."),
                 Section("Classes", [table(classes)]),
+                Section("Names in the labels", [table(fingerprint.cohort.info.structures)]),
                 left_out_section({**fingerprint.cohort.left_out, **split.left_out}),
                 Section("Sizes, spacings and intensities", [table(traits)]),
             ]

@@ -65,7 +65,7 @@ class Items:
 
     train: list[Item]
     validation: list[Item]
-    keeps_last: bool  # too few are scored to tell which epoch is best
+    keeps_last: bool  # the scores cannot tell which epoch is best
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,11 @@ def find_cases(run: RunContext) -> Cohort:
         query = query_for(settings, True, from_plan(run.given_plan), run.told)
     elif run.earlier_plan and not (as_begun := query_for(settings, True, from_plan(run.earlier_plan))).stack_sidecars:
         query = as_begun  # a run of 0.1.0, whose data must be read as it was then
+    elif run.earlier_plan:
+        query = replace(query, as_suv=as_begun.as_suv, base_labels=as_begun.model_labels.labels)
     elif run.base:
         query = replace(query, task=query.task or run.base.plan.task)
+        query = replace(query, base_labels=run.base.task.query(query).model_labels.labels)
     cohort = collect(run.request.settings, replace(query, is_continued=run.earlier is not None), run.group)
     for other in {plan.task for plan in models} - {cohort.task}:
         raise UserError(f"The given plan or model is for {other}, but the data is for {cohort.task}.")
@@ -226,7 +229,7 @@ def items(task: Task, fingerprint: Fingerprint, split: Split, run: RunContext) -
         raise UserError("No training case is left to draw samples from.")
     validation = task.items(cohort.named(validated), fingerprint.stats, training=False)
     are_few = len(validation) < min(LEAST_CHOOSING_CASES, len(split.validation))
-    return Items(train, validation, keeps_last=are_few and run.settings.patience is None)
+    return Items(train, validation, keeps_last=(are_few or task.keeps_last_weights) and run.settings.patience is None)
 
 
 def choose_cache(task: Task, items: Items, fingerprint: Fingerprint, run: RunContext) -> Cache:

@@ -94,10 +94,11 @@ def _with_labels(
     found = {}
     for channels in groups:
         files = tuple(tuple(filter(None, (labels.find(channels, s) for s in raters))) for raters in suffixes)
-        if all(files):
+        if all(files) or (any(files) and query.partial_labels is not None):
             found[channels] = files
         else:
-            left_out[str(channels[0].path)] = f"no label {' or '.join(suffixes[files.index(())])}"
+            advice = "; --partial_labels true would use its other classes" * any(files)
+            left_out[str(channels[0].path)] = f"no label {' or '.join(suffixes[files.index(())])}{advice}"
     if not query.contrasts:
         labels.refuse_shared([file for files in found.values() for raters in files for file in raters])
     if dataset == root:
@@ -109,12 +110,12 @@ def _case(channels: Channels, labels: LabelFiles, metadata: Metadata) -> Case:
     first = channels[0]
     sizes = [metadata.pixel_size_mm(file) if is_picture(Source(file.path)) else None for file in channels]
     images = tuple(Source(file.path, pixel_size_mm=size) for file, size in zip(channels, sizes, strict=True))
-    size = images[0].pixel_size_mm
+    size, empty = images[0].pixel_size_mm, Source(first.path, segments=())
     return Case(
         name=f"{first.folder}/{first.stem}",
         subject=first.subject,
         images=images,
-        labels=tuple(tuple(Source(file.path, pixel_size_mm=size) for file in raters) for raters in labels),
+        labels=tuple(tuple(Source(file.path, pixel_size_mm=size) for file in raters) or (empty,) for raters in labels),
         columns={**metadata.columns(first), "contrast": "+".join(file.name.suffix for file in channels)},
         sidecar=metadata.required_of_results(first, size is not None),
     )

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tachyvox.boxes import bounding_box
 from tachyvox.case import Case, DatasetInfo
 from tachyvox.data.prefetch import divide
 from tachyvox.distributed import Group
 from tachyvox.draws import spread
 from tachyvox.engine.evaluator import Results
 from tachyvox.metrics.lesions import components
-from tachyvox.metrics.overlap import bounding_box
 from tachyvox.scans.reading import VoxelGrid, read_scan
 from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned
 from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
@@ -31,7 +31,7 @@ class Objects:
 
     voxel_mm3: float
     labelled: np.ndarray
-    predicted: np.ndarray | None = None  # None for a training case
+    predicted: np.ndarray | None = None  # None for a training case, and where the class is unknown
     correct: np.ndarray | None = None  # of each predicted object
 
     def dice(self, cleanup: Cleanup) -> float:
@@ -53,8 +53,11 @@ def tune_cleanup(
     labels, axes = recipe.labels, working_axes(recipe.slice_axis)
 
     def compared(prediction: HasMasks, reference: ReferenceLabels) -> list[Objects]:
-        pairs = (reference.pair(prediction, index) for index in range(len(labels.classes)))
-        return [_objects(found, true, reference.grid.voxel_volume) for found, true in pairs]
+        voxel_mm3 = reference.grid.voxel_volume
+        return [
+            Objects(voxel_mm3, np.empty(0, int)) if unknown else _objects(*reference.pair(prediction, index), voxel_mm3)
+            for index, unknown in enumerate(reference.unknown)
+        ]
 
     def labelled(case: Case) -> list[Objects]:
         scan = read_scan(case, recipe.long_side)
@@ -71,7 +74,7 @@ def tune_cleanup(
 def choose_cleanup(cases: Sequence[Objects], sized: bool) -> Cleanup:
     """Returns the clean-up that gains the most Dice among those that spare the labels; an empty one if none gains."""
     scored, best, most = [case for case in cases if case.predicted is not None], Cleanup(), LEAST_DICE_GAINED
-    for candidate in _sparing([case for case in cases if len(case.labelled)], sized):
+    for candidate in _sparing([case for case in cases if len(case.labelled)], sized) if scored else ():
         gains = [case.dice(candidate) - case.dice(Cleanup()) for case in scored]
         if min(gains) >= -MOST_DICE_LOST and np.mean(gains) > most:
             best, most = candidate, float(np.mean(gains))

@@ -1,21 +1,24 @@
 """What the fingerprint holds of a scan to segment: its size, its intensities, and where its structures lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from tachyvox.boxes import bounding_box
 from tachyvox.case import Case
-from tachyvox.draws import file_digest
+from tachyvox.draws import digest, file_digest
 from tachyvox.errors import UserError
-from tachyvox.metrics.overlap import bounding_box
 from tachyvox.planning.channels import ImageStats
 from tachyvox.planning.fingerprint import basic_stats
+from tachyvox.scans.labels import MOST_PICTURE_CLASSES, distinct_values
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
-from tachyvox.scans.reading import MOST_PICTURE_CLASSES, Scan, distinct_values
+from tachyvox.scans.reading import Scan
 from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.tasks.segmentation.plan import LabelScheme
+from tachyvox.tasks.segmentation.scribbles import is_scribbled
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
@@ -49,6 +52,27 @@ class SegmentationStats(ImageStats):
     structures: tuple[Structure, ...]
     body_shape: tuple[int, ...] = ()  # a volume's, without a border of its lowest value, such as air
     air_share: float = 0.0  # of a volume's voxels, in its first channel
+    extent_mm: tuple[float, ...] = ()  # of the whole scan
+    unknown_values: tuple[int, ...] = ()  # as in the label's `Source`
+    is_partial: bool = False
+    names_structures: bool = False  # so that it says itself which are unknown
+    is_scribbled: bool = False
+    marks_background: bool = True
+
+    @property
+    def cache_key(self) -> str:
+        is_whole = not (self.unknown_values or self.is_partial)
+        return self.content_hash if is_whole else digest(self.content_hash, self.unknown_values, self.is_partial)
+
+    def parts_of(self, labels: LabelScheme, index: int) -> list[Structure]:
+        """Returns the structures that make up a class."""
+        file, values = index if labels.file_per_class else 0, labels.classes[index].values
+        return [one for one in self.structures if one.file == file and (labels.are_masks or one.value in values)]
+
+    def knows(self, labels: LabelScheme, index: int) -> bool:
+        """Returns whether the label says where a class is, or that it is absent."""
+        is_unnamed = set(labels.classes[index].values) <= set(self.unknown_values)
+        return not (is_unnamed or (self.is_partial and not self.parts_of(labels, index)))
 
     @property
     def thinnest_share(self) -> float:
@@ -108,6 +132,13 @@ def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
     box = nonzero_box(scan.image)
     shape = tuple(round((axis.stop - axis.start) * size) for axis, size in zip(box, step.tolist(), strict=True))
     spacing_mm = (step * scan.spacing_mm).tolist()
+    source, scribbled = scan.case.labels[0][0], is_scribbled(files[0], ignore)
+    is_layered = source.segments is not None and len(scan.case.labels) == 1
+    structures = [
+        _structure(0 if is_layered else file, value, flat, count, maps[file], spacing_mm)
+        for file, by_value in enumerate(locations)
+        for value, (flat, count) in by_value.items()
+    ]
     return SegmentationStats(
         **vars(basic_stats(scan, scan.sized, list(map(len, scan.labels)), *files, *labels_on_disk)),
         shape=shape,
@@ -119,15 +150,17 @@ def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
         air_share=0.0 if scan.picture else tissue_levels(scan.image[0])[2],
         ranges=tuple((float(channel.min()), float(channel.max())) for channel in scan.image),
         intensities=tuple(_intensities(channel, labelled) for channel in scan.image),
-        values=values,
+        values=(tuple(sorted(chain(*values))),) if is_layered else values,
         fractions=(float(min(map(np.min, fractional))), float(max(map(np.max, fractional)))) if fractional else (),
-        overlap_share=_overlap_share(maps),
+        overlap_share=_overlap_share_of_layers(maps, locations) if is_layered else _overlap_share(maps),
         raters=max(map(len, scan.labels)),
-        structures=tuple(
-            _structure(file, value, flat, count, maps[file], spacing_mm)
-            for file, by_value in enumerate(locations)
-            for value, (flat, count) in by_value.items()
-        ),
+        structures=tuple(_as_wide_as_it_reaches(one, scan) if scribbled else one for one in structures),
+        extent_mm=tuple(np.multiply(scan.shape, scan.spacing_mm).tolist()),
+        unknown_values=source.unknown_values,
+        is_partial=source.is_partial,
+        names_structures=is_layered,
+        is_scribbled=scribbled,
+        marks_background=ignore is None or not files[0].all(),
     )
 
 
@@ -179,6 +212,18 @@ def _structure(
     return Structure(file, value, centre, spread, tuple(thickness), count / labels.size)
 
 
+def _as_wide_as_it_reaches(strokes: Structure, scan: Scan) -> Structure:
+    """Returns a scribbled structure with a guess at its thickness, which is not that of the pen."""
+    reach_mm = np.multiply(strokes.spread, scan.shape) * scan.spacing_mm
+    return replace(strokes, thickness_mm=tuple(np.maximum(strokes.thickness_mm, reach_mm / 2).tolist()))
+
+
+def _overlap_share_of_layers(layers: list[np.ndarray], locations: list[dict[int, tuple[np.ndarray, int]]]) -> float:
+    samples = (flat for by_value in locations for flat, _ in by_value.values())
+    shares = ((np.count_nonzero([layer.reshape(-1)[flat] for layer in layers], axis=0) > 1).mean() for flat in samples)
+    return float(max(shares, default=0))
+
+
 def _overlap_share(maps: list[np.ndarray]) -> float:
     if len(maps) < 2:
         return 0.0
@@ -187,12 +232,13 @@ def _overlap_share(maps: list[np.ndarray]) -> float:
 
 
 def class_frequencies(labels: LabelScheme, scans: Sequence[SegmentationStats]) -> list[dict[str, Any]]:
-    """Returns a row for each class: how many cases have it, and its mean share of their voxels."""
+    """Returns a row for each class: how many cases have it, and its mean share of the voxels of those that know it."""
     rows = []
     for index, one in enumerate(labels.classes):
-        file = index if labels.file_per_class else 0
-        parts = ([part for part in scan.structures if part.file == file] for scan in scans)
-        shares = [sum(part.share for part in own if labels.are_masks or part.value in one.values) for own in parts]
-        cases, percent = int(np.count_nonzero(shares)), 100 * float(np.mean(shares))
-        rows.append({"class": one.name, "cases": cases, "% of voxels": percent})
-    return rows
+        shares = [
+            sum(part.share for part in scan.parts_of(labels, index)) for scan in scans if scan.knows(labels, index)
+        ]
+        cases, percent = int(np.count_nonzero(shares)), 100 * float(np.mean(shares or [0]))
+        rows.append({"class": one.name, "cases": cases, "% of voxels": percent, "unknown in": len(scans) - len(shares)})
+    is_partial = any(row["unknown in"] for row in rows)
+    return [{name: cell for name, cell in row.items() if is_partial or name != "unknown in"} for row in rows]

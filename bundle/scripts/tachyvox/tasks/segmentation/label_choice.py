@@ -5,12 +5,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError, counted, listing, require_all
 from tachyvox.formats.pictures import COLOUR
 from tachyvox.layouts.sources import LEAST_SHADE
 from tachyvox.meanings import are_alike, says_nothing
-from tachyvox.scans.reading import MOST_PICTURE_CLASSES
+from tachyvox.scans.labels import MOST_PICTURE_CLASSES
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats
 from tachyvox.tasks.segmentation.plan import MASK_VALUES, LabelClass, LabelScheme
 
@@ -34,7 +36,9 @@ def choose_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats], sof
     labels = classes_of(info, values)
     if soft:
         return replace(labels, activation="relu", soft=True)
-    overlapping = labels.file_per_class and max(scan.overlap_share for scan in stats.values()) > OVERLAP_SHARE
+    shares = [scan.overlap_share for scan in stats.values()]
+    # Of many contours, two overlap somewhere by a slip. That goes to the smaller one.
+    overlapping = (max(shares) if labels.file_per_class else np.mean(shares)) > OVERLAP_SHARE
     return replace(labels, activation="sigmoid" if overlapping or info.region_order else "softmax")
 
 
@@ -84,6 +88,8 @@ def check_labels(labels: LabelScheme, info: DatasetInfo, stats: Mapping[str, Seg
         lambda: _check_fractions(labels, stats) if labels.soft else _refuse_fractions(info, stats),
         lambda: _refuse_unknown_values(labels, info, stats),
     )
+    if not any(scan.marks_background for scan in stats.values()):
+        raise UserError("No label marks any background, so a model could not learn where the structures end.")
 
 
 def check_hard_labels(info: DatasetInfo, stats: Mapping[str, SegmentationStats]) -> None:
@@ -102,7 +108,10 @@ def _refuse_unknown_values(labels: LabelScheme, info: DatasetInfo, stats: Mappin
         if unknown := (strict and sorted(set(scan.values[0]) - known)) or labels.unknown(scan.values[0]):
             problems.append(f"{name}: {', '.join(map(str, unknown[:10]))}")
     if problems:
-        heading = "These labels hold values that dataset.json, or the plan, does not declare. Add or relabel them:"
+        heading = (
+            "These labels hold values that dataset.json, or the plan, does not declare. Add or relabel them; a value "
+            "that means not labelled, as between scribbles, is the label 'ignore':"
+        )
         raise UserError(listing(heading, problems))
 
 
@@ -116,7 +125,8 @@ def check_names(labels: LabelScheme, info: DatasetInfo, where: str = "the datase
     for one in labels.classes:
         same = next((set(values) for name, values in info.labels.items() if are_alike(name, one.name)), None)
         if same and same != set(one.values) and not (labels.are_masks and len(info.labels) == 1):
-            raise UserError(f"'{one.name}' is {list(one.values)} to {whose}, but {sorted(same)} in {where}.")
+            advice = " If both are right, list the names in --classes." * (where == "the dataset")
+            raise UserError(f"'{one.name}' is {list(one.values)} to {whose}, but {sorted(same)} in {where}.{advice}")
         lone = labels.are_masks and len(info.labels) == 1  # a mask is a mask, whether it has 1 or 255
         others = [name for name, own in info.labels.items() if lone or set(own) == set(one.values)]
         if not same and others and not (says_nothing(one.name) or says_nothing(others[0])):

@@ -69,7 +69,7 @@ class Masks:
             # Row by row: at once, NumPy would widen every index to 8 bytes.
             return np.stack([palette[row] for row in self.codes[0]])
         order = list(range(len(self.labels.classes)))
-        if self.labels.file_per_class:
+        if self.labels.has_own_masks:
             order.sort(key=lambda index: -np.count_nonzero(self.plane(index)))
         painted = np.zeros(self.codes.shape[1:], palette.dtype)
         for index in order:

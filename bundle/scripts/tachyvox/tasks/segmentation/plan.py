@@ -1,15 +1,18 @@
 """Segmentation's part of a plan: the patch and its spacing, the channels, and how label values become classes."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Annotated, Literal
 
 import numpy as np
 
 from tachyvox.augment.recipe import Augmentation
-from tachyvox.case import DatasetInfo
+from tachyvox.case import Case, DatasetInfo, Source
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range, convert
+from tachyvox.scans.labels import distinct_values
 from tachyvox.scans.normalization import Channel
 from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Framing, SliceFilter
@@ -54,13 +57,30 @@ class LabelScheme:
 
     @property
     def index_type(self) -> type:
-        """Holds each output channel's index, and one more for ignored voxels."""
-        return np.uint8 if self.out_channels < 256 else np.int16
+        """Holds each output channel's index, and two more for ignored voxels."""
+        return np.uint8 if self.out_channels < 255 else np.int16
+
+    @property
+    def ignored_index(self) -> int:
+        """What a preprocessed label holds where it is ignored."""
+        return self.out_channels if self.exclusive else -1
+
+    @property
+    def presumed_index(self) -> int:
+        """What preprocessed scribbles hold instead, where they are probably background."""
+        return self.out_channels + 1 if self.exclusive else -2
 
     @property
     def are_masks(self) -> bool:
         """Whether a file says only how much of one class each voxel is."""
         return self.file_per_class or len(self.classes) == 1
+
+    @property
+    def has_own_masks(self) -> bool:
+        """Whether the classes may overlap in any way, unlike nested regions, so that one label map cannot hold them."""
+        return self.file_per_class or (
+            self.activation == "sigmoid" and all(len(one.values) == 1 for one in self.classes)
+        )
 
     @property
     def info(self) -> DatasetInfo:
@@ -74,7 +94,9 @@ class LabelScheme:
         return sorted(values.difference(*(one.values for one in self.classes)))
 
     def plane(self, files: Sequence[np.ndarray], index: int) -> np.ndarray:
-        """Returns where a class is: booleans, or fractions from a file that has them."""
+        """Returns where a class is: booleans, or fractions from a file that has them. `files` may be layers."""
+        if len(files) > 1 and not self.file_per_class:
+            return reduce(np.logical_or, (self.plane([layer], index) for layer in files))
         one, file = self.classes[index], files[index if self.file_per_class else 0]
         if not self.are_masks:
             return np.isin(file, one.values) if len(one.values) > 1 else file == one.values[0]
@@ -89,11 +111,23 @@ class LabelScheme:
         plane = self.plane(files, index)
         return plane if plane.dtype == bool else plane >= 0.5
 
+    def unknown_classes(self, files: Sequence[np.ndarray], case: Case) -> list[bool]:
+        """Returns for each class whether the case's label says nothing of it."""
+
+        def is_unknown(index: int, source: Source) -> bool:
+            is_unnamed = set(self.classes[index].values) <= set(source.unknown_values)
+            return is_unnamed or (source.is_partial and not self.mask(files, index).any())
+
+        return [is_unknown(k, case.labels[k if self.file_per_class else 0][0]) for k in range(len(self.classes))]
+
     def indices(self, files: Sequence[np.ndarray]) -> np.ndarray:
         """Returns each voxel's output channel; `out_channels` where it is ignored. For exclusive classes."""
         indices: np.ndarray = np.zeros(files[0].shape, self.index_type)
-        for index in range(len(self.classes)):
-            np.copyto(indices, index + 1, where=self.mask(files, index))
+        for layer in [files] if self.file_per_class else [[file] for file in files]:
+            present = set(distinct_values(layer[0])) if len(layer) < len(files) else None
+            for index, one in enumerate(self.classes):
+                if present is None or present.intersection(one.values):
+                    np.copyto(indices, index + 1, where=self.mask(layer, index))
         if self.ignore is not None:
             np.copyto(indices, self.out_channels, where=files[0] == self.ignore)
         return indices
@@ -121,6 +155,9 @@ class SegmentationPlan:
     tunes_cleanup: bool = False  # on the validation cases, after training
     stack_sidecars: bool = False  # TIFF stacks take their spacing from nnU-Net's JSON files
     colours: dict[str, int] = field(default_factory=dict)  # in the training masks' palette, by label value
+    class_colours: dict[str, str] = field(default_factory=dict)  # in the training labels, by name, as #rrggbb
+    as_suv: bool = False  # PET in Bq/ml is converted
+    validates_on_scribbles: bool = False  # so there is no Dice to go by
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:
@@ -129,6 +166,8 @@ class SegmentationPlan:
             raise UserError(f"The plan's early_patch needs {self.spatial_dims} values, or none.")
         if self.framing == "whole" and self.slice_axis != 2:
             raise UserError("framing: whole is for 2D pictures, not for volumes.")
+        if odd := [name for name, colour in self.class_colours.items() if not re.fullmatch("#[0-9a-fA-F]{6}", colour)]:
+            raise UserError(f"The plan's class_colours needs a colour such as '#ff8000' for {odd[0]}.")
         self.augmentation.check_dimensions(self.spatial_dims)
 
     @property

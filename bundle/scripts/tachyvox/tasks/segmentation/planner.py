@@ -85,6 +85,9 @@ def make_plan(given: PlannerInput) -> Plan:
         tunes_cleanup=labels.ignore is None and not labels.soft,  # scribbles do not show how many objects there are
         stack_sidecars=True,
         colours=_colours(given.info, labels),
+        class_colours={**(base.class_colours if base else {}), **given.info.class_colours},
+        as_suv=True,
+        validates_on_scribbles=all(scan.is_scribbled for scan in (given.validation or given.train).values()),
     )
     return Plan(SEGMENTATION, network, _choose_training(given, recipe, network, budget), to_plain(recipe))
 

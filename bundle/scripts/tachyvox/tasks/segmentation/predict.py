@@ -13,6 +13,7 @@ from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.networks.losses import activate
 from tachyvox.networks.unet import ResidualUNet
 from tachyvox.plan import Network
+from tachyvox.scans.reading import Scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.architectures import local_multiples
 from tachyvox.tasks.segmentation.native import Volumes, rows_on_grid
@@ -32,6 +33,7 @@ class PreprocessedScan(Preprocessed):
     geometry: Geometry
     backdrop: Backdrop | None  # only for a contact sheet, as it holds on to the image
     probabilities_in: Path | None  # the folder that holds the probabilities meanwhile, if they are to be written
+    scan: Scan | None  # for the intensities within the predicted structures; None where it is being scored
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Segmented:
     volumes: Volumes
     geometry: Geometry | None = None
     backdrop: Backdrop | None = None
+    scan: Scan | None = None
 
     def plane(self, index: int) -> np.ndarray:
         """Returns one class's mask."""
@@ -63,7 +66,7 @@ def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwor
         return Segmented(Volumes.empty(recipe.labels, shape).fill(slabs, shape[0], box, settings.threshold))
     volumes = Volumes.empty(recipe.labels, first.geometry.shape, first.probabilities_in, settings.uncertainty)
     volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold)
-    return Segmented(volumes, first.geometry, first.backdrop)
+    return Segmented(volumes, first.geometry, first.backdrop, first.scan)
 
 
 @dataclass(frozen=True)

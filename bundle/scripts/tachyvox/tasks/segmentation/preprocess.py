@@ -18,6 +18,7 @@ from tachyvox.scans.resampling import fitted, resize, resize_indices
 from tachyvox.tasks.segmentation import fingerprint
 from tachyvox.tasks.segmentation.fingerprint import SAMPLED_VOXELS, SegmentationStats, nonzero_box
 from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan, working_axes
+from tachyvox.tasks.segmentation.scribbles import beyond_background, is_scribbled, resize_strokes
 
 MOST_RESIZING = 500  # of the voxels, either way: eight times along each axis
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -72,14 +73,19 @@ class ScanPreprocessor:
         image, geometry = self.image(scan)
         raters = max(map(len, scan.labels))
         ratings = [[files[rater % len(files)] for files in scan.labels] for rater in range(raters)]
-        label = np.stack([self._label([geometry.cropped(file) for file in files], geometry) for files in ratings])
+        scribbled = is_scribbled(ratings[0][0], self.labels.ignore)
+        label = np.stack([self._label(list(map(geometry.cropped, own)), geometry, scribbled) for own in ratings])
         locations = self._locations(label[0])
         flat = np.concatenate([np.empty(0, int), *locations.values()])
         foreground = np.array(np.unravel_index(flat, image.shape[1:]), np.int32).T
         arrays = {"image": image, "label": label, "foreground": foreground}
         if self.slice_axis is not None:
             arrays.update(self._slices(image, label[0]))
-        return Preprocessed(arrays, {"foreground_counts": [len(own) for own in locations.values()]})
+        for rating in label if scribbled else ():
+            self._presume_background(rating, geometry)
+        unknown = self.labels.unknown_classes(ratings[0], scan.case)
+        counts = [len(own) for own in locations.values()]
+        return Preprocessed(arrays, {"foreground_counts": counts, "unknown": unknown, "is_scribbled": scribbled})
 
     def image(self, scan: Scan) -> tuple[np.ndarray, Geometry]:
         """Returns the scan cropped, normalized and resampled, in half precision; and the way back."""
@@ -164,11 +170,15 @@ class ScanPreprocessor:
         pairs = zip(box, inner, strict=True)
         return tuple(slice(outer.start + part.start, outer.start + part.stop) for outer, part in pairs)
 
-    def _label(self, files: list[np.ndarray], geometry: Geometry) -> np.ndarray:
+    def _label(self, files: list[np.ndarray], geometry: Geometry, scribbled: bool) -> np.ndarray:
         """Returns class indices; or a plane for each class, with -1 where it is ignored."""
-        target = geometry.resampled_shape, geometry.stepwise_axes
+        target, ignore = (geometry.resampled_shape, geometry.stepwise_axes), self.labels.ignore
+        if scribbled and ignore is not None:
+            files = [resize_strokes(file, geometry.resampled_shape, ignore) for file in files]
         if self.labels.exclusive:
             return resize_indices(self.labels.indices(files), *target)[None]
+        if self.labels.has_own_masks and not self.labels.file_per_class:  # far quicker than class by class
+            files = [resize_indices(layer, *target) for layer in files]
         planes = np.empty((len(self.labels.classes), *target[0]), np.float16 if self.labels.soft else np.int8)
         for index in range(len(planes)):
             cover = resize(np.array(self.labels.plane(files, index), np.float32, order="C"), *target)
@@ -176,6 +186,14 @@ class ScanPreprocessor:
         if self.labels.ignore is not None:
             planes[:, resize(np.array(files[0] == self.labels.ignore, np.float32, order="C"), *target) >= 0.5] = -1
         return planes
+
+    def _presume_background(self, label: np.ndarray, geometry: Geometry) -> None:
+        """Gives the ignored voxels that are probably background their own index, or -2 in the planes."""
+        labels = self.labels
+        unmarked = label[0] == labels.ignored_index
+        sizes = [(axis.stop - axis.start) * step for axis, step in zip(geometry.box, geometry.spacing_mm, strict=True)]
+        spacing_mm = np.divide(sizes, unmarked.shape).tolist()
+        label[:, beyond_background((label > 0).any(axis=0) & ~unmarked, unmarked, spacing_mm)] = labels.presumed_index
 
     def _locations(self, label: np.ndarray) -> dict[int, np.ndarray]:
         if self.labels.exclusive:
@@ -185,10 +203,15 @@ class ScanPreprocessor:
         return {index: flat for index, flat in enumerate(found) if len(flat)}
 
     def _slices(self, image: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns, for each slice, whether it shows anything, and how many classes it holds."""
+        """Returns, for each slice, whether it shows anything, how many classes it holds, and if any label."""
         varies = [all(channel.min() < channel.max() for channel in image[:, row]) for row in range(image.shape[1])]
         if self.labels.exclusive:
             counts = [np.bincount(row.ravel())[1 : self.labels.out_channels].astype(bool).sum() for row in label[0]]
         else:
             counts = list((label >= 0.5).any(axis=(2, 3)).sum(axis=0))
-        return {"slice_varies": np.array(varies), "slice_classes": np.array(counts, np.int16)}
+        is_marked = (label[0] != self.labels.ignored_index).any(axis=(1, 2))
+        return {
+            "slice_varies": np.array(varies),
+            "slice_classes": np.array(counts, np.int16),
+            "slice_marked": is_marked,
+        }

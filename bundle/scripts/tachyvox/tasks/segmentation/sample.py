@@ -10,6 +10,7 @@ import numpy as np
 from tachyvox.augment.draw import draw, source_shape
 from tachyvox.case import Item, Preprocessed
 from tachyvox.data.loading import Curriculum, DrawSample
+from tachyvox.meanings import LESION_NAME
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
 
 TRIES_FOR_EMPTY_PATCH = 10
@@ -23,6 +24,7 @@ class PatchSampler:
 
     recipe: SegmentationPlan
     labelled_share: float | None = None  # when balancing: how often a case with labels gives a patch with labels
+    known_shares: tuple[float, ...] = ()  # of the training cases that know each class
 
     @cached_property
     def _source(self) -> np.ndarray:
@@ -40,7 +42,17 @@ class PatchSampler:
             **{name: patch[:, 0] if recipe.spatial_dims == 2 else patch for name, patch in patches.items()},
             "augmentation": draw(recipe.augmentation, rng, recipe.patch, recipe.spacing_mm, len(recipe.channels)),
             "wanted": {"patch": np.array(recipe.patch)},  # nested, to stay on the host
+            "gaps": self._gaps(entry, rng),
         }
+
+    def _gaps(self, entry: Preprocessed, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Returns what the label does not say. A class is guessed in no more samples than have a label for it."""
+        labels, known = self.recipe.labels, np.array(self.known_shares or 1.0)
+        unknown = guessable = np.array(entry.meta["unknown"]) & (known > 0)  # else it could be predicted anywhere
+        if unknown.any():
+            is_organ = [not (labels.soft or LESION_NAME.search(one.name)) for one in labels.classes]
+            guessable = unknown & is_organ & (rng.random(len(unknown)) * (1 - known) < known)
+        return {"unknown": unknown, "guessable": guessable, "is_scribbled": np.array(entry.meta["is_scribbled"])}
 
     def _truncated(self, patches: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Blanks up to half of the patch from one side, as the end of a scan would."""
@@ -85,6 +97,7 @@ class PatchSampler:
             "empty_mask": varies & (classes > 0),
             "absent_class": varies * classes,
         }[self.recipe.slice_filter]
+        merit = (merit + 1) * entry.arrays["slice_marked"]
         return np.flatnonzero(merit == merit.max())
 
 
@@ -114,7 +127,9 @@ def _labelled_weight(items: Sequence[Item]) -> float:
 
 def patch_sampler(recipe: SegmentationPlan, items: Sequence[Item], balances_labels: bool) -> DrawSample:
     """Returns the sampler of a whole run, which begins with smaller patches if the plan says so."""
-    late = PatchSampler(recipe, 0.5 / _labelled_weight(items) if balances_labels else None)
+    classes = range(len(recipe.labels.classes))
+    known = tuple(float(np.mean([item.stats.knows(recipe.labels, index) for item in items])) for index in classes)
+    late = PatchSampler(recipe, 0.5 / _labelled_weight(items) if balances_labels else None, known)
     if not recipe.early_patch:
         return late
     return Curriculum(replace(late, recipe=replace(recipe, patch=recipe.early_patch)), EARLY_SHARE, late)

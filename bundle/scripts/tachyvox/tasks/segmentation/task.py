@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -20,6 +21,7 @@ from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.errors import UserError, counted, require_all
 from tachyvox.networks.losses import SegmentationLoss
 from tachyvox.networks.unet import ResidualUNet
+from tachyvox.networks.weak_labels import presumption_loss, with_guesses, without_unknown
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
 from tachyvox.planning.fingerprint import middle_spacing
@@ -27,7 +29,7 @@ from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard
-from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
+from tachyvox.runs.predictions import CaseTable, Destination, Origins, PredictionFiles
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, labels_as_given, volume_of
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import Settings
@@ -39,13 +41,15 @@ from tachyvox.tasks.segmentation.cleanup import Tuned, cleanups, in_words
 from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, tune_cleanup
 from tachyvox.tasks.segmentation.fingerprint import SegmentationStats, class_frequencies, is_too_fine, measure_scan
 from tachyvox.tasks.segmentation.label_choice import check_hard_labels, check_labels, check_names
+from tachyvox.tasks.segmentation.partial_labels import ask_about_missing_classes, ask_before_scoring
 from tachyvox.tasks.segmentation.pictures import Backdrop, prediction_panels
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
 from tachyvox.tasks.segmentation.predict import PreprocessedScan, Segmented
 from tachyvox.tasks.segmentation.prediction_files import find_masks
 from tachyvox.tasks.segmentation.preprocess import ScanPreprocessor
 from tachyvox.tasks.segmentation.sample import PatchSampler, patch_sampler, weigh_by_label
-from tachyvox.tasks.segmentation.score import METRICS, SCOREBOARD, HasMasks, ReferenceLabels
+from tachyvox.tasks.segmentation.score import AGREEMENT, METRICS, SCOREBOARD, HasMasks, ReferenceLabels
+from tachyvox.tasks.segmentation.volumes import VOLUMES_FILE, volume_rows
 from tachyvox.tasks.segmentation.write import SegmentationFiles
 
 logger = logging.getLogger(__name__)
@@ -70,7 +74,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         "spacing": "recipe.spacing_mm",
         "patch_size": "recipe.patch",
     }
-    stats_type, revision, validates_on_own_grid = SegmentationStats, 8, True
+    stats_type, revision, validates_on_own_grid = SegmentationStats, 9, True
     validation_score = staticmethod(score.dice_scores)
     validation_metrics = staticmethod(score.mean_dice)
     show_errors = staticmethod(score.worst_class)
@@ -84,7 +88,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
             raise UserError(f"The plan's tuned cleanup names {', '.join(sorted(unknown))}, which is no class of it.")
         self._preprocessor = ScanPreprocessor.of(self.recipe)
         self._cleanups = cleanups(self.settings, self._names, self.tuned)
-        self._files = SegmentationFiles.of(self.recipe.labels, self.info.is_bids, self.settings)
+        self._files = SegmentationFiles.of(self.recipe, self.info.is_bids, self.settings)
 
     # The nine methods
 
@@ -147,6 +151,8 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         for name, scan in stats.items():
             steps.require_sane(name, scan.shape, steps.resampled_shape(scan.shape, scan), scan.spacing_mm)
         check_labels(recipe.labels, given.info, stats)
+        if given.settings.partial_labels is None and not given.is_continued:
+            ask_about_missing_classes(recipe.labels, stats.values())
         self.loss()
         for patch in filter(None, (recipe.patch, recipe.early_patch)):
             if reason := misfit(self.plan.network, patch, len(recipe.channels), recipe.labels.out_channels):
@@ -194,10 +200,32 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     def weigh(self, items: Sequence[Item], balance_by: str) -> Weigh:
         return weigh_by_label if balance_by == "label" else super().weigh(items, balance_by)
 
+    def apply_loss(self, loss: Callable, output: Any, target: Any, batch: Mapping[str, Any]) -> Any:
+        gaps, labels = batch["gaps"], self.recipe.labels
+        if gaps["unknown"].any():
+            unknown = gaps["unknown"].to(output.device, non_blocking=True)
+            if gaps["guessable"].any():
+                target, found = with_guesses(output, target, gaps["guessable"], labels.activation)
+                unknown = unknown & ~found
+            output = without_unknown(output, unknown, labels.exclusive)
+        if not gaps["is_scribbled"].any():
+            return loss(output, target)
+        presumed = target[:, :1] == labels.presumed_index
+        marked = loss(output, target.masked_fill(presumed, labels.ignored_index))
+        return marked.mean() + presumption_loss(output, presumed, labels.activation)
+
     def blank_batch(self, samples: int, stats: Sequence[SegmentationStats]) -> tuple[Any, ...]:
         recipe, labels = self.recipe, self.recipe.labels
         planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
         return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
+
+    @property
+    def key_metric(self) -> str:
+        return AGREEMENT if self.recipe.validates_on_scribbles else "dice"
+
+    @property
+    def keeps_last_weights(self) -> bool:
+        return self.recipe.validates_on_scribbles
 
     def tune(self, predict: Callable[..., Results], train: Sequence[Case], val: Sequence[Case], group: Group) -> Any:
         is_given = self.settings.keep_largest is not None or self.settings.remove_small_mm3 is not None
@@ -207,6 +235,11 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         return to_plain(tuned) if tuned.cleanup else {}
 
     def shortcomings(self, scores: Mapping[str, float | None]) -> list[str]:
+        if self.recipe.validates_on_scribbles:
+            return [
+                "The validation cases have only scribbles, so this run has no Dice. Its agreement counts the marked "
+                "voxels alone, and flatters the model. To know how good it is, evaluate it on a few full labels."
+            ] * bool(scores)
         each = {name: scores.get(f"dice_{name}" if len(self._names) > 1 else "dice") for name in self._names}
         if not (missed := [name for name, dice in each.items() if dice is not None and dice < UNLEARNED_DICE]):
             return []
@@ -221,7 +254,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     def query(self, query: Query) -> Query:
         recipe = self.recipe
         reading: dict[str, Any] = {"soft_labels": recipe.labels.soft, "stack_sidecars": recipe.stack_sidecars}
-        return replace(query, channels=len(recipe.channels), model_labels=recipe.info, **reading)
+        return replace(query, as_suv=recipe.as_suv, channels=len(recipe.channels), model_labels=recipe.info, **reading)
 
     def require_fitting(self, info: DatasetInfo) -> None:
         require_same_channels(self.recipe.channels, info)
@@ -245,6 +278,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
             geometry=geometry,
             backdrop=Backdrop.of_scan(scan, image, geometry) if settings.contact_sheet else None,
             probabilities_in=settings.output_dir if writes_maps else None,
+            scan=None if scan.labels else scan,
         )
 
     def inferer(self, quick: bool = False) -> Callable:
@@ -277,9 +311,13 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         return self._files.names(case)
 
     def destination(self, cases: Sequence[Case], origins: Origins, group: Group) -> Destination:
+        group.on_rank_zero(lambda: self._files.require_possible(cases))
         files = cast(PredictionFiles, super().destination(cases, origins, group))
+        group.on_rank_zero(lambda: files.outputs.require_free([VOLUMES_FILE]))
         group.on_rank_zero(lambda: self._files.describe_folder(files.outputs))
-        return replace(files, facts={"labels": self.recipe.labels.info.labels})
+        names = [channel.name for channel in self.recipe.channels]
+        table = CaseTable(VOLUMES_FILE, partial(volume_rows, channels=names))
+        return replace(files, facts={"labels": self.recipe.labels.info.labels}, table=table)
 
     def result(self, prediction: Segmented, scan: Scan, given: GivenImage) -> Any:
         assert prediction.geometry is not None
@@ -289,6 +327,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     def test_items(self, cohort: Cohort, group: Group) -> list[Item]:
         check_names(self.recipe.labels, cohort.info)
+        ask_before_scoring(self.recipe.labels, cohort, self.settings, group)
         return super().test_items(cohort, group)
 
     def reference(self, item: Item, case: Preprocessed, scan: Scan | None) -> ReferenceLabels:
@@ -297,7 +336,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         labels, geometry = self.recipe.labels, case.geometry
         files = score.reference_files(scan, labels, self.info, geometry.axes)
         backdrop = Backdrop.of_scan(scan, case.arrays["image"], geometry)
-        return ReferenceLabels.of_files(labels, files, self.info, geometry.grid, backdrop, self.settings)
+        return ReferenceLabels.of_files(labels, files, scan.case, self.info, geometry.grid, backdrop, self.settings)
 
     @classmethod
     def stored_predictions(
