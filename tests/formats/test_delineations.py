@@ -21,6 +21,7 @@ from clinic_files import (
     save_structure_set,
     square,
 )
+from dicom_files import save_dicom
 from tachyvox.case import Query
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases
@@ -103,9 +104,17 @@ def test_labels_go_to_the_series_that_they_refer_to_whatever_the_names(folders, 
     assert [case.name for case in find_cases([tmp_path], Query(False)).cases] == [case.name for case in cases]
 
 
-def test_a_series_in_two_folders_is_one_case(series, tmp_path):
+def test_a_dose_grid_is_no_case(series, tmp_path):
+    dose = {"Modality": "RTDOSE", "SOPClassUID": uid.RTDoseStorage, "ImagePositionPatient": [0, 0, 0]}
+    save_dicom(series.folder / "RD.dcm", np.ones((3, 4, 5), np.uint16), GridFrameOffsetVector=[0, 2, 4], **dose)
+    cohort = find_cases([tmp_path], Query(False))
+    assert [case.name for case in cohort.cases] == ["ct"] and cohort.left_out == {"ct/RD.dcm": "a dose grid"}
+
+
+@pytest.mark.parametrize("kept", [5, 7])
+def test_a_series_in_two_folders_is_one_case(kept, series, tmp_path):
     (tmp_path / "rest").mkdir()
-    for image in series.images[5:]:
+    for image in series.images[kept:]:
         shutil.move(image.filename, tmp_path / "rest")
     save_structure_set(tmp_path / "RS.dcm", series, CONTOURS)
     assert_same(read_masks(tmp_path)["ct"], {"organ": ORGAN, "core": CORE})

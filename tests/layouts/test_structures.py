@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from clinic_files import assert_same, box, read_masks, save_slicer
+from commands import evaluate, run
 from phantoms import save
-from tachyvox.case import Query
+from tachyvox.case import DatasetInfo, Query
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases
 from tachyvox.meanings import near_misses
@@ -167,3 +168,36 @@ def test_several_masks_of_a_picture_are_one_class_unless_they_repeat_an_object(t
     Image.fromarray(first).save(tmp_path / "a (1)_mask_1.png")
     with pytest.raises(UserError, match="outlines the same object"):
         read_scan(both)
+
+
+def test_a_value_that_slicers_header_does_not_list_is_refused(tmp_path):
+    save(tmp_path / "a.nii.gz", IMAGE)
+    save_slicer(tmp_path / "a.seg.nrrd", {"liver": LIVER + 2 * SPLEEN})
+    with pytest.raises(UserError, match="the value 2, for which its header lists no segment"):
+        read_masks(tmp_path)
+
+
+def test_a_model_without_names_is_not_matched_with_structures_by_the_alphabet(tmp_path):
+    save_cases(tmp_path, {"s1": {"liver": LIVER, "spleen": SPLEEN}})
+    model = DatasetInfo(labels={"4": (4,), "9": (9,)})
+    with pytest.raises(UserError, match="--classes"):
+        read_masks(tmp_path, model_labels=model)
+    masks = read_masks(tmp_path, model_labels=model, classes={"9": ("liver",), "4": ("spleen",)})
+    assert_same(masks["s1/ct"], {"4": SPLEEN, "9": LIVER})
+
+
+def test_large_pictures_may_have_a_folder_of_masks(tmp_path):
+    first, second = (np.kron(mask[..., 3], np.ones((50, 50), np.uint8)) for mask in (LIVER, SPLEEN))
+    for name, pixels in {"images/a": first + 2 * second, "masks/a/disc": first, "masks/a/cup": second}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(100 * pixels).save(tmp_path / f"{name}.png")
+    run("check", tmp_path)
+    assert_same(read_masks(tmp_path)["a"], {"disc": first[..., None], "cup": second[..., None]})
+
+
+def test_stored_predictions_are_merged_as_their_references_are(tmp_path):
+    voxels = np.select([TUMOUR, LIVER, SPLEEN], [5, 3, 7])
+    data = save_maps(tmp_path / "data", {"liver": 3, "tumour": 5, "spleen": 7}, voxels)
+    found = save(tmp_path / "found" / "a.nii.gz", np.where(TUMOUR, 3, voxels).astype(np.uint8)).parent
+    summary = evaluate(data, tmp_path / "scores", predictions=found, classes={"organ": ["liver", "tumour"]})
+    assert list(summary["labels"]) == ["organ"] and summary["metrics"]["dice"]["mean"] == 1

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from tachyvox.boxes import bounding_box
 from tachyvox.metrics.overlap import dice, overlap_scores
 from tachyvox.metrics.surface import surface_scores
+from tachyvox.voxels import bounding_box
 
 
 def ball(shape, centre, radius):

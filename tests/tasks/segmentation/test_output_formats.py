@@ -186,3 +186,14 @@ def test_numbered_predictions_are_not_matched_with_names_by_the_alphabet(tmp_pat
     assert "--classes" in refusal(evaluate, tmp_path / "data", tmp_path / "scores", predictions=found)
     summary = evaluate(tmp_path / "data", tmp_path / "scores", predictions=found, classes="organ,cyst")
     assert summary["metrics"]["dice"]["mean"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+@pytest.mark.parametrize("format", [dicom_seg, rtstruct])
+def test_what_an_anonymizer_left_does_not_keep_a_result_from_being_written(format, tmp_path):
+    odd = {"PatientSex": "X", "StudyDate": "00000000", "PatientName": "Anonymous", "SliceThickness": None}
+    series = save_series(tmp_path / "ct", SpacingBetweenSlices=-2.5, **odd)
+    mask, source = np.indices(series.shape).sum(axis=0) < 9, find_cases([tmp_path], Query(False)).cases[0].images[0]
+    format.write(tmp_path / "result.dcm", [Drawn("organ", 1, "#ffffff", mask.copy)], source)
+    assert_same(read_masks(tmp_path)["ct"], {"organ": mask})
+    assert pydicom.dcmread(tmp_path / "result.dcm").PatientSex == ""

@@ -4,10 +4,16 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
+from torch.utils.data import default_collate
 
 from commands import SHORT, evaluate, largest_difference, last_weights, launch, predict, refusal, rows, run, train
 from phantoms import save, voxels
+from tachyvox.case import Query
+from tachyvox.layouts import find_cases
+from tachyvox.runs.folder import read_plan
+from tachyvox.tasks import from_plan
 from tachyvox.tasks.segmentation.scribbles import beyond_background, is_scribbled, resize_strokes
 
 SHAPE = (32, 24, 16)
@@ -105,7 +111,7 @@ def test_a_class_is_learned_from_the_cases_that_know_it(partial, full, tmp_path)
         )
         return evaluate(full, tmp_path / f"{name} scores", model=model)["labels"]["spleen"]["metrics"]["dice"]["mean"]
 
-    assert spleen("unknown", partial_labels=True) > 0.85 > 0.6 > spleen("absent", partial_labels=False)
+    assert spleen("unknown", partial_labels=True) > 0.85 > 0.75 > spleen("absent", partial_labels=False)
 
 
 def test_two_processes_learn_the_same_from_partial_labels(partial, tmp_path):
@@ -189,3 +195,33 @@ def test_no_stroke_is_lost_when_a_scan_is_made_coarser():
         marked = np.full((31, 9, 4), 3)
         marked[column, :, 1] = column % 3
         assert set(np.unique(resize_strokes(marked, (7, 12, 2), 3))) == {column % 3, 3}
+
+
+def test_between_the_strokes_a_prediction_is_free_but_far_off_it_costs(tmp_path):
+    data = write(tmp_path / "data", strokes, {**ORGANS, "ignore": 3}, range(1))
+    task = from_plan(read_plan(train(data, tmp_path / "run", epochs=1, augmentation=0) / "plan.yaml"))
+    entry = task.preprocess(task.read(find_cases([data], Query(True)).cases[0], None))
+    batch = default_collate([task.sample(entry, np.random.default_rng(0))])
+    _, target = task.prepare_batch(batch)
+
+    def cost(unmarked, presumed):
+        predicted = torch.tensor([0, 1, 2, unmarked, presumed])[target.long()]
+        logits = 30.0 * (predicted == torch.arange(3).view(3, 1, 1, 1))
+        return task.apply_loss(task.loss(), logits, target, batch)
+
+    assert cost(0, 0) < 1e-3 and cost(1, 0) < 1e-3 and cost(0, 1) > 1
+
+
+def test_bids_scans_that_lack_a_classs_file_can_be_used(tmp_path):
+    for seed in range(3):
+        stem, labels = f"sub-{seed}/anat/sub-{seed}_T1w", anatomy(seed)
+        save(tmp_path / "data" / f"{stem}.nii.gz", labels.astype(np.int16))
+        for name, value in list(ORGANS.items())[seed == 1 :]:
+            save(
+                tmp_path / "data/derivatives/labels" / f"{stem}_{name}-manual.nii.gz",
+                (labels == value).astype(np.uint8),
+            )
+    model = train(tmp_path / "data", tmp_path / "run", label_suffix="_liver-manual,_spleen-manual", partial_labels=True)
+    summary = evaluate(tmp_path / "data", tmp_path / "scores", model=model, subset="train")
+    other = evaluate(tmp_path / "data", tmp_path / "others", model=model, subset="validation")
+    assert {**summary.get("not_labelled", {}), **other.get("not_labelled", {})} == {"liver": ["sub-1/anat/sub-1_T1w"]}

@@ -1,5 +1,6 @@
 """What DICOM's structure sets and segmentations share: they name the images, the patient and the study they are of."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tachyvox.formats.refusal import check_present, reading
 
 STRUCTURE_SET = "1.2.840.10008.5.1.4.1.1.481.3"
 SEGMENTATIONS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")  # the second is a label map
+DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 SOP_CLASS_TAG = 0x00080016
 IDENTIFIERS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")
 # Required of a result, but allowed to be empty.
@@ -23,6 +25,8 @@ PATIENT_AND_STUDY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
     *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
 )
+# Anonymizers leave words such as REMOVED in these, which no valid file may hold.
+FORMS = {"PatientSex": "[MFO]", "PatientBirthDate": DATE, "StudyDate": DATE, "StudyTime": r"(\d\d){1,3}(\.\d{1,6})?"}
 UTF_8 = "ISO_IR 192"
 MAKER = "tachyvox"
 DESCRIPTION = f"Segmented automatically by {MAKER} {__version__}"[:64]
@@ -120,4 +124,5 @@ def source_images(source: Source) -> list[Any]:
         raise UserError(f"{source.path} has no {lacking[0]}, so a DICOM result cannot refer to it.")
     for header in headers:
         header.update({name: "" for name in PATIENT_AND_STUDY if name not in header})
+        header.update({name: "" for name, form in FORMS.items() if not re.fullmatch(form, str(header.get(name)))})
     return headers

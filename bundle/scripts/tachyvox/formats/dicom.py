@@ -180,8 +180,8 @@ def find_series(paths: list[Path]) -> dict[str, Series]:
     found |= {path.name: Series(Source(path, is_delineation=True)) for path in paths if path in drawn}
     for one in (header for header in headers if header.path not in stacked):
         aside = "no slice of its series" if one.path in strays else _aside(one)
-        is_volume = len(one.positions_mm) > 1 and not aside
-        found[one.path.name] = Series(Source(one.path, (one.path,)), one.examination[:2], is_volume, aside)
+        is_volume, uid = len(one.positions_mm) > 1 and not aside, () if one.stands_alone or aside else one.series
+        found[one.path.name] = Series(Source(one.path, (one.path,)), one.examination[:2], is_volume, aside, uid)
     for stack in stacks:
         source, aside = Source(stack[0].path.parent, (*_by_position(stack), *unreadable)), _aside(stack[0])
         found[_name(stack[0])] = Series(source, stack[0].examination[:2], not aside, aside, stack[0].series)
@@ -207,6 +207,8 @@ def patient_id(source: Source) -> str:
 
 
 def _aside(header: Header) -> str:
+    if header.is_dose:
+        return "a dose grid"
     return "a localizer" if header.is_localizer else "a screenshot" if header.is_capture and header.is_picture else ""
 
 

@@ -38,6 +38,7 @@ class Header:
     stands_alone: bool  # a multi-frame file, a scout or a picture: a case by itself
     is_localizer: bool
     is_capture: bool  # a secondary capture, as screenshots and dose reports are
+    is_dose: bool  # a radiotherapy plan's dose grid
     is_sized: bool
     is_activity: bool  # PET in Bq/ml
     examination: tuple[str, ...]  # equal for the slices of one volume, even if each was given a series of its own
@@ -107,6 +108,7 @@ def _describe(content: Any, path: Path) -> Header:
         stands_alone=frame_count > 1 or is_picture or "LOCALIZER" in str(content.get("ImageType")),
         is_localizer=is_localizer,
         is_capture="Secondary Capture" in kind,
+        is_dose=content.get("Modality") == "RTDOSE",
         is_sized=bool(_pixel_spacing(content, frames[0])),
         is_activity=content.get("Units") == "BQML",
         examination=tuple(str(content.get(name, "")) for name in EXAMINATION),

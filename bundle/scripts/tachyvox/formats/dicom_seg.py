@@ -3,6 +3,7 @@
 highdicom writes it. pydicom alone reads it, as highdicom turns down files that lack attributes of no concern here.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ import numpy as np
 from nibabel.affines import apply_affine, from_matvec
 
 from tachyvox import __version__
-from tachyvox.boxes import bounding_box
 from tachyvox.case import Segment, Source
+from tachyvox.errors import UserError
 from tachyvox.formats import delineations, dicom
 from tachyvox.formats.delineations import DESCRIPTION, MAKER, Drawn, Identity, nested
 from tachyvox.formats.dicom_files import MAX_FRAMES, decoded, frame_steps_mm, of_frame
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, check_size
 from tachyvox.system.atomic import atomic_path
+from tachyvox.voxels import bounding_box
 
 ON_SLICE = 0.2  # voxels
 SAME_PLANE_MM = 1e-2
@@ -132,26 +134,32 @@ def write(path: Path, structures: Sequence[Drawn], like: Source) -> None:
     """Writes a binary segmentation of a DICOM volume, with a new series of its own. Segments may overlap."""
     import highdicom
 
-    images, (_, slice_of_frame) = delineations.source_images(like), dicom.grid_of(like)
+    warnings.filterwarnings("ignore", module="highdicom")  # it remarks on the scans' own attributes, such as names
+    images, (affine, slice_of_frame) = delineations.source_images(like), dicom.grid_of(like)
+    distance_mm = f"{abs(np.linalg.det(affine)) / np.linalg.norm(np.cross(*affine[:3, :2].T)):.8g}"
     for image in images:
         image.decode()
         image.SpecificCharacterSet = delineations.UTF_8  # which the result takes over, for the structures' names
         image.SeriesInstanceUID = images[0].SeriesInstanceUID
-    content = highdicom.seg.Segmentation(
-        images,
-        _pixels(structures, slice_of_frame),
-        "BINARY",
-        [_description(number, one) for number, one in enumerate(structures, 1)],
-        series_instance_uid=highdicom.UID(),
-        series_number=delineations.SERIES_NUMBER,
-        sop_instance_uid=highdicom.UID(),
-        instance_number=1,
-        manufacturer=MAKER,
-        manufacturer_model_name=MAKER,
-        software_versions=__version__,
-        device_serial_number="none",
-        series_description=DESCRIPTION,
-    )
+        image.SliceThickness, image.SpacingBetweenSlices = image.get("SliceThickness") or distance_mm, distance_mm
+    try:
+        content = highdicom.seg.Segmentation(
+            images,
+            _pixels(structures, slice_of_frame),
+            "BINARY",
+            [_description(number, one) for number, one in enumerate(structures, 1)],
+            series_instance_uid=highdicom.UID(),
+            series_number=delineations.SERIES_NUMBER,
+            sop_instance_uid=highdicom.UID(),
+            instance_number=1,
+            manufacturer=MAKER,
+            manufacturer_model_name=MAKER,
+            software_versions=__version__,
+            device_serial_number="none",
+            series_description=DESCRIPTION,
+        )
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
+        raise UserError(f"No DICOM segmentation can be made for {like.path}: {error}") from error
     with atomic_path(path) as partial:
         content.save_as(partial)
 

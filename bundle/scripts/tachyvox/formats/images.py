@@ -12,6 +12,7 @@ from tachyvox.errors import UserError
 from tachyvox.formats import dicom, itk_files, nifti, pictures, stacks
 from tachyvox.formats.refusal import check_present, reading
 from tachyvox.formats.volume import Volume, check_affine
+from tachyvox.voxels import distinct_values
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def read_labels(source: Source) -> Volume:
     if len(volume.voxels) > 1:
         raise UserError(f"Cannot read {source.path} as labels: it has {len(volume.voxels)} channels, not one.")
     if source.declared_values and (
-        others := np.setdiff1d(volume.voxels.round(), (0, *source.declared_values)).tolist()
+        others := sorted({*distinct_values(volume.voxels.round())} - {*source.declared_values})
     ):
         raise UserError(f"{source.path} holds the value {others[0]:g}, which its dataset.json does not declare.")
     values = dict(source.renumbering)
@@ -90,7 +91,7 @@ def mask_colours(source: Source) -> list[int] | None:
 def _renumbered(labels: np.ndarray, values: dict[int, int]) -> np.ndarray:
     result = labels.astype(np.promote_types(labels.dtype, np.min_scalar_type(max(values.values()))))
     whole = labels.round() if labels.dtype.kind == "f" else labels
-    for stored in np.intersect1d(list(values), np.unique(whole)).tolist():
+    for stored in values.keys() & {0, *distinct_values(whole)}:
         result[whole == stored] = values[stored]
     return result
 

@@ -34,7 +34,7 @@ def find_images(root: Path, results: bool = False) -> dict[str, Source]:
 
     Images whose names would be equal keep their extension, as in `scan_nii` and `scan_png`. A DICOM series takes its
     folder's name. Where a folder holds several, each gets a suffix, and those of a single file take the file's name.
-    A DICOM picture always does. Localizers and screenshots are left out where their study has a volume, and
+    A DICOM picture always does. Localizers, screenshots and doses are left out where their study has a volume, and
     tachyvox's own predictions unless `results` are asked for. Structure sets and segmentations take their file's name.
     """
     if not os.path.lexists(root):
@@ -72,10 +72,15 @@ def _with_series_joined(found: list[Found]) -> list[Found]:
     """Joins each series that an export has spread over several folders. It keeps the name of its first part."""
     parts = defaultdict(list)
     for one in found:
-        parts[one.uid].append(one)
-    whole = {uid: joined([one.source for one in own]) for uid, own in parts.items() if any(uid) and len(own) > 1}
-    kept = [one for one in found if not whole.get(one.uid)]
-    return kept + [parts[uid][0]._replace(source=source) for uid, source in whole.items() if source]
+        parts[one.uid, one.study].append(one)
+    kept = []
+    for (uid, _), own in parts.items():
+        first = next((one for one in own if one.is_dicom_volume), None)  # else they are single slices, a case each
+        whole = (
+            first and any(uid) and len(own) > 1 and joined([first.source, *(one.source for one in own if one != first)])
+        )
+        kept += [first._replace(source=whole)] if first and whole else own
+    return kept
 
 
 def walk(

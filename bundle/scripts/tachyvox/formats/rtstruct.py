@@ -10,13 +10,13 @@ import numpy as np
 from nibabel.affines import apply_affine, from_matvec
 
 from tachyvox import __version__
-from tachyvox.boxes import bounding_box
 from tachyvox.case import Segment, Source
 from tachyvox.formats import delineations, dicom
 from tachyvox.formats.contours import filled, outlines
 from tachyvox.formats.delineations import DESCRIPTION, MAKER, PATIENT_AND_STUDY, Drawn, Identity, nested
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, check_size
 from tachyvox.system.atomic import atomic_path
+from tachyvox.voxels import bounding_box
 
 CONTOUR_DATA = 0x30060050
 AREAS = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")  # the others are points and lines

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from isal import igzip
 
-from tachyvox.boxes import bounding_box
 from tachyvox.case import Segment, Source
 from tachyvox.formats.delineations import Drawn
 from tachyvox.formats.itk_files import nrrd_header, read_nrrd
 from tachyvox.formats.volume import LPS_TO_RAS, Volume
 from tachyvox.system.atomic import atomic_path
+from tachyvox.voxels import bounding_box, distinct_values
 
 EXTENSION = ".seg.nrrd"
 
@@ -46,10 +46,12 @@ def _colour(text: str) -> str:
 def read(wanted: Sequence[Segment], grid: Volume) -> Iterator[Volume]:
     """Yields the mask of each of one file's segments, on the file's own grid, which may be cropped."""
     volume, fields = read_nrrd(Source(wanted[0].path)), _fields(wanted[0].path)
-    for segment in wanted:
-        own = fields[segment.number or 0]
-        layer = volume.voxels[int(own["Layer"]) if len(volume.voxels) > 1 else 0]
-        yield replace(volume, voxels=(layer == int(own["LabelValue"])).view(np.uint8)[None])
+    places = {n: (int(own["Layer"]) * (len(volume.voxels) > 1), int(own["LabelValue"])) for n, own in fields.items()}
+    for layer, voxels in enumerate(volume.voxels):
+        if others := [value for value in distinct_values(voxels) if (layer, value) not in places.values()]:
+            raise ValueError(f"it holds the value {others[0]:g}, for which its header lists no segment")
+    for layer, value in (places[segment.number or 0] for segment in wanted):
+        yield replace(volume, voxels=(volume.voxels[layer] == value).view(np.uint8)[None])
 
 
 def write(path: Path, structures: Sequence[Drawn], affine: np.ndarray) -> None:

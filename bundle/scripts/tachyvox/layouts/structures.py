@@ -75,6 +75,11 @@ def with_classes(parts: Sequence[Cohort], query: Query) -> Sequence[Cohort]:
     _require_one_source(labels, members, query)
     values, is_numbered = _values(classes, labels, members, query)
     _require_same_values(labels, members, values)
+    if (numbers := query.model_labels.labels) and not (is_numbered or _model_classes(query)):
+        example = {number: [name] for number, name in zip(numbers, values, strict=False)}
+        raise UserError(
+            f'The model\'s classes have no names. Say which structure each is, as with --classes "{example}".'
+        )
     ignore = _ignore_value(labels, values.values())
     told = [_told(one, own, values, ignore, query) for one, own in zip(labels, members, strict=True)]
     kept = [source if len(source.unknown_values) < len(values) else None for source in told]
@@ -120,6 +125,7 @@ def _model_classes(query: Query) -> dict[str, int]:
 
 
 def _go_by_names(labels: Sequence[Label], query: Query) -> bool:
+    labels = list({id(one.info if one.segments is None else one): one for one in labels}.values())
     structures = [one for label in labels for one in label.structures]
     if not structures or any(one.info.region_order for one in labels):
         _refuse_classes(query, "the labels are regions" if structures else "no dataset.json names the labels' values")

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
-from tachyvox.boxes import bounding_box, memory_order
 from tachyvox.metrics.overlap import ratio
+from tachyvox.voxels import bounding_box, memory_order
 
 FACES_AND_EDGES = ndimage.generate_binary_structure(3, 2)
 

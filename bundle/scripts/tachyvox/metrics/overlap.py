@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tachyvox.boxes import bounding_box
+from tachyvox.voxels import bounding_box
 
 LEAST_JACCARD = 0.65  # ISIC counts a mask below this as a failure
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from tachyvox.boxes import bounding_box, memory_order
+from tachyvox.voxels import bounding_box, memory_order
 
 # Headers store spacing in single precision, and a distance of exactly the tolerance must count as within it.
 ROUNDING = 1e-6

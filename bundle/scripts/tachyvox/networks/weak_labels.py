@@ -1,6 +1,6 @@
 """Lets any loss learn from labels that say less than everything: unknown classes, and scribbles.
 
-`unknown` is (batch, classes), without the background. Targets are as `SegmentationLoss` takes them.
+`unknown` is (batch, classes), without the background. Logits are fp32, and targets as `SegmentationLoss` takes them.
 """
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from tachyvox.networks.losses import activate
 
 NEVER = -30.0  # a logit whose probability is as good as 0
+OUT_OF_REACH = -1e4
 LEAST_GUESSED_VOXELS = 50
 PRESUMPTION_WEIGHT = 8.0
 
@@ -19,12 +20,13 @@ def without_unknown(logits: Tensor, unknown: Tensor, exclusive: bool) -> Tensor:
     Among exclusive classes its probability goes to the background, which is the marginal loss of Shi et al. (2021).
     So where another class is labelled, it is still wrong.
     """
-    logits, unknown = logits.float().contiguous(), _by_voxel(unknown, logits)
+    unknown = _by_voxel(unknown, logits)
     if not exclusive:
         return logits.masked_fill(unknown, NEVER)
-    merged = torch.cat([torch.ones_like(unknown[:, :1]), unknown], 1)
-    background = logits.masked_fill(~merged, -torch.inf).logsumexp(1, keepdim=True)
-    return torch.cat([background, torch.where(unknown, background.detach() + NEVER, logits[:, 1:])], 1)
+    # The background's logit rises by minus the logarithm of its share among them. logsumexp is ten times slower.
+    known, hidden = (torch.cat([torch.zeros_like(one[:, :1]), one], 1) for one in (~unknown, unknown))
+    shares = (logits + known * OUT_OF_REACH).log_softmax(1)
+    return torch.addcmul(logits + hidden * NEVER, shares, (~(known | hidden)).float(), value=-1)
 
 
 @torch.no_grad()
@@ -34,13 +36,13 @@ def with_guesses(logits: Tensor, target: Tensor, guessable: Tensor, activation: 
     Without them, a class that few cases have a label for is learned from those few alone.
     """
     exclusive = activation == "softmax"
-    is_likely = activate(logits.contiguous(), activation)[:, int(exclusive) :] > 0.5
-    guesses = is_likely & (target == 0) & _by_voxel(guessable, logits)
-    found = guesses.flatten(2).sum(2) >= LEAST_GUESSED_VOXELS
+    guesses = activate(logits, activation)[:, int(exclusive) :].gt_(0.5)  # as floats, which a CPU handles quicker
+    guesses.mul_(torch.eq(target, 0, out=torch.empty_like(target)))
+    found = (guesses.flatten(2).sum(2) >= LEAST_GUESSED_VOXELS) & guessable.to(logits.device, non_blocking=True)
     if not exclusive:
-        return target + (guesses & _by_voxel(found, logits)), found
-    indices = found * torch.arange(1, logits.shape[1], device=logits.device, dtype=torch.int16)
-    return target + (guesses * _by_voxel(indices, logits)).sum(1, keepdim=True, dtype=torch.int16), found
+        return target + guesses.mul_(_by_voxel(found, logits)), found
+    indices = found * torch.arange(1.0, logits.shape[1], device=logits.device)
+    return target + guesses.mul_(_by_voxel(indices, logits)).sum(1, keepdim=True), found
 
 
 def presumption_loss(logits: Tensor, presumed: Tensor, activation: str) -> Tensor:
@@ -48,7 +50,7 @@ def presumption_loss(logits: Tensor, presumed: Tensor, activation: str) -> Tenso
 
     It is linear in the probability, unlike cross-entropy, so it gives way to a structure that nobody scribbled on.
     """
-    probabilities = activate(logits.contiguous(), activation)
+    probabilities = activate(logits, activation)
     foreground = 1 - probabilities[:, :1] if activation == "softmax" else probabilities.sum(1, keepdim=True)
     return PRESUMPTION_WEIGHT * (foreground * presumed).mean()
 

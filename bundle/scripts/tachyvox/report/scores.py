@@ -65,7 +65,10 @@ def write_results(
     content = {"format_version": FORMAT_VERSION, **summary, "left_out": dict(left_out)}
     outputs.remove(outputs.names)  # no page or table of earlier scores may outlive them
     with outputs.writing() as folder:
-        write_rows(folder / "metrics.csv", rows)
+        fullest = dict.fromkeys(
+            max(rows, key=lambda row: len(row))
+        )  # for the columns' order, as a row may lack its scores
+        write_rows(folder / "metrics.csv", [{**fullest, **row} for row in rows])
         write_json(folder / "summary.json", content)
         if matrix := summary.get("confusion_matrix"):
             lines = zip(matrix["true"], matrix["counts"], strict=True)

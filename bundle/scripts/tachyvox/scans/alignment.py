@@ -8,10 +8,10 @@ import numpy as np
 from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
-from tachyvox.boxes import Box
 from tachyvox.case import Source
 from tachyvox.errors import UserError
 from tachyvox.formats.volume import LPS_TO_RAS, Volume, copy_into
+from tachyvox.voxels import Box
 
 SAME_GRID_VOXELS = 0.05
 SAME_AFFINE = 1.5e-3

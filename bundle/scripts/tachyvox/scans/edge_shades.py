@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tachyvox.boxes import bounding_box
 from tachyvox.formats.pictures import COLOUR
+from tachyvox.voxels import bounding_box
 
 LEAST_CONTRAST = 32  # of 255; closer values are numbered classes, between which nothing is blended
 BLEND_TOLERANCE = 24

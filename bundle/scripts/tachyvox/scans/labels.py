@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from nibabel.orientations import apply_orientation, io_orientation
 
-from tachyvox.boxes import bounding_box
 from tachyvox.case import Case, Source
 from tachyvox.errors import UserError
 from tachyvox.formats.images import read_labels
@@ -16,6 +15,7 @@ from tachyvox.formats.volume import Volume, ordered
 from tachyvox.scans.alignment import aligned
 from tachyvox.scans.edge_shades import without_edge_shades
 from tachyvox.scans.layers import Mask, layered
+from tachyvox.voxels import bounding_box, distinct_values
 
 MOST_PICTURE_CLASSES = 24  # more values than this in a mask are grey levels
 WHOLE_NUMBER = 0.01
@@ -80,12 +80,6 @@ def _as_mask(labels: np.ndarray, source: Source) -> np.ndarray:
     if len(values := distinct_values(labels[bounding_box(labels)])) > 1:
         raise UserError(f"{source.path} should be the mask of one structure, but it has {len(values)} values beside 0.")
     return labels != 0
-
-
-def distinct_values(labels: np.ndarray) -> list[int]:
-    """Returns the values other than 0, sorted. Labels come in long runs, so only each run's first voxel is read."""
-    flat = labels.ravel("K")
-    return [value for value in np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1])).tolist() if value]
 
 
 def label_values(source: Source) -> tuple[int, ...]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tachyvox.boxes import Box, bounding_box
 from tachyvox.formats.volume import ordered
+from tachyvox.voxels import Box, bounding_box
 
 Mask = tuple[int, np.ndarray]  # a label value, and where it is
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tachyvox.boxes import bounding_box
 from tachyvox.case import Case, DatasetInfo
 from tachyvox.data.prefetch import divide
 from tachyvox.distributed import Group
@@ -16,6 +15,7 @@ from tachyvox.scans.reading import VoxelGrid, read_scan
 from tachyvox.tasks.segmentation.cleanup import Cleanup, Tuned
 from tachyvox.tasks.segmentation.plan import SegmentationPlan, working_axes
 from tachyvox.tasks.segmentation.score import HasMasks, ReferenceLabels, reference_files
+from tachyvox.voxels import bounding_box
 
 MOST_CASES = 24  # of the validation cases, and again of the training cases, whose labels alone are looked at
 LEAST_LABELS = 8  # fewer say too little of how many objects a class can have

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from tachyvox.boxes import bounding_box
 from tachyvox.case import Case
 from tachyvox.draws import digest, file_digest
 from tachyvox.errors import UserError
+from tachyvox.formats.images import source_files
 from tachyvox.planning.channels import ImageStats
 from tachyvox.planning.fingerprint import basic_stats
-from tachyvox.scans.labels import MOST_PICTURE_CLASSES, distinct_values
+from tachyvox.scans.labels import MOST_PICTURE_CLASSES
 from tachyvox.scans.normalization import SAMPLED_SIDE, tissue_levels
 from tachyvox.scans.reading import Scan
 from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.tasks.segmentation.plan import LabelScheme
 from tachyvox.tasks.segmentation.scribbles import is_scribbled
+from tachyvox.voxels import bounding_box, distinct_values
 
 SAMPLED_VOXELS = 2000
 SAMPLED_INTENSITIES = 100
@@ -119,7 +120,8 @@ def samples_and_counts(labels: np.ndarray, ignore: int | None) -> dict[int, tupl
 def measure_scan(scan: Scan, ignore: int | None) -> SegmentationStats:
     """Returns a labelled scan's figures. `ignore` is the label value that marks no structure."""
     values = tuple(_values(raters, scan.case) for raters in scan.labels)
-    labels_on_disk = [file_digest(source.path) for raters in scan.case.labels for source in raters if scan.is_shrunk]
+    sources = [source for raters in scan.case.labels for source in raters if scan.is_shrunk]
+    labels_on_disk = [file_digest(path) for source in sources for path in source_files(source)]
     scan, step = scan.with_labels_shrunk(), np.divide(scan.shape, scan.image.shape[1:])
     files = [array for raters in scan.labels for array in raters]
     fractional = [array for array in files if array.dtype.kind == "f"]

@@ -12,10 +12,10 @@ from tachyvox.augment.recipe import Augmentation
 from tachyvox.case import Case, DatasetInfo, Source
 from tachyvox.errors import UserError
 from tachyvox.records import Count, Fraction, Positive, Range, convert
-from tachyvox.scans.labels import distinct_values
 from tachyvox.scans.normalization import Channel
 from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import Framing, SliceFilter
+from tachyvox.voxels import distinct_values
 
 MASK_VALUES = frozenset({1, 255})
 

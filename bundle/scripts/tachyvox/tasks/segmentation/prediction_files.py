@@ -139,6 +139,12 @@ def _read_as_references(
     read_as = {source: replace(source, segments=segments_in(source)) for own in files.values() for source in own}
     if all(len(own) == 1 for own in files.values()):
         read_as |= harmonized(read_as, DatasetInfo(), known)[0]
+    values = {value for own in known.labels.values() for value in own}
+    for case in cohort.cases if recipe is None and len(cohort.roots) == 1 else ():  # as `classes` merges the references
+        if (label := case.labels[0][0]).declared_values and (own := files[case.name][0]).segments is None:
+            read_as[own] = replace(
+                read_as[own], renumbering=tuple(move for move in label.renumbering if move[0] not in values)
+            )
     is_soft = reference.is_soft or settings.threshold is not None
     return {
         name: [replace(read_as[source], class_values=reference.class_values, is_soft=is_soft) for source in own]

@@ -19,13 +19,14 @@ from tachyvox.metrics.overlap import dice, overlap_scores
 from tachyvox.metrics.surface import surface_scores
 from tachyvox.report.page import score_name, shown
 from tachyvox.report.scores import HIGHER, LOWER, NEITHER, NOT_LABELLED, Row, Rows, Scoreboard
-from tachyvox.scans.labels import as_fractions, distinct_values
+from tachyvox.scans.labels import as_fractions
 from tachyvox.scans.reading import Scan, VoxelGrid, read_scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.base import Glance
 from tachyvox.tasks.segmentation.pictures import Backdrop, error_panels
 from tachyvox.tasks.segmentation.plan import LabelScheme, SegmentationPlan
 from tachyvox.tasks.segmentation.scribbles import is_scribbled
+from tachyvox.voxels import distinct_values
 
 AGREEMENT = "agreement"  # with scribbles: Dice's formula on the marked voxels alone, which flatters a model
 METRICS = {

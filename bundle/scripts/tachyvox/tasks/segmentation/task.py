@@ -202,6 +202,8 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     def apply_loss(self, loss: Callable, output: Any, target: Any, batch: Mapping[str, Any]) -> Any:
         gaps, labels = batch["gaps"], self.recipe.labels
+        if gaps["unknown"].any() or gaps["is_scribbled"].any():
+            output = output.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
         if gaps["unknown"].any():
             unknown = gaps["unknown"].to(output.device, non_blocking=True)
             if gaps["guessable"].any():

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tachyvox.boxes import bounding_box
 from tachyvox.metrics.lesions import components
 from tachyvox.report.scores import Row
 from tachyvox.scans.resampling import nearest
 from tachyvox.tasks.segmentation.predict import Segmented
+from tachyvox.voxels import bounding_box
 
 VOLUMES_FILE = "volumes.csv"
 

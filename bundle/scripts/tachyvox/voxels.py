@@ -1,4 +1,4 @@
-"""Finds the box that holds a mask's voxels."""
+"""Looks through large masks and label maps quickly: for the box that holds their voxels, and for their values."""
 
 import numpy as np
 
@@ -22,3 +22,9 @@ def bounding_box(*masks: np.ndarray) -> Box:
 def memory_order(mask: np.ndarray) -> np.ndarray:
     """Returns the axes from outermost to innermost in memory. So transposed, a NIfTI's array is far quicker to scan."""
     return np.argsort(np.abs(mask.strides))[::-1]
+
+
+def distinct_values(labels: np.ndarray) -> list[int]:
+    """Returns the values other than 0, sorted. Labels come in long runs, so only each run's first voxel is read."""
+    flat = labels.ravel("K")
+    return [value for value in np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[:1])).tolist() if value]
