@@ -31,6 +31,8 @@ nav:
       - how-to/predict.md
       - how-to/evaluate.md
       - how-to/share.md
+      - how-to/pacs.md
+      - how-to/partial-labels.md
       - how-to/classify.md
       - how-to/photographs.md
       - how-to/bids.md
@@ -48,6 +50,7 @@ nav:
       - reference/python.md
       - reference/layouts.md
       - reference/formats.md
+      - reference/structures.md
       - reference/models.md
       - reference/plans.md
       - reference/files.md
