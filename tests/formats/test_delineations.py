@@ -21,7 +21,7 @@ from clinic_files import (
     save_structure_set,
     square,
 )
-from dicom_files import save_dicom
+from dicom_files import dataset, save_dicom
 from tachyvox.case import Query
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases
@@ -170,4 +170,32 @@ def test_a_truncated_file_is_refused(save, content, share, series, tmp_path):
     path = save(tmp_path / "cut.dcm", series, content)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(UserError, match=r"cut\.dcm"):
+        read_masks(tmp_path)
+
+
+def test_a_scan_that_was_only_looked_at_gets_no_contours(series, tmp_path):
+    other = save_series(tmp_path / "mr").images[0]
+
+    def with_both(content):
+        (frame,) = content.ReferencedFrameOfReferenceSequence
+        frame.FrameOfReferenceUID = series.images[0].FrameOfReferenceUID
+        study = dataset(RTReferencedSeriesSequence=[dataset(SeriesInstanceUID=other.SeriesInstanceUID)])
+        content.ReferencedFrameOfReferenceSequence.append(
+            dataset(FrameOfReferenceUID=other.FrameOfReferenceUID, RTReferencedStudySequence=[study])
+        )
+
+    save_structure_set(tmp_path / "RS.1.2.Planning CT", series, CONTOURS, change=with_both)
+    assert list(read_masks(tmp_path)) == ["ct"]
+
+
+def test_an_archives_table_may_list_the_structure_sets_too(series, tmp_path):
+    save_structure_set(tmp_path / "rs" / "1-1.dcm", series, CONTOURS)
+    (tmp_path / "metadata.csv").write_text("Subject ID,Modality,File Location\nL1,CT,./ct\nL1,RTSTRUCT,./rs\n")
+    assert [(case.name, case.subject) for case in find_cases([tmp_path], Query(True)).cases] == [("ct", "L1")]
+
+
+def test_two_raters_segmentations_without_names_are_refused(series, tmp_path):
+    for name, mask in {"a": ORGAN, "b": CORE}.items():
+        save_segmentation(tmp_path / f"{name}.dcm", series, {"Segment 1": mask})
+    with pytest.raises(UserError, match=r"a\.dcm and .*b\.dcm"):
         read_masks(tmp_path)

@@ -38,6 +38,7 @@ def pet(folder, drug=None, each=lambda index: {}, **changes):
     [
         ({}, 1),
         ({"DecayCorrection": "ADMIN"}, 0),
+        ({"SeriesDate": "19990101", "SeriesTime": "120000", "AcquisitionTime": "104000"}, 1),
         ({"SeriesTime": "002000", "AcquisitionTime": "002000", "drug": {"RadiopharmaceuticalStartTime": "210000"}}, 2),
         ({"drug": {"RadiopharmaceuticalStartTime": "", "RadiopharmaceuticalStartDateTime": "20200102090000.00"}}, 1),
         ({"drug": {"RadionuclideTotalDose": 350}, "PatientWeight": 70000}, 1),
@@ -54,7 +55,17 @@ def pet(folder, drug=None, each=lambda index: {}, **changes):
             3,
         ),
     ],
-    ids=["start", "admin", "midnight", "date and time", "MBq and grams", "reconstructed later", "frame time", "days"],
+    ids=[
+        "start",
+        "admin",
+        "shifted date",
+        "midnight",
+        "date and time",
+        "MBq and grams",
+        "reconstructed later",
+        "frame time",
+        "days",
+    ],
 )
 def test_activity_becomes_suv_by_body_weight(changes, halvings, tmp_path):
     factors, notes = pet(tmp_path, **changes)
@@ -72,6 +83,13 @@ def test_slices_without_a_decay_correction_each_get_their_own(tmp_path):
 def test_without_a_weight_it_stays_and_says_so(tmp_path):
     factors, (note,) = pet(tmp_path, PatientWeight=None)
     assert (factors == 1).all() and "stays in Bq/ml" in note and "PatientWeight" in note
+
+
+def test_a_placeholder_for_the_injections_time_is_not_used(tmp_path):
+    factors, (note,) = pet(
+        tmp_path, {"RadiopharmaceuticalStartTime": "000000"}, SeriesTime="080000", AcquisitionTime="080000"
+    )
+    assert (factors == 1).all() and "do not fit" in note
 
 
 def test_suv_is_not_converted_again(tmp_path):

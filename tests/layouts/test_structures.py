@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ from PIL import Image
 
 from clinic_files import assert_same, box, read_masks, save_slicer
 from commands import evaluate, run
+from layout_files import make
 from phantoms import save
 from tachyvox.case import DatasetInfo, Query
 from tachyvox.errors import UserError
 from tachyvox.layouts import find_cases
+from tachyvox.layouts.names import ClassIndex, grouped
 from tachyvox.meanings import near_misses
 from tachyvox.scans.reading import read_scan
 
@@ -201,3 +204,58 @@ def test_stored_predictions_are_merged_as_their_references_are(tmp_path):
     found = save(tmp_path / "found" / "a.nii.gz", np.where(TUMOUR, 3, voxels).astype(np.uint8)).parent
     summary = evaluate(data, tmp_path / "scores", predictions=found, classes={"organ": ["liver", "tumour"]})
     assert list(summary["labels"]) == ["organ"] and summary["metrics"]["dice"]["mean"] == 1
+
+
+def test_a_lone_mask_is_its_own_structure_and_a_cases_name_is_no_part_of_it(tmp_path):
+    save_cases(tmp_path, {"s1": {"ctv": LIVER}, "s2": {"s2_bladder": SPLEEN, "s2_ctv": TUMOUR}})
+    masks = read_masks(tmp_path)
+    assert_same(masks["s1/ct"], {"bladder": None, "ctv": LIVER})
+    assert_same(masks["s2/ct"], {"bladder": SPLEEN, "ctv": TUMOUR})
+
+
+@pytest.mark.parametrize(
+    "strays",
+    ["images/r/001 labels/r/003", "images/r/a7 labels/r/a8 labels/r/a9", "images/r/first labels/r/x labels/r/y"],
+)
+def test_labels_without_a_scan_stay_so_where_the_others_pair_by_name(strays, tmp_path):
+    cohort = find_cases([make(tmp_path, f"images/p/001 labels/p/001 {strays}")], Query(True))
+    assert [case.name for case in cohort.cases] == ["p/001"] and len(cohort.left_out) == len(strays.split())
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "a/ct a/pet a/seg b/ct b/pet b/seg",
+        "train/images/a train/images/b train/labels/a train/labels/b test/images/c test/labels/c",
+        "benign/image benign/image(1) malignant/image malignant/image(1)",
+    ],
+)
+def test_other_scans_and_other_layouts_are_not_taken_for_structures(files, tmp_path):
+    make(tmp_path, " ".join(f"{name}.nii" for name in files.split()))
+    with suppress(UserError):
+        assert find_cases([tmp_path], Query(True)).task == "classification"
+
+
+def test_masks_beside_a_scan_get_no_prediction_but_another_scan_does(tmp_path):
+    save_cases(tmp_path, {"s1": {"liver": LIVER, "venous": IMAGE}}, "{}/ct", "{}/{}")
+    assert [case.name for case in find_cases([tmp_path], Query(False)).cases] == ["s1/ct", "s1/venous"]
+
+
+def test_masks_of_single_objects_are_refused(tmp_path):
+    save_cases(tmp_path, {case: {f"{case * 3}{n}": LIVER for n in range(5)} for case in "ab"})
+    with pytest.raises(UserError, match="No two cases have a mask of the same name"):
+        read_masks(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "one, other, is_same",
+    [
+        ("Parotid-L", "parotid_l", True),
+        ("Left kidney", "kidney_left", True),
+        ("PTV-5mm", "PTV_5mm", False),
+        ("PTV-Rectum", "Rectum-PTV", False),
+    ],
+)
+def test_a_hyphen_may_be_a_minus(one, other, is_same):
+    assert len(grouped([[one], [other]])) == 2 - is_same
+    assert bool(ClassIndex({"class": [one]})([other])[other]) == is_same

@@ -48,6 +48,7 @@ class Plan:
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that inference and evaluation inherit
     traits: dict[str, tuple[float, ...]] = field(default_factory=dict)  # each one's lowest and highest in training
     tuned: dict[str, Any] = field(default_factory=dict)  # the task's own; chosen on validation cases, after training
+    key_metric: str | None = None  # where the validation cases cannot give the task's own
 
     def __post_init__(self) -> None:
         if odd := [name for name, ends in self.traits.items() if len(ends) != 2]:

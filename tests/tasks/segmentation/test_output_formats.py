@@ -197,3 +197,12 @@ def test_what_an_anonymizer_left_does_not_keep_a_result_from_being_written(forma
     format.write(tmp_path / "result.dcm", [Drawn("organ", 1, "#ffffff", mask.copy)], source)
     assert_same(read_masks(tmp_path)["ct"], {"organ": mask})
     assert pydicom.dcmread(tmp_path / "result.dcm").PatientSex == ""
+
+
+@pytest.mark.parametrize("format", [dicom_seg, rtstruct])
+def test_parts_on_alternate_slices_and_rounded_orientations_come_back_as_they_were(format, tmp_path):
+    series = save_series(tmp_path / "ct", each=lambda k: {"ImageOrientationPatient": [1, k * 1e-6, 0, 0, 1, 0]})
+    mask, source = np.zeros(series.shape, bool), find_cases([tmp_path], Query(False)).cases[0].images[0]
+    mask[3:6, 4:9, ::2] = True
+    format.write(tmp_path / "result.dcm", [Drawn("organ", 1, "#ffffff", mask.copy)], source)
+    assert_same(read_masks(tmp_path)["ct"], {"organ": mask})

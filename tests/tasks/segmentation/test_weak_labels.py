@@ -225,3 +225,16 @@ def test_bids_scans_that_lack_a_classs_file_can_be_used(tmp_path):
     summary = evaluate(tmp_path / "data", tmp_path / "scores", model=model, subset="train")
     other = evaluate(tmp_path / "data", tmp_path / "others", model=model, subset="validation")
     assert {**summary.get("not_labelled", {}), **other.get("not_labelled", {})} == {"liver": ["sub-1/anat/sub-1_T1w"]}
+
+
+def test_the_data_says_whether_there_is_a_dice_and_what_the_ignored_value_means(full, tmp_path):
+    scribbled = write(
+        tmp_path / "data", lambda seed, labels: strokes(seed, labels).clip(0, 2), {"liver": 1, "Unlabeled": 2}
+    )
+    model = train(scribbled, tmp_path / "run")
+    assert "but is 'spleen'" in refusal(evaluate, full, tmp_path / "scores", model=model)
+    again = train(full, tmp_path / "again", plan=model / "plan.yaml", classes="liver")
+    assert [list(json.loads((one / "run.json").read_text())["result"]["scores"]) for one in (model, again)] == [
+        ["agreement"],
+        ["dice"],
+    ]

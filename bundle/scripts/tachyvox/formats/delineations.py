@@ -50,7 +50,7 @@ class Drawn:
     @property
     def dicom_name(self) -> str:
         """The name as DICOM can hold it: one short line, without the backslash that would part it."""
-        return " ".join(self.name.replace("\\", "/").split())[:LONGEST_NAME]
+        return " ".join(self.name.replace("\\", "/").split()).encode()[:LONGEST_NAME].decode(errors="ignore")
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 EXTENSIONS: tuple[str, ...] = (".dcm", ".ima", ".dicom")
 UNEVEN_SLICES = 0.15  # how far a slice may lie from its place; positions are rounded, and a gap moves some by a third
 TILT_DEGREES = 0.5
-NO_OR_NUMERIC_EXTENSION = re.compile(r"[^.]+|.*\.\d+")
+NO_OR_NUMERIC_EXTENSION = re.compile(r"[^.]+|.*\.(\d+|[^.]*[ _][^.]*)")
 SLICES_PER_STRAY = 5
 SLICE_NAME = re.compile(r"[A-Za-z_]{0,5}[\d._-]*\d{2,}|\d+")  # such as IM0001, or a UID
 

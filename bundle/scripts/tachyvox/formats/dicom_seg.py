@@ -23,6 +23,7 @@ from tachyvox.voxels import bounding_box
 
 ON_SLICE = 0.2  # voxels
 SAME_PLANE_MM = 1e-2
+SHARED = ("SeriesInstanceUID", "ImageOrientationPatient", "PixelSpacing")  # highdicom allows no rounding between slices
 
 
 def describe(path: Path) -> tuple[list[Segment], Identity, bool]:
@@ -67,7 +68,11 @@ def read(segments: Sequence[Segment], grid: Volume) -> Iterator[Volume]:
     pixels, (affine, slices) = _frame_reader(content), _placed(content, frames, grid)
     owners = [of_frame(content, one, "SegmentIdentificationSequence", "ReferencedSegmentNumber") for one in frames]
     is_map = content.get("SegmentationType") == "LABELMAP"
+    if not is_map and None in owners and len(content.SegmentSequence) > 1:
+        raise ValueError("its frames do not say which segment they are of")
     least = (int(content.get("MaximumFractionalValue") or 1) + 1) // 2
+    if least > 1 and all(pixels(index).max() <= 1 for index in range(len(frames))):
+        least = 1  # a mask that was stored as fractions without being scaled
     for segment in segments:
         own = [index for index, owner in enumerate(owners) if is_map or (owner or segments[0].number) == segment.number]
         first, last = (end(slices[own], default=0) for end in (min, max))
@@ -75,13 +80,7 @@ def read(segments: Sequence[Segment], grid: Volume) -> Iterator[Volume]:
         mask = np.zeros((last - first + 1, content.Rows, content.Columns), bool)
         for index in own:
             mask[slices[index] - first] |= pixels(index) == segment.number if is_map else pixels(index) >= least
-        placed = "FrameOfReferenceUID" in content or not grid.picture
-        yield Volume(
-            mask.T.view(np.uint8)[None],
-            affine @ from_matvec(np.eye(3), [0, 0, first]),
-            placed=placed,
-            columns_first=True,
-        )
+        yield Volume(mask.T.view(np.uint8)[None], affine @ from_matvec(np.eye(3), [0, 0, first]), columns_first=True)
 
 
 def _frame_reader(content: Any) -> Callable[[int], np.ndarray]:
@@ -104,8 +103,10 @@ def _frame_reader(content: Any) -> Callable[[int], np.ndarray]:
 def _placed(content: Any, frames: Sequence[Any], grid: Volume) -> tuple[np.ndarray, np.ndarray]:
     """Returns an affine for the frames, and each one's slice in it."""
     steps = frame_steps_mm(content, frames[0]) @ LPS_TO_RAS[:3, :3]
-    stated = [of_frame(content, one, "PlanePositionSequence", "ImagePositionPatient") or (0, 0, 0) for one in frames]
-    positions, normal = np.array(stated, float) @ LPS_TO_RAS[:3, :3], np.cross(*steps)
+    stated = [of_frame(content, one, "PlanePositionSequence", "ImagePositionPatient") for one in frames]
+    if not (all(stated) or grid.picture):
+        raise ValueError("its frames have no position")
+    positions, normal = np.array([one or (0, 0, 0) for one in stated], float) @ LPS_TO_RAS[:3, :3], np.cross(*steps)
     normal /= np.linalg.norm(normal)
     depths = (positions - positions[0]) @ normal
     gaps = np.diff(np.sort(depths))
@@ -117,9 +118,8 @@ def _placed(content: Any, frames: Sequence[Any], grid: Volume) -> tuple[np.ndarr
     # The image's own step comes first, as a slice's thickness need not be its distance from the next.
     across = max(grid.affine[:3, :3].T, key=lambda step: abs(step @ normal) / np.linalg.norm(step))
     own = abs(float(between or 0)) or (gaps.min() if len(gaps) > 2 and np.ptp(gaps) < SAME_PLANE_MM else 0)
-    is_coarser = own > (1 + ON_SLICE) * abs(across @ normal) and (
-        between or abs(float(thick or 0) / own - 1) < ON_SLICE
-    )
+    is_wider = own > (1 + ON_SLICE) * abs(across @ normal) and (between or abs(float(thick or 0) / own - 1) < ON_SLICE)
+    is_coarser = is_wider and len(nested(frames[0], "DerivationImageSequence", "SourceImageSequence")) != 1
     lengths = [abs(float(length)) for length in (between, thick, *np.sort(gaps)[:1]) if length]
     for step in (*([] if is_coarser else [across]), *(normal * length for length in lengths)):
         affine = from_matvec(np.column_stack([*steps, step]), positions[0])
@@ -140,7 +140,7 @@ def write(path: Path, structures: Sequence[Drawn], like: Source) -> None:
     for image in images:
         image.decode()
         image.SpecificCharacterSet = delineations.UTF_8  # which the result takes over, for the structures' names
-        image.SeriesInstanceUID = images[0].SeriesInstanceUID
+        image.update({name: images[0].get(name) for name in SHARED if name in images[0]})
         image.SliceThickness, image.SpacingBetweenSlices = image.get("SliceThickness") or distance_mm, distance_mm
     try:
         content = highdicom.seg.Segmentation(

@@ -22,7 +22,7 @@ CONTOUR_DATA = 0x30060050
 AREAS = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")  # the others are points and lines
 ON_SLICE = 0.25  # slices
 SAME_PLANE_MM = 0.1
-LEAST_SKIPS = 3
+LEAST_SKIPS, WIDEST_SKIP = 3, 5  # slices
 MOST_OUTSIDE_SHARE = 0.01
 STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 ALSO_CARRIED = (
@@ -31,29 +31,32 @@ ALSO_CARRIED = (
 )
 
 
-def describe(path: Path) -> tuple[list[Segment], Identity, bool]:
-    """Returns the contoured structures, the images they are of, and whether the set was approved.
+def describe(path: Path, undrawn: bool = False) -> tuple[list[Segment], Identity, bool]:
+    """Returns the structures, the images they are of, and whether the set was approved.
 
-    A planning system's template names structures that nobody then draws. Those count as missing.
+    A planning system's template names structures that nobody then draws. Those are listed only if `undrawn`.
     """
     content = _read(path)
-    names = {int(roi.ROINumber): str(roi.get("ROIName") or "").strip() for roi in content.StructureSetROISequence}
-    segments, images = [], []
+    described = {int(roi.ROINumber): roi for roi in content.StructureSetROISequence}
+    segments, images, spaces = [], [], set()
     for roi in content.ROIContourSequence:
-        if contours := _areas(roi):
+        if (contours := _areas(roi)) or undrawn:
             number, colour = int(roi.ReferencedROINumber), roi.get("ROIDisplayColor")
             shown = f"#{bytes(min(max(int(part), 0), 255) for part in colour).hex()}" if np.size(colour) == 3 else ""
-            segments.append(Segment(names.get(number) or f"ROI {number}", path, number, colour=shown))
-            images += nested(contours[0], "ContourImageSequence")
-    frames = nested(content, "ReferencedFrameOfReferenceSequence")
-    series = [
-        one for frame in frames for one in nested(frame, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-    ]
-    images += [image for one in series for image in nested(one, "ContourImageSequence")]
+            name, space = (described.get(number, {}).get(one) for one in ("ROIName", "ReferencedFrameOfReferenceUID"))
+            segments.append(Segment(str(name or "").strip() or f"ROI {number}", path, number, colour=shown))
+            images += [image for first in contours[:1] for image in nested(first, "ContourImageSequence")]
+            spaces |= {space} if space and contours else set()
+    if len(spaces) > 1:
+        raise ValueError("its contours lie in several frames of reference; export a structure set for each series")
+    frames = nested(content, "ReferencedFrameOfReferenceSequence")  # they may include scans that were only looked at
+    frames = [frame for frame in frames if frame.get("FrameOfReferenceUID") in spaces] or frames
+    series = [one for own in frames for one in nested(own, "RTReferencedStudySequence", "RTReferencedSeriesSequence")]
+    images = images or [image for one in series for image in nested(one, "ContourImageSequence")]
     identity = Identity.of(
         [one.get("SeriesInstanceUID") for one in series],
         [image.get("ReferencedSOPInstanceUID") for image in images],
-        [roi.get("ReferencedFrameOfReferenceUID") for roi in content.StructureSetROISequence],
+        list(spaces),
     )
     return segments, identity, content.get("ApprovalStatus") == "APPROVED"
 
@@ -78,31 +81,32 @@ def read(segments: Sequence[Segment], grid: Volume) -> Iterator[Volume]:
         # As bytes: pydicom would make an object of each of millions of numbers. A repeated contour is no hole.
         texts = dict.fromkeys(one.get_item(CONTOUR_DATA).value for roi in rois for one in _areas(roi))
         contours = [np.array(text.strip(b" \0").split(b"\\"), float).reshape(-1, 3) for text in filter(None, texts)]
-        if not (contours and all(np.isfinite(points).all() for points in contours)):
-            raise ValueError(f"the contours of '{segment.name}' have no points, or points that are no numbers")
-        yield _mask([points @ LPS_TO_RAS[:3, :3] for points in contours], grid, segment.name)
+        if not all(np.isfinite(points).all() for points in contours):
+            raise ValueError(f"the contours of '{segment.name}' have points that are no numbers")
+        may_skip = content.get("Manufacturer") != MAKER
+        yield _mask([points @ LPS_TO_RAS[:3, :3] for points in contours], grid, segment.name, may_skip)
 
 
-def _mask(contours: list[np.ndarray], grid: Volume, name: str) -> Volume:
+def _mask(contours: list[np.ndarray], grid: Volume, name: str, may_skip: bool) -> Volume:
+    """Fills contours in RAS millimetres. If `may_skip`, those on every second slice or so reach to each other."""
+    if not contours:
+        return Volume(np.zeros((1, 1, 1, 1), np.uint8), grid.affine)
     to_grid = np.linalg.inv(grid.affine)
     points = [apply_affine(to_grid, one) for one in contours]
     for across in (2, 1, 0):
         if all(abs(one[:, across] - one[0, across].round()).max() <= ON_SLICE for one in points):
-            slices = np.unique([round(one[0, across]) for one in points])
-            gaps = np.diff(slices)
-            if len(gaps) >= LEAST_SKIPS and gaps.min() == gaps.max() > 1:
-                break
             axes = [*(axis for axis in range(3) if axis != across), across]
+            slices, shape = np.unique([round(one[0, across]) for one in points]), np.take(grid.shape, axes)
             mask, corner = _stacked([one[:, axes] for one in points])
-            within = mask[
-                tuple(slice(max(-at, 0), max(grid.shape[axis] - at, 0)) for at, axis in zip(corner, axes, strict=True))
-            ]
-            is_cut = np.count_nonzero(within) < (1 - MOST_OUTSIDE_SHARE) * np.count_nonzero(mask)
-            if is_cut or slices[0] < 0 or slices[-1] >= grid.shape[across]:
+            within = np.count_nonzero(mask[tuple(map(slice, (-corner).clip(0), (shape - corner).clip(0)))])
+            if within < (1 - MOST_OUTSIDE_SHARE) * np.count_nonzero(mask) or slices[0] < 0 or slices[-1] >= shape[2]:
                 raise ValueError(
                     f"the contours of '{name}' leave the series. Export all its slices, or leave the structure out "
                     "with --classes"
                 )
+            gaps = np.diff(slices)
+            if may_skip and len(gaps) >= LEAST_SKIPS and 1 < gaps.min() == gaps.max() <= WIDEST_SKIP:
+                break
             return Volume(mask[None], grid.affine[:, [*axes, 3]] @ from_matvec(np.eye(3), corner))
     affine = _own_planes(contours, grid, name)
     mask, corner = _stacked([apply_affine(np.linalg.inv(affine), one) for one in contours])

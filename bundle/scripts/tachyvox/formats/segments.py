@@ -21,13 +21,13 @@ def is_structure_set(path: Path) -> bool:
     return is_dicom(path) and sop_class(path) == STRUCTURE_SET
 
 
-def describe_delineation(path: Path) -> tuple[list[Segment], Identity, bool]:
+def describe_delineation(path: Path, undrawn: bool = False) -> tuple[list[Segment], Identity, bool]:
     """Returns a structure set's or a segmentation's structures, the images they are of, and whether it was approved."""
     with reading(path):
-        return (rtstruct if is_structure_set(path) else dicom_seg).describe(path)
+        return rtstruct.describe(path, undrawn) if is_structure_set(path) else dicom_seg.describe(path)
 
 
-def segments_in(source: Source) -> tuple[Segment, ...] | None:
+def segments_in(source: Source, undrawn: bool = False) -> tuple[Segment, ...] | None:
     """Returns the structures that a label names; None for a plain label map, and for a damaged NRRD file."""
     if source.segments is not None:
         return source.segments
@@ -35,7 +35,7 @@ def segments_in(source: Source) -> tuple[Segment, ...] | None:
         with suppress(UserError), reading(source.path):
             return tuple(slicer.segments(source.path)) or None
     elif source.path.is_file() and is_dicom(source.path) and is_delineation(source.path):
-        return tuple(describe_delineation(source.path)[0])
+        return tuple(describe_delineation(source.path, undrawn)[0])
     return None
 
 

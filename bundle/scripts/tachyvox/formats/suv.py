@@ -12,8 +12,10 @@ import numpy as np
 from tachyvox.formats.volume import Volume
 
 DAY_SECONDS = 24 * 3600
+MOST_LEAD_SECONDS = 3 * 3600  # of a series' time before its first slice
 MOST_KILOGRAMS = 1000  # more are grams
 LEAST_BECQUERELS = 1e4  # fewer are megabecquerels
+MOST_HALF_LIVES = 6  # between the injection and the scan
 GE_SCAN_TIME = 0x0009, 0x0D, "GEMS_PETD_01"
 
 Moment = tuple[int, float]  # the day's number, or 0 without a date, and the seconds into that day
@@ -61,15 +63,22 @@ def _seconds_after_injection(header: Any, drug: Any, earliest: Moment | None, ha
         seconds += (day - _day(stated)) * DAY_SECONDS
     else:
         seconds = (seconds + DAY_SECONDS / 24) % DAY_SECONDS - DAY_SECONDS / 24  # a dynamic scan begins just before
-    if not -DAY_SECONDS / 24 <= seconds <= 15 * half_life:
+    is_placeholder = _seconds(injected) == 0 and not is_long_lived and seconds > 2 * half_life
+    if is_placeholder or not -DAY_SECONDS / 24 <= seconds <= MOST_HALF_LIVES * half_life:
         raise ValueError("its times of the injection and of the scan do not fit each other")
     return seconds
 
 
 def _start(header: Any, earliest: Moment | None, half_life: float) -> Moment:
     """Returns the scan's start: the series' time, unless that is of a later reconstruction."""
-    if earliest is None or (header.get("SeriesTime") and _moment(header, "Series") <= earliest):
+    if earliest is None:
         return _moment(header, "Series")
+    # By the time of day, as anonymizers may shift one date and not the other.
+    if (
+        header.get("SeriesTime")
+        and (lead := (earliest[1] - _seconds(header.SeriesTime)) % DAY_SECONDS) < MOST_LEAD_SECONDS
+    ):
+        return earliest[0], earliest[1] - lead
     group, element, creator = GE_SCAN_TIME
     if creator in header.private_creators(group) and element in (block := header.private_block(group, creator)):
         stated = block[element].value

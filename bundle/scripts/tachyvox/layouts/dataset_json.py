@@ -1,5 +1,6 @@
 """Reads dataset.json, in the Decathlon's dialect and in nnU-Net's."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from typing import Any
 from tachyvox.case import DatasetInfo
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json
+from tachyvox.meanings import letters
 from tachyvox.records import home_expanded
 
 FILE_NAME = "dataset.json"
+UNMARKED = re.compile(r"ignored?|(un|not)(labell?ed|annotated)")
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,9 @@ def _dataset_info(content: dict[str, Any]) -> DatasetInfo:
     pairs = _labels(content.get("labels") or {})
     if any(name.lower() == "background" and values != (0,) for name, values in pairs):
         raise ValueError("the label 'background' must be 0")
-    ignored = [value for name, values in pairs if name == "ignore" for value in values]
-    pairs = [(name, values) for name, values in pairs if name != "ignore" and values != (0,)]
+    pairs = [(name, values) for name, values in pairs if values != (0,) or name == "ignore"]
+    ignored = [value for name, values in pairs if UNMARKED.fullmatch(letters(name)) for value in values]
+    pairs = [(name, values) for name, values in pairs if not UNMARKED.fullmatch(letters(name))]
     if len(ignored) > 1 or set(ignored) & {0, *(value for _, values in pairs for value in values)}:
         raise ValueError("the label 'ignore' must be one value that no other label uses")
     if any(len(values) > 1 for _, values in pairs):

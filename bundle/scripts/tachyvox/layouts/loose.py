@@ -2,20 +2,23 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Source
 from tachyvox.errors import UserError, listing
+from tachyvox.formats.images import read_image
 from tachyvox.formats.listing import find_images
 from tachyvox.layouts.bids.files import NEVER_INPUT
-from tachyvox.layouts.case_folders import beside_their_scans, in_mask_folder, masks_by_folder
+from tachyvox.layouts.case_folders import LABEL_NAME, beside_their_scans, in_mask_folder, masks_by_folder
 from tachyvox.layouts.classes import LabelSources, choose_task, classes_from_folders
 from tachyvox.layouts.dataset_json import read_description
 from tachyvox.layouts.pairing import Images, input_cases, pair, report_left_out, separate
 from tachyvox.layouts.sheet import FileIndex, Sheet, is_table, tables_in
 from tachyvox.layouts.subjects import with_sheet
 from tachyvox.left_out import leave_out
+from tachyvox.voxels import distinct_values
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,9 @@ def read(root: Path, query: Query) -> Cohort | None:
     found = _without_derivatives(find_images(folder))
     inputs, masks = separate(found)
     inputs = {name: source for name, source in inputs.items() if not in_mask_folder(name)}
+    if not query.labelled:
+        beside = {name: source for name, source in beside_their_scans(inputs).items() if _holds_labels(name, source)}
+        inputs = {name: source for name, source in inputs.items() if name not in beside}
     others = {name: source for name, source in found.items() if name not in inputs}
     top = folder
     if inputs and all(name.startswith("images/") for name in inputs):
@@ -47,7 +53,9 @@ def read(root: Path, query: Query) -> Cohort | None:
     labels = LabelSources(sheet)
     if root.is_dir():
         classes = classes_from_folders(top, inputs, doubtful=any(map(in_mask_folder, others)))
-        masks |= _in_case_folders(inputs, others if top == folder else {})
+        masks |= _in_case_folders(
+            inputs, {name: one for name, one in others.items() if top == folder and in_mask_folder(name)}
+        )
         if not (masks or query.task == "classification" or sheet.tables):
             masks = _in_case_folders(inputs.keys() - (beside := beside_their_scans(inputs)).keys(), beside)
         scans = {name: source for name, source in inputs.items() if name not in masks}
@@ -58,6 +66,15 @@ def read(root: Path, query: Query) -> Cohort | None:
     if cohort is None and sheet.tables:
         raise UserError(sheet.lacks_labels)
     return cohort
+
+
+def _holds_labels(name: str, source: Source) -> bool:
+    """Returns whether a file beside a scan is a mask. Its name alone must not cost a scan its prediction."""
+    with suppress(UserError):
+        return (
+            bool(LABEL_NAME.fullmatch(name.rpartition("/")[2])) or len(distinct_values(read_image(source).voxels)) < 2
+        )
+    return False
 
 
 def _in_case_folders(scans: Collection[str], masks: Images) -> Images:

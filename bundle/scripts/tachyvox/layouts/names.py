@@ -1,6 +1,7 @@
 """Sorts the names of structures into classes, and says which names a dataset has."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,26 +15,40 @@ Classes = Mapping[str, Sequence[str]]  # each class with the names that stand fo
 Names = Sequence[Collection[str]]  # of each case
 
 
+def spelling(name: str) -> str:
+    """Returns a name without its capitals, spaces and underscores. Names that share this are the same structure."""
+    return "-".join(map(letters, name.split("-")))
+
+
+def _variants(name: str) -> list[str]:
+    """Returns the forms that a name shares with its looser variants. In radiotherapy, a hyphen may be a minus."""
+    if "-" not in name:
+        return [f" {meaning(name)}", letters(name)]
+    return [] if re.search(r"-\s*\d+\s*[cm]m", name, re.IGNORECASE) else [letters(name)]
+
+
 def grouped(cases: Names) -> dict[str, list[str]]:
     """Returns a class for each name with its other spellings, under the commonest, in the alphabet's order.
 
-    Names such as `lung` and `lungs` mean the same only if no case has both.
+    Variants such as `lung` and `lungs` mean the same only if no case has both.
     """
     uses = Counter(name for own in cases for name in set(own))
     holders: dict[str, set[int]] = defaultdict(set)
     for index, own in enumerate(cases):
         for name in own:
-            holders[letters(name)].add(index)
+            holders[spelling(name)].add(index)
     class_of: dict[str, str] = {}
-    by_meaning: dict[str, str] = {}
+    by_variant: dict[str, str] = {}
     classes = defaultdict(list)
     for name in sorted(uses, key=lambda name: (-uses[name], name)):
-        if letters(name) not in class_of:
-            other = by_meaning.setdefault(meaning(name), name)
-            is_same = other != name and holders[letters(other)].isdisjoint(holders[letters(name)])
-            class_of[letters(name)] = other if is_same else name
-            holders[letters(other)] |= holders[letters(name)] if is_same else set()
-        classes[class_of[letters(name)]].append(name)
+        if (key := spelling(name)) not in class_of:
+            similar = (by_variant[form] for form in _variants(name) if form in by_variant)
+            first = class_of[key] = next(
+                (one for one in similar if holders[spelling(one)].isdisjoint(holders[key])), name
+            )
+            holders[spelling(first)] |= holders[key]
+            by_variant |= {form: first for form in _variants(name) if form not in by_variant}
+        classes[class_of[key]].append(name)
     return {name: classes[name] for name in sorted(classes, key=str.casefold)}
 
 
@@ -41,20 +56,23 @@ class ClassIndex:
     """Finds the classes that one case's structures belong to."""
 
     def __init__(self, classes: Classes) -> None:
-        self._by_letters: dict[str, dict[str, None]] = defaultdict(dict)
-        self._by_meaning: dict[str, dict[str, str]] = defaultdict(dict)
+        self._by_spelling: dict[str, dict[str, None]] = defaultdict(dict)
+        self._by_variant: dict[str, dict[str, str]] = defaultdict(dict)
         for own, names in classes.items():
             for name in names:
-                self._by_letters[letters(name)][own] = None
-                self._by_meaning[meaning(name)][own] = letters(name)
+                self._by_spelling[spelling(name)][own] = None
+                for form in _variants(name):
+                    self._by_variant[form][own] = spelling(name)
 
     def __call__(self, names: Collection[str]) -> dict[str, list[str]]:
-        """Returns each name's classes. One with other words, or in another order, counts if the exact one is absent."""
-        present = set(map(letters, names))
+        """Returns each name's classes. A variant counts only if the case lacks the name that it is a variant of."""
+        present = set(map(spelling, names))
 
         def classes_of(name: str) -> list[str]:
-            similar = self._by_meaning.get(meaning(name), {})
-            return list(self._by_letters.get(letters(name)) or (own for own in similar if similar[own] not in present))
+            similar = (pair for form in _variants(name) for pair in self._by_variant.get(form, {}).items())
+            return list(
+                self._by_spelling.get(spelling(name)) or {own: None for own, exact in similar if exact not in present}
+            )
 
         return {name: classes_of(name) for name in names}
 

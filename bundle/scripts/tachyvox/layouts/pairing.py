@@ -14,7 +14,7 @@ from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.images import is_picture
 from tachyvox.formats.segments import segments_in
 from tachyvox.layouts import case_folders
-from tachyvox.layouts.case_folders import is_segmentation_file, masks_by_folder
+from tachyvox.layouts.case_folders import MASK_WORD, is_segmentation_file, masks_by_folder
 from tachyvox.layouts.delineated import paired_by_uid
 from tachyvox.left_out import in_lines, leave_out
 from tachyvox.meanings import letters
@@ -28,7 +28,6 @@ NUMBERED = re.compile(r"(.*[^/])_([0-9]{4})")
 
 Numbered = dict[str, dict[int, Source]]  # name without the number -> number -> file
 
-MASK_WORD = "seg|segmentation|mask|label|gt|annotation"
 MASK_SUFFIX = re.compile(rf"(.*[^/_. -])([_. -]+(?:{MASK_WORD}))(?:_\d+)?", re.IGNORECASE)
 FURTHER_MASK = re.compile(rf"([_. -]+(?:{MASK_WORD}))(?:[_ -]?\d+)?", re.IGNORECASE)  # BUSI has _mask and _mask_1
 NEITHER = "_superpixels"  # ISIC puts these beside its photographs
@@ -47,7 +46,7 @@ def pair(root: Path, images: Images, labels: Images, channels: int, query: Query
     whole = {name: group for name, group in numbered.items() if list(group) == list(range(channels or len(group)))}
     scans = whole.keys() | images.keys() - _file_names(whole)
     unclaimed = {name: source for name, source in labels.items() if _owner(name, names) is None}
-    for name, masks in masks_by_folder(scans, unclaimed).items():
+    for name, masks in masks_by_folder(scans, unclaimed, only_evident=bool(label_of)).items():
         label_of.setdefault(name, case_folders.label_of(name, masks))
     label_of |= _by_uids(images, drawn, whole if channels else {}, label_of)
 
@@ -208,7 +207,8 @@ def without_superpixels(images: Mapping[str, Source]) -> Images:
 
 def separate(images: Mapping[str, Source]) -> tuple[Images, Images]:
     """Returns the inputs, and the masks beside them. A suffix marks masks once any image has a namesake with it."""
-    images = without_superpixels(images)
+    exported = {f"{name[:-4]}-label" for name, source in images.items() if is_segmentation_file(source)}  # by Slicer
+    images = {name: source for name, source in without_superpixels(images).items() if name not in exported}
     suffixed = {name: match for name in images if (match := MASK_SUFFIX.fullmatch(name))}
     suffixes = {match[2].lower() for match in suffixed.values() if match[1] in images}
     masks = {name: images[name] for name, match in suffixed.items() if match[2].lower() in suffixes}

@@ -96,8 +96,8 @@ class FileIndex:
         """Returns the name of the image at exactly this path, which becomes known; None if nothing is there."""
         path = normal_path(self.folder, text)
         if len(self._by_path.get(path, ())) != 1:
-            if not os.path.lexists(path):
-                return None
+            if not os.path.lexists(path) or (Path(path).is_dir() and not find_scans(Path(path))):
+                return None  # an archive's table also lists the folders of structure sets and reports
             source = only_image(Path(path))
             self._by_path[path] = self._by_path.get(normal_path(source.path)) or [self._add(path, source)]
         return self._by_path[path][0]

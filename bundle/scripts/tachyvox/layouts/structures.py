@@ -3,20 +3,25 @@
 Each label is told the value that its structures get, and the classes that it says nothing of.
 """
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from tachyvox.case import Case, Cohort, DatasetInfo, Query, Segment, Source
 from tachyvox.errors import UserError, listing, suggestion
 from tachyvox.formats.segments import NRRD, is_structure_set, segments_in
-from tachyvox.layouts.names import Classes, ClassIndex, grouped, require_found, survey
+from tachyvox.layouts.names import Classes, ClassIndex, grouped, require_found, spelling, survey
 from tachyvox.left_out import leave_out
 from tachyvox.meanings import are_alike, letters, says_nothing
 from tachyvox.settings import SEGMENTATION
 
+logger = logging.getLogger(__name__)
+
+LEAST_INSTANCES = 10
 BACKGROUND, IGNORE = "background", "ignore"
 
 
@@ -44,12 +49,12 @@ class Label:
         return [one.name for one in self.structures]
 
 
+def _is_slicers(path: Path) -> bool:
+    return path.suffix.lower() in NRRD
+
+
 def _is_mark(segment: Segment) -> bool:
-    return (
-        letters(segment.name) in (BACKGROUND, IGNORE)
-        and segment.number is not None
-        and segment.path.suffix.lower() in NRRD
-    )
+    return letters(segment.name) in (BACKGROUND, IGNORE) and segment.number is not None and _is_slicers(segment.path)
 
 
 def with_classes(parts: Sequence[Cohort], query: Query) -> Sequence[Cohort]:
@@ -61,9 +66,11 @@ def with_classes(parts: Sequence[Cohort], query: Query) -> Sequence[Cohort]:
         _refuse_classes(query, "label_suffix chooses the classes of this dataset")
         return parts
     labels = [Label(case, info, segments_in(case.labels[0][0])) for case, info in cases]
+    _warn_of_unnamed(parts, labels)
     if not _go_by_names(labels, query):
         if all(one.segments is None for one in labels):
             return parts
+        _require_one_source(labels, [{"": list(one.segments or ())} for one in labels], query)
         return _with_labels(parts, [replace(one.source, segments=one.segments) for one in labels], is_layered=True)
 
     classes = _classes(labels, query)
@@ -108,6 +115,17 @@ def _with_labels(parts: Sequence[Cohort], sources: Iterable[Source | None], **in
     return changed
 
 
+def _warn_of_unnamed(parts: Sequence[Cohort], labels: Sequence[Label]) -> None:
+    """Says what the values of a dataset without names are taken for, beside one that has them."""
+    if named := next((part for part in parts if part.info.labels), None):
+        unnamed = {id(one.info) for one in labels if one.segments is None and not one.info.labels}
+        for part in (part for part in parts if id(part.info) in unnamed):
+            logger.warning(
+                f"{part.roots[0]} does not name its labels, so they are taken for those of {named.roots[0]}: "
+                f"{', '.join(named.info.labels)}. If they are others, give it a dataset.json."
+            )
+
+
 def _refuse_classes(query: Query, reason: str) -> None:
     if "classes" in query.told:
         raise UserError(f"classes can have no effect, as {reason}. Leave it out.")
@@ -117,11 +135,8 @@ def _model_classes(query: Query) -> dict[str, int]:
     """Returns the values of the model's classes, if their names mean something."""
     labels = query.model_labels.labels
     is_named = not all(map(says_nothing, labels)) or any(name in query.classes for name in labels)
-    return (
-        {name: own[0] for name, own in labels.items()}
-        if is_named and all(len(own) == 1 for own in labels.values())
-        else {}
-    )
+    has_regions = any(len(own) > 1 for own in labels.values())
+    return {name: own[0] for name, own in labels.items() if is_named and not has_regions}
 
 
 def _go_by_names(labels: Sequence[Label], query: Query) -> bool:
@@ -136,9 +151,11 @@ def _go_by_names(labels: Sequence[Label], query: Query) -> bool:
     if query.classes and any(ClassIndex(query.classes)(names).values()):
         return True
     if any(one.segments is not None for one in labels):
-        return not all(map(says_nothing, names)) or any(
-            map(_is_mark, (s for one in labels for s in one.segments or ()))
-        )
+        numbered = query.model_labels.labels or (query.base_labels if query.is_continued else {})
+        if _are_lone_segments(labels) and numbered and all(map(says_nothing, numbered)):
+            return False  # as the model was trained on them
+        has_marks = any(_is_mark(segment) for one in labels for segment in one.segments or ())
+        return has_marks or not all(map(says_nothing, names))
     if any(map(says_nothing, names)) or not all(one.info.labels for one in labels):
         return False
     # One dataset with all of a model's classes under other numbers is more likely a slip, and is refused later.
@@ -146,10 +163,15 @@ def _go_by_names(labels: Sequence[Label], query: Query) -> bool:
     return differ and all(any(are_alike(name, other) for other in model) for name in names if model)
 
 
+def _are_lone_segments(labels: Sequence[Label]) -> bool:
+    """Returns whether all labels are Slicer's, with one segment each: people then name it as they please."""
+    return all(len(one.structures) <= 1 and not one.info.labels and _is_slicers(one.source.path) for one in labels)
+
+
 def _classes(labels: Sequence[Label], query: Query) -> Classes:
     """Returns the model's classes, else those asked for, else those that dataset.json lists or the files name."""
     asked = {name: (name, *own) for name, own in query.classes.items()}
-    if len({*map(letters, asked)}) < len(asked):
+    if len({*map(spelling, asked)}) < len(asked):
         raise UserError("classes names one class twice, in different spellings.")
     if model := _model_classes(query):
         as_in_model = {name: next((own for own in model if are_alike(own, name)), None) for name in asked}
@@ -160,8 +182,13 @@ def _classes(labels: Sequence[Label], query: Query) -> Classes:
     if asked:
         return asked
     classes = grouped([list(one.info.labels) or one.names for one in labels])
-    are_lone = all(len(one.structures) <= 1 and not one.info.labels for one in labels)
-    if len(classes) > 1 and are_lone and all(one.source.path.suffix.lower() in NRRD for one in labels):
+    uses = Counter(spelling(one.name) for label in labels for one in label.segments or () if one.number is None)
+    if len(labels) > 1 and len(uses) >= LEAST_INSTANCES and max(uses.values()) == 1:
+        raise UserError(
+            "No two cases have a mask of the same name, so the names are no structures. Name each mask after its "
+            "structure, or join a case's masks into one label."
+        )
+    if len(classes) > 1 and _are_lone_segments(labels):
         heading = (
             "Each label file has one segment, but their names differ. Merge those that are one structure, or list "
             "them as they are, with --classes:"
@@ -174,13 +201,13 @@ def _members(label: Label, index: ClassIndex) -> dict[str, list[Segment]]:
     """Returns a case's structures by class. One whose name says nothing goes by its value in dataset.json."""
     classes_of, members = index(label.names), defaultdict(list)
     declared = {own[0]: name for name, own in label.info.labels.items()}
+    only = next(iter(declared.values())) if len(declared) == 1 else None
+    named = {own for found in classes_of.values() for own in found}
     for one in label.structures:
-        is_nameless = label.segments is not None and (says_nothing(one.name) or len(declared) == len(label.names) == 1)
-        name = declared.get(one.value) or (next(iter(declared.values())) if len(declared) == 1 else None)
-        by_value = (
-            index([name])[name] if is_nameless and name and not any(name in own for own in classes_of.values()) else []
-        )
-        for own in classes_of[one.name] or by_value:
+        is_lone = only and len(classes_of) == 1 and _is_slicers(one.path)
+        is_nameless = label.segments is not None and one.value and (says_nothing(one.name) or is_lone)
+        name = (only or declared.get(one.value)) if is_nameless else None
+        for own in classes_of[one.name] or (set(index([name])[name]) - named if name else ()):
             members[own].append(one)
     if label.segments is None and max(Counter(one for own in members.values() for one in own).values(), default=0) > 1:
         raise UserError("classes puts one value of a label map into two classes. List regions in dataset.json instead.")
@@ -194,10 +221,11 @@ def _require_one_source(labels: Sequence[Label], members: Sequence[Mapping[str, 
         used = [(name, one) for name, own in by_class.items() for one in own]
         if len(paths := {one.path for _, one in used}) < 2:
             continue
-        sets, files = set(filter(is_structure_set, paths)), defaultdict(set)
+        sets = set(filter(is_structure_set, paths))
+        files: dict[object, set[Path]] = defaultdict(set)
         for name, one in used:
-            files[letters(one.name)].add(one.path)
-            files[name if query.classes else "", "in a set"] |= sets & {one.path}  # type: ignore[index]
+            files[spelling(one.name)].add(one.path)
+            files[name if query.classes else "", "in a set"] |= sets & {one.path}
         if several := next((own for own in files.values() if len(own) > 1), None):
             rivals.append(f"{label.case.name}: {' and '.join(map(str, sorted(several)))}")
     if rivals:
@@ -227,11 +255,8 @@ def _values(
     for name, value in (*wishes, *(pair for pair, _ in stored.most_common())):
         if value and name not in values and value not in values.values():
             values[name] = value
-    is_numbered, free = (
-        len(values) == len(classes) or len(classes) == 1,
-        (n for n in count(1) if n not in values.values()),
-    )
-    return values | {name: next(free) for name in classes if name not in values}, is_numbered
+    free = (value for value in count(1) if value not in values.values())
+    return values | {name: next(free) for name in classes if name not in values}, len(classes) in (1, len(values))
 
 
 def _require_same_values(
@@ -268,9 +293,8 @@ def _told(
         return replace(
             label.source, segments=(*used, *marks), ignore=(ignore or 0) * bool(marks), unknown_values=unknown
         )
-    moves = {one.value: 0 for one in label.structures} | {
-        one.value: values[name] for name, own in members.items() for one in own
-    }
+    moves = {one.value: 0 for one in label.structures}
+    moves |= {one.value: values[name] for name, own in members.items() for one in own}
     moves |= {label.info.ignore: ignore} if label.info.ignore and ignore else {}
     changed = tuple((old, new) for old, new in sorted(moves.items()) if old != new)
     return replace(label.source, renumbering=changed, declared_values=tuple(sorted(moves)), unknown_values=unknown)

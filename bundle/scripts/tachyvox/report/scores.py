@@ -102,17 +102,9 @@ def summarise(rows: Rows, metrics: Sequence[str], columns: Sequence[str] = ()) -
         rows = [row if row.get("unit") == units[0] else {**row, **dict.fromkeys(LENGTHS, np.nan)} for row in rows]
     summary = {**_summary(rows, metrics), **({"unit": units[0]} if units else {})}
     if "label" in rows[0]:
-        by_label = _grouped(rows, "label")
-        unknown = {
-            label: [row["case"] for row in own if row.get("empty") == NOT_LABELLED] for label, own in by_label.items()
-        }
-        summary["labels"] = {
-            label: {**_summary(own, metrics), "cases": len(_grouped(own, "case")) - len(unknown[label])}
-            for label, own in by_label.items()
-        }
-        summary |= (
-            {"not_labelled": {label: own for label, own in unknown.items() if own}} if any(unknown.values()) else {}
-        )
+        summary["labels"] = {label: _summary(own, metrics) for label, own in _grouped(rows, "label").items()}
+    if unknown := _grouped([row for row in rows if row.get("empty") == NOT_LABELLED], "label"):
+        summary["not_labelled"] = {label: [row["case"] for row in own] for label, own in unknown.items()}
     if columns:
         summary["groups"] = {
             column: {value: _summary(own, metrics) for value, own in sorted(_grouped(rows, column).items())}
@@ -147,7 +139,10 @@ def _summary(rows: Rows, metrics: Sequence[str]) -> dict[str, Any]:
         values = np.array([[own.get(one, {}).get(metric) for one in labels] for own in by_label], float)
         return mean_with_interval(np.where(np.isinf(values), np.nan, values), subjects)
 
-    return {"cases": len(cases), "metrics": {metric: summarised(metric) for metric in metrics}}
+    # The cases behind the first metric. A scribbled one has no unit, as it has no lengths.
+    known = [row for row in rows if row.get("empty") != NOT_LABELLED]
+    full = [row for row in known if isinstance(row.get("unit"), str)] if "agreement" in metrics[1:] else known
+    return {"cases": len(_grouped(full, "case")), "metrics": {metric: summarised(metric) for metric in metrics}}
 
 
 def _announce(summary: Mapping[str, Any], headline: str) -> None:

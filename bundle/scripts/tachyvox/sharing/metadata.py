@@ -20,6 +20,7 @@ from tachyvox.formats.refusal import read_text
 from tachyvox.models.trained_model import TrainedModel, take_one_input
 from tachyvox.plan import Plan
 from tachyvox.records import home_expanded, map_leaves, nodes
+from tachyvox.report.scores import caveats
 from tachyvox.runs.folder import CROSSVAL_RECORD
 from tachyvox.runs.overrides import is_expression
 from tachyvox.tasks.interface import Interface, Port
@@ -167,7 +168,10 @@ def training_of(model: TrainedModel) -> TrainingFacts | None:
 
 def scores_of(model: TrainedModel) -> tuple[dict[str, float], str]:
     """Returns the model's scores, with a note that says what they were measured on."""
-    return _out_of_fold_scores(model) or _validation_scores(model) or ({}, "No scores are known for this model.")
+    scores, note = (
+        _out_of_fold_scores(model) or _validation_scores(model) or ({}, "No scores are known for this model.")
+    )
+    return scores, " ".join([note, *caveats({"metrics": scores})])
 
 
 def _out_of_fold_scores(model: TrainedModel) -> tuple[dict[str, float], str] | None:

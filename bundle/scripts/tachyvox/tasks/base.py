@@ -241,7 +241,12 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
     @property
     def key_metric(self) -> str:
         """The validation score that picks the best weights."""
-        return next(iter(self.metrics))
+        return self.plan.key_metric or next(iter(self.metrics))
+
+    @classmethod
+    def key_metric_for(cls, given: PlannerInput[Stats]) -> str | None:
+        """Returns another key metric, if these validation cases cannot give the usual one."""
+        return None
 
     @property
     def keeps_last_weights(self) -> bool:

@@ -184,7 +184,9 @@ def make_plan(given: PlannerInput, cohort: Cohort, run: RunContext) -> Plan:
         traits = trait_ranges(stats.traits for stats in given.all_stats.values())
         defaults = {**kept, **_layout_defaults(cohort, run.settings)}
         plan = replace(plan, network=given.overridden(plan.network), defaults=defaults, traits=traits, tuned={})
-        plan = resuming.with_schedule(plan, run.settings)
+        plan = resuming.with_schedule(
+            replace(plan, key_metric=task_class(plan.task).key_metric_for(given)), run.settings
+        )
         if run.earlier:
             hashes = {name: stats.content_hash for name, stats in given.all_stats.items()}
             resuming.require_same_work(run.folder, run.earlier, hashes, plan)

@@ -122,6 +122,11 @@ def check_names(labels: LabelScheme, info: DatasetInfo, where: str = "the datase
         if own != theirs and sorted(own) == sorted(theirs):
             raise UserError(f"The model's classes are {', '.join(own)}. Give label_suffix in that order.")
         return
+    if hidden := [name for name, own in info.labels.items() if labels.ignore in own]:
+        raise UserError(
+            f"The value {labels.ignore} means not labelled to {whose}, but is '{hidden[0]}' in {where}. List the "
+            "classes to use in --classes."
+        )
     for one in labels.classes:
         same = next((set(values) for name, values in info.labels.items() if are_alike(name, one.name)), None)
         if same and same != set(one.values) and not (labels.are_masks and len(info.labels) == 1):

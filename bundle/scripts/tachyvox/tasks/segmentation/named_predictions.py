@@ -1,5 +1,6 @@
 """Matches stored predictions that name their structures with the cases and the classes that they are scored on."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,8 @@ from tachyvox.meanings import says_nothing
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.label_choice import check_names
 from tachyvox.tasks.segmentation.plan import LabelScheme
+
+logger = logging.getLogger(__name__)
 
 Files = dict[str, list[Source]]  # by case
 
@@ -56,12 +59,19 @@ def with_values_of(
             f"The classes are {', '.join(values)}, but the predictions name only these. Merge them with --classes:"
         )
         raise UserError(listing(heading, theirs))
+    short = (one for one, own in told.items() if {segment.value for segment in own.segments or ()} < {*values.values()})
+    if unused := {own.name for one in short for own in one.segments or ()} - {
+        own.name for one in told.values() for own in one.segments or ()
+    }:
+        heading = "Some predictions lack a class, and have these names, which are not scored. Merge any with --classes:"
+        logger.warning(listing(heading, sorted(unused)))
 
     maps = [one for one in sources if one.segments is None]
     by_name = {
         own[0]: found for (_, own), found in zip(beside.labels.items(), index(beside.labels).values(), strict=True)
     }
-    if maps and dataset.structures and not has_model and not beside.region_order and any(by_name.values()):
+    has_others = dataset.structures or (len(by_name) > len(values) == sum(map(bool, by_name.values())))
+    if maps and has_others and not has_model and not beside.region_order and any(by_name.values()):
         moves = tuple((old, values[found[0]] if found else 0) for old, found in by_name.items())
         told |= {one: replace(one, renumbering=moves) for one in maps}
     elif maps and not (dataset.is_numbered or has_model):

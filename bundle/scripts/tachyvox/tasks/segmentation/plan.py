@@ -157,7 +157,6 @@ class SegmentationPlan:
     colours: dict[str, int] = field(default_factory=dict)  # in the training masks' palette, by label value
     class_colours: dict[str, str] = field(default_factory=dict)  # in the training labels, by name, as #rrggbb
     as_suv: bool = False  # PET in Bq/ml is converted
-    validates_on_scribbles: bool = False  # so there is no Dice to go by
 
     def __post_init__(self) -> None:
         if not len(self.spacing_mm) == len(self.patch) == self.spatial_dims:

@@ -87,7 +87,6 @@ def make_plan(given: PlannerInput) -> Plan:
         colours=_colours(given.info, labels),
         class_colours={**(base.class_colours if base else {}), **given.info.class_colours},
         as_suv=True,
-        validates_on_scribbles=all(scan.is_scribbled for scan in (given.validation or given.train).values()),
     )
     return Plan(SEGMENTATION, network, _choose_training(given, recipe, network, budget), to_plain(recipe))
 

@@ -136,7 +136,9 @@ def _read_as_references(
     ):  # its classes are colours
         palettes = (mask_colours(source) or () for own in files.values() for source in own)
         known = replace(known, colours={colour: colour for palette in palettes for colour in palette})
-    read_as = {source: replace(source, segments=segments_in(source)) for own in files.values() for source in own}
+    read_as = {
+        source: replace(source, segments=segments_in(source, undrawn=True)) for own in files.values() for source in own
+    }
     if all(len(own) == 1 for own in files.values()):
         read_as |= harmonized(read_as, DatasetInfo(), known)[0]
     values = {value for own in known.labels.values() for value in own}

@@ -1,7 +1,7 @@
 """Scores a segmentation against its reference. Where a class has several raters, the first is the reference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -44,6 +44,7 @@ SCOREBOARD = Scoreboard(
     reference_columns=("reference_mm3", "reference_voxels"),
 )
 LEAST_SCATTERED_OBJECTS = 3
+UNLEARNED_DICE = 0.05
 
 
 class HasMasks(Protocol):
@@ -168,6 +169,25 @@ def mean_dice(results: Results) -> dict[str, float]:
         if means := {f"{metric}_{own[0]['label']}": defined_mean([row[metric] for row in own]) for own in columns}:
             figures |= {metric: defined_mean(list(means.values())), **(means if len(means) > 1 else {})}
     return figures
+
+
+def shortcomings(scores: Mapping[str, float | None], names: Sequence[str]) -> list[str]:
+    """Says what a run's validation scores cannot show, and which classes they show not to have been learned."""
+    if "dice" not in scores:
+        return [
+            "The validation cases have only scribbles, so this run has no Dice. Its agreement counts the marked "
+            "voxels alone, and flatters the model. To know how good it is, evaluate it on a few full labels."
+        ]
+    each, notes = {name: scores.get(f"dice_{name}" if len(names) > 1 else "dice") for name in names}, []
+    if unscored := [name for name, dice in each.items() if dice is None]:
+        notes.append(f"No validation case has a label for {', '.join(unscored)}, which the score therefore leaves out.")
+    if missed := [name for name, dice in each.items() if dice is not None and dice < UNLEARNED_DICE]:
+        notes.append(
+            f"The model has not learned {len(missed)} of {counted(len(each), 'class', 'classes')}, with a validation "
+            f"Dice under {UNLEARNED_DICE}: {', '.join(missed)}. A longer run usually helps, or a finer --spacing for "
+            "thin ones. If not, look at their labels with: tachyvox check DATA --output_dir LOOK"
+        )
+    return notes
 
 
 def worst_class(prediction: HasMasks, reference: ReferenceLabels, rows: Rows) -> Glance | None:

@@ -54,8 +54,6 @@ from tachyvox.tasks.segmentation.write import SegmentationFiles
 
 logger = logging.getLogger(__name__)
 
-UNLEARNED_DICE = 0.05
-
 
 class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     """Labels each voxel of a volume, or each pixel of a picture."""
@@ -221,13 +219,13 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         planes = len(recipe.channels), 1 if labels.activation == "softmax" else labels.out_channels
         return tuple(torch.zeros(samples, count, *recipe.patch) for count in planes)
 
-    @property
-    def key_metric(self) -> str:
-        return AGREEMENT if self.recipe.validates_on_scribbles else "dice"
+    @classmethod
+    def key_metric_for(cls, given: PlannerInput[SegmentationStats]) -> str | None:
+        return AGREEMENT if all(scan.is_scribbled for scan in (given.validation or given.train).values()) else None
 
     @property
     def keeps_last_weights(self) -> bool:
-        return self.recipe.validates_on_scribbles
+        return self.key_metric == AGREEMENT
 
     def tune(self, predict: Callable[..., Results], train: Sequence[Case], val: Sequence[Case], group: Group) -> Any:
         is_given = self.settings.keep_largest is not None or self.settings.remove_small_mm3 is not None
@@ -237,19 +235,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         return to_plain(tuned) if tuned.cleanup else {}
 
     def shortcomings(self, scores: Mapping[str, float | None]) -> list[str]:
-        if self.recipe.validates_on_scribbles:
-            return [
-                "The validation cases have only scribbles, so this run has no Dice. Its agreement counts the marked "
-                "voxels alone, and flatters the model. To know how good it is, evaluate it on a few full labels."
-            ] * bool(scores)
-        each = {name: scores.get(f"dice_{name}" if len(self._names) > 1 else "dice") for name in self._names}
-        if not (missed := [name for name, dice in each.items() if dice is not None and dice < UNLEARNED_DICE]):
-            return []
-        return [
-            f"The model has not learned {len(missed)} of {counted(len(each), 'class', 'classes')}, with a validation "
-            f"Dice under {UNLEARNED_DICE}: {', '.join(missed)}. A longer run usually helps, or a finer --spacing for "
-            "thin ones. If not, look at their labels with: tachyvox check DATA --output_dir LOOK"
-        ]
+        return score.shortcomings(scores, self._names) if scores else []
 
     # Predicting
 
