@@ -199,3 +199,5 @@ def test_two_raters_segmentations_without_names_are_refused(series, tmp_path):
         save_segmentation(tmp_path / f"{name}.dcm", series, {"Segment 1": mask})
     with pytest.raises(UserError, match=r"a\.dcm and .*b\.dcm"):
         read_masks(tmp_path)
+    save_segmentation(tmp_path / "b.dcm", series, {"Segment 2": CORE})
+    assert_same(read_masks(tmp_path)["ct"], {"Segment 1": ORGAN, "Segment 2": CORE})

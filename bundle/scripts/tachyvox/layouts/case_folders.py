@@ -88,7 +88,7 @@ def _numberless(name: str) -> str:
 
 def label_of(case: str, masks: Mapping[str, Source]) -> Source:
     """Returns the one label that a case's masks make, by their names. A lone file called label is a label map."""
-    prefix = re.compile(rf"^(({'|'.join(map(re.escape, case.split('/')[-2:]))})([-_. ]+|$))+")
+    prefix = re.compile(rf"^((mask|{'|'.join(map(re.escape, case.split('/')[-2:]))})([-_. ]+|$))+")
     names = [prefix.sub("", _base(name)) for name in masks]
     first = next(iter(masks.values()))
     if len(masks) == 1 and (not names[0] or LABEL_NAME.fullmatch(names[0]) or is_segmentation_file(first)):

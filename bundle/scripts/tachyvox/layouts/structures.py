@@ -155,7 +155,8 @@ def _go_by_names(labels: Sequence[Label], query: Query) -> bool:
         if _are_lone_segments(labels) and numbered and all(map(says_nothing, numbered)):
             return False  # as the model was trained on them
         has_marks = any(_is_mark(segment) for one in labels for segment in one.segments or ())
-        return has_marks or not all(map(says_nothing, names))
+        share_a_value = any(len({own.value for own in one.structures}) < len({*one.names}) for one in labels)
+        return has_marks or share_a_value or not all(map(says_nothing, names))
     if any(map(says_nothing, names)) or not all(one.info.labels for one in labels):
         return False
     # One dataset with all of a model's classes under other numbers is more likely a slip, and is refused later.
