@@ -24,7 +24,9 @@ def main(data: str, folder: str | None = None, minutes: float = 10, only: str | 
         sets.split(source, own)
         sides = {"train": sets.case_names(own / "train"), "val": sets.case_names(own / "unseen")}
         (own / "split.json").write_text(json.dumps([sides]))
-        seconds = tachyvox("train", source, output_dir=run, max_minutes=minutes, split=own / "split.json").seconds
+        seconds = tachyvox(
+            "train", source, output_dir=run, max_minutes=minutes, split=own / "split.json", partial_labels=False
+        ).seconds
         picked = json.loads((run / "run.json").read_text())["result"]["best_score"]
         last = shutil.copytree(run, own / "last")
         torch.save(torch.load(run / "checkpoint.pt")["network"], last / "models" / "model.pt")
