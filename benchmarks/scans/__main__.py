@@ -72,6 +72,7 @@ class Runner:
 
     def _train(self, trial: Trial, run: Path, **more: object) -> list[str]:
         settings = {"fold": "all", "max_minutes": trial.minutes, "seed": trial.seed, "amp": trial.amp, "device": "cpu"}
+        more = {"partial_labels": False, **more}  # as the other contenders take a missing organ
         return command("train", self._sides(trial)[0], output_dir=run, **settings, **more)
 
     def _tachyvox(self, trial: Trial, call: Callable) -> dict:
