@@ -11,6 +11,7 @@ subject_pattern: null
 amp: true
 gpu_ids: null
 num_workers: auto
+accept_unusual: false
 contact_sheet: false
 
 # For segmentation and classification.

@@ -11,7 +11,7 @@ import yaml
 
 from commands import evaluate, predict, rows, train
 from phantoms import save, voxels, write_dataset
-from tachyvox.engine.evaluator import Notes
+from tachyvox.engine.notes import Notes
 from tachyvox.planning.fingerprint import oddities, trait_ranges
 from tachyvox.system.redaction import without_secrets
 

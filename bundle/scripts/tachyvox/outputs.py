@@ -212,7 +212,7 @@ def _read_entries(folder: Path) -> dict[str, list[LedgerEntry]]:
     entries = defaultdict(list)
     for case in Journal(folder / FIRST_LEDGER).entries():
         for name in case["files"]:
-            entries[name].append({"command": "predict", "origin": case["origin"], "flags": case["flags"]})
+            entries[name].append({"command": "predict", "origin": case["origin"]})
     for entry in Journal(folder / LEDGER).entries():
         if not (Path(entry["file"]).anchor or ".." in Path(entry["file"]).parts):  # the folder may be a stranger's
             entries[entry["file"]].append(entry)

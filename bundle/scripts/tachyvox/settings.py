@@ -186,6 +186,8 @@ class Settings:
         None, ALL, "Of two classes, the one that threshold, sensitivity and specificity are about.",
         CLASSIFICATION, kept=True)
 
+    accept_unusual: bool = setting(
+        False, INFER, "Also write results for scans that are not of the kind that the model was trained on.", free=True)
     contact_sheet: bool = setting(False, INFER, "Also write a page with a picture of each prediction.", free=True)
     predictions: Path | None = setting(
         None, EVALUATE, "Score these existing files, from any tool, instead of running a model.")

@@ -56,11 +56,13 @@ class Model:
         *,
         spacing: Sequence[float] | None = None,
         affine: ArrayLike | None = None,
+        quality: bool = False,
     ) -> Any:
         """Returns the labels on the image's own grid, the reconstructed slices, or each class's probability by name.
 
         A nibabel image, or a volume's path, gives a nibabel image. Anything else gives an array.
         An array is (x, y, z[, channel]), a picture (rows, columns[, 3]), and k-space (slices[, coils], rows, columns).
+        With `quality`, it returns a pair: the result, and its row of quality.csv as a dict.
         """
         given, network = GivenImage(image, spacing, affine), replace(self._on_device, network=self.network)
         if given.is_placed and isinstance(image, str | os.PathLike | SpatialImage):
@@ -69,10 +71,11 @@ class Model:
             if isinstance(image, str | os.PathLike):
                 case = self._case_at(Path(image).expanduser().absolute())
                 given = GivenImage(case.images[0].path)
-                scan, prediction = self._predictor(lambda task: task.read(case, task.long_side), network)
+                scan, prediction, judged = self._predictor(lambda task: task.read(case, task.long_side), network)
             else:
-                scan, prediction = self._predictor(lambda task: task.scan_from(given), network)
-            return self._predictor.task.result(prediction, scan, given)
+                scan, prediction, judged = self._predictor(lambda task: task.scan_from(given), network)
+            result = self._predictor.task.result(prediction, scan, given)
+        return (result, {**judged.figures, "reason": judged.reason}) if quality else result
 
     def _case_at(self, path: Path) -> Case:
         task = self._predictor.task

@@ -9,7 +9,7 @@ from typing import Any
 from markupsafe import Markup
 
 from tachyvox.formats.documents import read_json, read_yaml
-from tachyvox.left_out import LEFT_OUT_FILE
+from tachyvox.quality.verdicts import DOUBTS_FILE, QUALITY_FILE
 from tachyvox.report.blocks import OPEN_ROWS, table
 from tachyvox.report.page import score_name
 from tachyvox.report.scores import read_as_written
@@ -64,13 +64,15 @@ class Scores(_Folder):
     scores: dict[str, float | None]  # each metric over all cases
     summary: dict[str, Any] = field(repr=False)  # summary.json, with the intervals
     rows: Rows = field(repr=False)  # metrics.csv
+    doubtful_labels: Rows = field(repr=False)  # doubtful_labels.csv
 
     @staticmethod
     def read(path: Path) -> "Scores":
         """Reads the scores in this folder."""
         summary = read_json(path / "summary.json")
         scores = {name: score["mean"] for name, score in summary["metrics"].items()}
-        return Scores(path, scores, summary, read_as_written(path / "metrics.csv", summary.get("groups", ())))
+        doubts = read_as_written(path / DOUBTS_FILE) if (path / DOUBTS_FILE).exists() else []
+        return Scores(path, scores, summary, read_as_written(path / "metrics.csv", summary.get("groups", ())), doubts)
 
     def _repr_html_(self) -> str:
         metrics = self.summary.get("metrics", {})
@@ -88,7 +90,7 @@ class CrossValidation(Scores):
     def read(path: Path) -> "CrossValidation":
         folder = CrossvalFolder(path)
         done = [fold for fold in range(len(folder.read_record().folds)) if folder.stamp(fold).exists()]
-        pooled = Scores.read(path) if (path / "summary.json").exists() else Scores(path, {}, {}, [])
+        pooled = Scores.read(path) if (path / "summary.json").exists() else Scores(path, {}, {}, [], [])
         return CrossValidation(**vars(pooled), folds=[Run.read(folder.run(fold)) for fold in done])
 
 
@@ -98,22 +100,21 @@ class Predictions(_Folder):
 
     files: list[Path] = field(repr=False)  # the predictions in the folder, earlier calls' included
     rows: Rows = field(repr=False)  # classification: predictions.csv
-    flags: Rows = field(repr=False)  # flags.csv: the scans that deserve a look
+    quality: Rows = field(repr=False)  # quality.csv, worst first
     volumes: Rows = field(repr=False)  # segmentation: volumes.csv
 
     @staticmethod
     def read(path: Path) -> "Predictions":
         """Lists the predictions in this folder, and reads its tables."""
-        tables = [path / name for name in ("predictions.csv", "flags.csv", "volumes.csv")]
-        lists = *tables[1:], path / LEFT_OUT_FILE
+        tables = [path / name for name in ("predictions.csv", QUALITY_FILE, "volumes.csv")]
         visible = (file for file in sorted(path.rglob("[!.]*")) if file.is_file())
-        files = [file for file in visible if file not in lists and file.suffix not in (".html", ".json", ".tsv")]
+        files = [file for file in visible if file.suffix not in (".html", ".json", ".tsv", ".csv") or file == tables[0]]
         return Predictions(path, files, *(read_as_written(one) if one.exists() else [] for one in tables))
 
     def _repr_html_(self) -> str:
         rows = self.rows or [{"file": str(file.relative_to(self.path))} for file in self.files]
         sheets = map(framed, sorted(self.path.glob("*.html"))[:1])
-        return view(f"Predictions in {self.path}", rows_table(rows), rows_table(self.flags), *sheets)
+        return view(f"Predictions in {self.path}", rows_table(rows), rows_table(self.quality), *sheets)
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,4 +1,4 @@
-"""Fetches a bundle's zip from a URL, or a model's two files from Hugging Face."""
+"""Fetches a bundle's zip from a URL, or a model's files from Hugging Face."""
 
 import re
 from base64 import b64encode
@@ -13,6 +13,7 @@ from urllib.request import Request, urlopen
 from tqdm.auto import tqdm
 
 from tachyvox.errors import UserError
+from tachyvox.quality.calibration import CALIBRATION_NAME
 from tachyvox.system.redaction import without_secrets
 from tachyvox.system.signals import raise_if_stop_requested
 
@@ -22,6 +23,7 @@ REPOSITORY = r"[\w.-]+/[\w.-]+"
 HUB_FORMS = (rf"hf://({REPOSITORY})(?:@(.+?))?/?", rf"https://(?:huggingface|hf)\.co/({REPOSITORY})(?:/tree/(.+?))?/?")
 
 WEIGHTS = "models/model.pt"
+CALIBRATION = f"models/{CALIBRATION_NAME}"
 PLANS = ("models/plan.yaml", "plan.yaml")  # a bundle's, a run's
 MAX_BYTES = 8 * 2**30
 
@@ -86,13 +88,14 @@ class Repository:
         return Repository(found[1], found[2] and unquote(found[2])) if found and not is_zip else None
 
     def files(self) -> tuple[Path, Path]:
-        """Returns the plan and the weights."""
+        """Returns the plan and the weights. The calibration, if there is one, is fetched to lie beside those."""
         plan = next(filter(None, map(self._fetch, PLANS)), None)
         weights = plan and self._fetch(WEIGHTS)
         if not (plan and weights):
             lacking = WEIGHTS if plan else PLANS[0]
             raise UserError(f"model: cannot find {lacking} in {self.name} on Hugging Face. Is it a packed bundle?")
-        if weights.parents[1] not in plan.parents:  # the cache has a folder for each commit
+        fetched = filter(None, (plan, self._fetch(CALIBRATION)))
+        if any(weights.parents[1] not in file.parents for file in fetched):  # the cache has a folder for each commit
             raise UserError(f"model: {self.name} changed during the download. Repeat the command.")
         return plan, weights
 

@@ -1,4 +1,4 @@
-"""From what the user gave as `model` to the plan and the weights of each model there. A zip yields only these two."""
+"""From what the user gave as `model` to each model's plan, weights and calibration. A zip yields only these."""
 
 import re
 import shutil
@@ -16,12 +16,22 @@ from tachyvox.draws import file_digest
 from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.formats.refusal import check_present, reading
-from tachyvox.models.downloads import MAX_BYTES, PLANS, REPOSITORY, WEIGHTS, Repository, download, require_size
+from tachyvox.models.downloads import (
+    CALIBRATION,
+    MAX_BYTES,
+    PLANS,
+    REPOSITORY,
+    WEIGHTS,
+    Repository,
+    download,
+    require_size,
+)
+from tachyvox.quality.calibration import CALIBRATION_NAME
 from tachyvox.records import home_expanded
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.system.redaction import without_secrets
 
-MAX_PLAN_BYTES = 4 * 2**20
+MAX_PLAN_BYTES, MAX_CALIBRATION_BYTES = 4 * 2**20, 32 * 2**20
 MAX_EXPANSION = 20  # trained weights shrink by about a tenth
 SMALL_BYTES = 16 * 2**20  # which may have shrunk by any factor
 
@@ -36,6 +46,11 @@ class ModelFiles:
     folder: RunFolder  # for a zip or a URL, none of its files exists
     plan: Path
     weights: Path
+
+    @property
+    def calibration(self) -> Path:
+        """Where its calibration is, if it has one."""
+        return self.weights.with_name(CALIBRATION_NAME)
 
     @property
     def is_run(self) -> bool:
@@ -133,22 +148,24 @@ def _require_checksum(path: Path, checksum: str) -> None:
 
 
 def unpack(path: Path, folder: Path) -> tuple[Path, Path]:
-    """Unpacks the plan and the weights, under names of our own in `folder`."""
+    """Unpacks the plan, the weights and any calibration, under names of our own in `folder`. Returns the first two."""
     check_present(path)
-    files = folder / "plan.yaml", folder / "model.pt"
+    files = folder / "plan.yaml", folder / "model.pt", folder / CALIBRATION_NAME
     with reading(path), zipfile.ZipFile(path) as archive:
-        plan, weights = _model_in(archive)
+        plan, weights, *others = _model_in(archive)
+        for calibration in others:
+            require_size(f"the calibration in {path}", calibration.file_size, MAX_CALIBRATION_BYTES)
         require_size(f"the plan in {path}", plan.file_size, MAX_PLAN_BYTES)
         require_size(f"the weights file in {path}", weights.file_size, MAX_BYTES)
         if weights.file_size > max(SMALL_BYTES, MAX_EXPANSION * path.stat().st_size):
             raise ValueError(f"its weights would unpack to more than {MAX_EXPANSION} times its size")
-        for member, file in zip((plan, weights), files, strict=True):
+        for member, file in zip((plan, weights, *others), files, strict=False):
             # Only for these does zipfile stop inflating at the size that the member declares.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is compressed by another method than deflate")
             with archive.open(member) as source, file.open("wb") as target:
                 shutil.copyfileobj(source, target)
-    return files
+    return files[:2]
 
 
 def require_plain_tensors(path: Path) -> None:
@@ -159,7 +176,7 @@ def require_plain_tensors(path: Path) -> None:
             raise ValueError("it would unpack to more than its own size, so torch did not write it")
 
 
-def _model_in(archive: zipfile.ZipFile) -> tuple[zipfile.ZipInfo, zipfile.ZipInfo]:
+def _model_in(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     for member in archive.infolist():
         name = PureWindowsPath(member.filename)  # which splits at both kinds of slash
         if name.anchor or ".." in name.parts or stat.S_ISLNK(member.external_attr >> 16):
@@ -171,4 +188,4 @@ def _model_in(archive: zipfile.ZipFile) -> tuple[zipfile.ZipInfo, zipfile.ZipInf
     plan = next((members[tops[0] / name] for name in PLANS if tops[0] / name in members), None)
     if plan is None:
         raise ValueError(f"it has no {PLANS[0]}, so `tachyvox pack` did not write it")
-    return plan, members[tops[0] / WEIGHTS]
+    return [plan, *(members[tops[0] / name] for name in (WEIGHTS, CALIBRATION) if tops[0] / name in members)]

@@ -1,4 +1,4 @@
-"""A trained model or an ensemble, from its two files. An ensemble's plan lists members with numbered weights."""
+"""A trained model or an ensemble, from its files. An ensemble's plan lists members with numbered weights."""
 
 import logging
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from tachyvox.models.trust import is_own, require_fit, require_harmless
 from tachyvox.networks.build import build_network
 from tachyvox.networks.losses import activate
 from tachyvox.plan import Network, Plan, require_format
+from tachyvox.quality.calibration import Calibration, read_calibrations, weights_digest
 from tachyvox.runs.folder import RunFolder, load_tensors
 from tachyvox.settings import INCLUDED_MODEL, Settings
 from tachyvox.system.redaction import last_part
@@ -43,6 +44,7 @@ class TrainedModel:
     plan: Plan
     weights: Weights
     ensemble: tuple["TrainedModel", ...] = ()
+    calibration: Calibration | None = None  # an ensemble's members each have their own
 
     @property
     def name(self) -> str:
@@ -76,7 +78,7 @@ class TrainedModel:
     def tasks(self, settings: Settings | None = None, info: DatasetInfo | None = None) -> list[Task]:
         """Returns each member's task. The first leads: it averages, writes and scores."""
         settings = (settings or Settings()).inheriting(self.plan.defaults)
-        first, *others = (task_class(member.plan.task)(member.plan, settings, info) for member in self.members)
+        first, *others = (task_class(one.plan.task)(one.plan, settings, info, one.calibration) for one in self.members)
         for member, task in zip(self.members[1:], others, strict=True):
             try:
                 if task.plan.task != first.plan.task:
@@ -158,7 +160,12 @@ def models_at(location: str, checksum: str | None, trust: bool) -> list[TrainedM
                 require_harmless(files, plan, weights)
         if files.weights == files.folder.last_weights:  # the clean-up was chosen for the best ones
             members = [(replace(plan, tuned={}), weights) for plan, weights in members]
-        return [TrainedModel(files, *member) for member in members]
+        # A calibration holds for its own weights alone, so not for a fold's last ones, or while a run is extended.
+        known = read_calibrations(files.calibration) if files.calibration.is_file() else {}
+        return [
+            TrainedModel(files, plan, own, (), known.get(weights_digest(own)) if known else None)
+            for plan, own in members
+        ]
 
 
 def ensemble_of(members: Sequence[TrainedModel], name: str) -> TrainedModel:

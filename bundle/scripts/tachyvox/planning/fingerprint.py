@@ -24,9 +24,6 @@ PLACE = "\0"
 Ranges = Mapping[str, Sequence[float]]  # a trait's lowest and highest
 
 LOW, HIGH, COILS = "low intensity", "high intensity", "coils"
-MARGIN = 1.5  # a factor; augmentation teaches about this much
-INTENSITY_MARGIN = 3.0
-CLEARLY_NEGATIVE = 0.2  # of the span of intensities; interpolation leaves less than this below 0
 
 FENCE_IQRS = 3  # Tukey's "far out"
 LEAST_FACTOR = 1.5
@@ -133,15 +130,6 @@ def trait_ranges(scans: Iterable[Mapping[str, float | Sequence[float]]]) -> dict
     return {name: (_rounded(min(own)), _rounded(max(own))) for name, own in sorted(values.items()) if own}
 
 
-def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:
-    """Returns a phrase for each trait that is unlike training. A trait that only one side has says nothing."""
-    return [
-        f"{name} is {value:.4g}, but was {range_in_words(ranges[name])} in training"
-        for name, value in traits.items()
-        if name in ranges and not _is_usual(name, traits, ranges)
-    ]
-
-
 def range_in_words(ends: Sequence[float]) -> str:
     """Returns "1 to 2", or one number where the ends are alike."""
     return " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
@@ -151,28 +139,6 @@ def middle_spacing(ranges: Ranges) -> list[float]:
     """Returns the middle of the training volumes' spacings, in RAS order; 1 where it is not known."""
     ends = (ranges.get(f"spacing ({name})", (1.0,)) for name in ("left–right", "back–front", "foot–head"))
     return [sum(own) / len(own) for own in ends]
-
-
-def _is_usual(name: str, traits: Mapping[str, float], ranges: Ranges) -> bool:
-    value, (low, high) = traits[name], ranges[name]
-    if name == LOW:
-        return HIGH not in traits or HIGH not in ranges or _sign_is_usual(traits, ranges)
-    # A scale that varied in training is arbitrary, as MRI's is, and may vary as much again.
-    if name == HIGH and low > 0:
-        margin = max(INTENSITY_MARGIN, high / low)
-        return low / margin <= value <= high * margin
-    if name == HIGH or low <= 0:
-        span = INTENSITY_MARGIN * (high - min(low, *ranges.get(LOW, ()), 0))
-        return low - span <= value <= high + span
-    margin = 1 if name == COILS else MARGIN
-    return low / margin <= value <= high * margin
-
-
-def _sign_is_usual(traits: Mapping[str, float], ranges: Ranges) -> bool:
-    """Returns whether the darkest values are negative or not as in training. Padding moves them too much for more."""
-    if ranges[LOW][0] >= 0:
-        return traits[LOW] >= -CLEARLY_NEGATIVE * (traits[HIGH] - traits[LOW])
-    return traits[LOW] < 0 or ranges[LOW][1] >= -CLEARLY_NEGATIVE * (ranges[HIGH][0] - ranges[LOW][1])
 
 
 def _rounded(value: float) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from tachyvox.report.page import COLOURS, LONGEST_WORD, Section, render, score_name, shown
-from tachyvox.report.pictures import Example, drawn
+from tachyvox.report.pictures import Card, Example
 
 OPEN_ROWS = 12
 MOST_ROWS = 1000
@@ -63,17 +63,16 @@ def tiles(figures: Mapping[str, Any]) -> Markup:
 
 
 def gallery(
-    examples: Sequence[Example], flags: Mapping[str, Sequence[str]] | None = None, compact: bool = False
+    examples: Sequence[Example | Card], warnings: Mapping[str, Sequence[str]] | None = None, compact: bool = False
 ) -> Markup:
-    """Draws the pictures, each with its case's flags. `compact` is for a contact sheet."""
-    cards = [(example, [(panel, drawn(panel)) for panel in example.panels]) for example in examples]
-    outlines = (outline for example in examples for panel in example.panels for outline in panel.outlines)
-    legend = sorted({outline.pen for outline in outlines}, key=lambda pen: pen.order)
-    tallest = max((image.height / panel.side for _, panels in cards for panel, image in panels), default=1)
-    words = _longest_word(text for example in examples for text in (example.case, example.caption))
+    """Draws the pictures, each with its case's warnings. `compact` is for a contact sheet."""
+    cards = [one if isinstance(one, Card) else Card.of(one) for one in examples]
+    legend = sorted({pen for card in cards for pen in card.pens}, key=lambda pen: pen.order)
+    tallest = max((image.height / image.side for card in cards for image in card.pictures), default=1)
+    words = _longest_word(text for card in cards for text in (card.case, card.caption))
     longest = min(words, COMPACT_CARD_WIDTH if compact else CARD_WIDTH)
     layout = {"tallest": tallest, "compact": compact, "longest": longest}
-    return render("gallery", cards=cards, legend=legend, flags=flags or {}, **layout) if cards else Markup()
+    return render("gallery", cards=cards, legend=legend, warnings=warnings or {}, **layout) if cards else Markup()
 
 
 def confusion_section(classes: Sequence[str], counts: Any) -> Section:

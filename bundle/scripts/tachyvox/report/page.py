@@ -21,6 +21,7 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, YELLOW = COLOURS = (
 )
 LONGEST_WORD = 80  # characters; a longer one may be broken anywhere on a page
 SCORE_NAMES = {
+    "expected_dice": "expected Dice",
     "dice": "Dice",
     "jaccard": "Jaccard",
     "thresholded_jaccard": "Thresholded Jaccard",

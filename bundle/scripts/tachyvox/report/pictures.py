@@ -10,6 +10,8 @@ import numpy as np
 from PIL import Image, ImageColor
 from scipy import ndimage
 
+from tachyvox.records import Count
+
 SIDE = 384  # the most pixels that are kept along an axis
 THUMBNAIL_SIDE = 192
 LINES_ACROSS = 96  # a picture is as wide as so many outlines
@@ -17,7 +19,8 @@ DASH_LINES = 4  # a dash is as long as so many are wide
 HEAT = ((0, 0, 4), (87, 16, 110), (188, 55, 84), (249, 142, 9), (252, 255, 164))  # ever lighter, so it prints in grey
 
 
-class Pen(NamedTuple):
+@dataclass(frozen=True)
+class Pen:
     """How an outline is drawn, and its name in the legend."""
 
     name: str
@@ -131,12 +134,36 @@ def thinned(array: np.ndarray, side: int) -> np.ndarray:
     return array[..., rows[:, None], columns]
 
 
-class Drawn(NamedTuple):
+@dataclass(frozen=True)
+class Drawn:
     """A panel as a JPEG that a page can hold."""
 
-    address: str  # a data URL
+    jpeg: str  # in base 64
     width: int
     height: int
+    title: str
+    edges: str
+    side: Count
+
+    @property
+    def address(self) -> str:
+        return f"data:image/jpeg;base64,{self.jpeg}"
+
+
+@dataclass(frozen=True)
+class Card:
+    """An example once it is drawn. It holds only plain values, so it can be stored."""
+
+    case: str
+    caption: str
+    pictures: tuple[Drawn, ...]
+    pens: tuple[Pen, ...]
+
+    @staticmethod
+    def of(example: Example) -> "Card":
+        """Draws the example."""
+        pens = dict.fromkeys(outline.pen for panel in example.panels for outline in panel.outlines)
+        return Card(example.case, example.caption, tuple(map(drawn, example.panels)), tuple(pens))
 
 
 def drawn(panel: Panel) -> Drawn:
@@ -150,7 +177,7 @@ def drawn(panel: Panel) -> Drawn:
         canvas[line] = ImageColor.getrgb(outline.pen.colour)
     file = io.BytesIO()
     Image.fromarray(canvas).save(file, "JPEG", quality=88, subsampling=0)
-    return Drawn(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}", width, height)
+    return Drawn(base64.b64encode(file.getvalue()).decode(), width, height, panel.title, panel.edges, panel.side)
 
 
 def _colours(panel: Panel) -> np.ndarray:

@@ -17,14 +17,15 @@ from tachyvox.formats.tables import read_rows, write_rows
 from tachyvox.layouts.columns import column_value
 from tachyvox.metrics.bootstrap import defined_mean, mean_with_interval
 from tachyvox.outputs import Outputs
+from tachyvox.quality.verdicts import DOUBTS_FILE
 from tachyvox.report.page import Section, is_our_page
 from tachyvox.system.atomic import write_json
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RESULT_FILES = ("metrics.csv", "summary.json", "confusion_matrix.csv")
-IN_TRAINING = "in_training"
+RESULT_FILES: tuple[str, ...] = ("metrics.csv", "summary.json", "confusion_matrix.csv", DOUBTS_FILE)
+IN_TRAINING, CALIBRATION_ERROR = "in_training", "calibration_error"
 NOT_LABELLED = "not labelled"  # in the column `empty`, for a class that a case's reference says nothing of
 LENGTHS = ("hd95", "surface_dice")  # the scores that depend on the unit
 HIGHER, LOWER, NEITHER = 1, -1, 0  # which way a metric is better
@@ -32,7 +33,7 @@ Row = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 Scored = Sequence[tuple[Case, Rows]]
 
-TEXT_COLUMNS = ("case", "subject", "label", "true", "predicted", "empty", "positive_class")
+TEXT_COLUMNS = ("case", "subject", "label", "true", "predicted", "empty", "positive_class", "reason")
 
 
 def unseen(rows: Rows) -> Rows:
@@ -154,6 +155,8 @@ def _announce(summary: Mapping[str, Any], headline: str) -> None:
             logger.info("  %s: %s", name, _in_words(part, headline))
     for note in caveats(summary):
         logger.warning("%s", note)
+    if errors := summary.get(CALIBRATION_ERROR):
+        logger.info("Calibration error {before:.4f} before calibration, {after:.4f} after.".format(**errors))
     if summary["metrics"].get("auc", {}).get("mean") is not None:
         logger.info("AUC {mean:.4f} (95% interval {low:.4f} to {high:.4f}).".format(**summary["metrics"]["auc"]))
     logger.info("Mean %s", _in_words(summary, headline))

@@ -12,6 +12,7 @@ from tachyvox.data.datasets import CacheChoice
 from tachyvox.errors import UserError
 from tachyvox.formats.documents import read_json, read_yaml, write_yaml
 from tachyvox.plan import Plan, require_format
+from tachyvox.quality.calibration import CALIBRATION_NAME
 from tachyvox.records import convert, to_plain
 from tachyvox.runs.overrides import from_version_1
 from tachyvox.system.atomic import PARTIAL_PREFIX, atomic_path, write_json
@@ -141,6 +142,7 @@ class RunFolder:
         self.path = path
         self.weights = path / "models" / "model.pt"
         self.last_weights = path / "models" / "last.pt"  # of a cross-validation's fold
+        self.calibration = path / "models" / CALIBRATION_NAME
         self.plan = path / "plan.yaml"
         self.split = path / "split.json"
         self.history = path / "history.csv"

@@ -3,11 +3,11 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from tachyvox.case import Case
 from tachyvox.data.disk_cache import content_digest, file_signature
@@ -17,6 +17,8 @@ from tachyvox.draws import digest
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
+from tachyvox.quality.verdicts import Quality
+from tachyvox.records import convert, to_plain
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +81,17 @@ class Origins:
     model: str = ""  # of the model alone
     now: str = ""
     first: str = ""  # as 0.1.0 noted it, with the settings that only add files
+    calibration: str = ""  # which shapes only what is said of the predictions
+
+    def noted(self, quality: Quality) -> dict[str, Any]:
+        """Returns what a ledger keeps of a prediction's quality."""
+        return {"quality": to_plain(quality), "calibration": self.calibration}
+
+    def quality_in(self, entry: Mapping[str, Any]) -> Quality | None:
+        """Returns the quality that a ledger's entry has; None if it has none by this calibration."""
+        if entry.get("calibration") != self.calibration or "quality" not in entry:
+            return None
+        return cast(Quality, convert(entry["quality"], Quality, "The noted quality"))
 
 
 class Destination(Protocol):
@@ -87,11 +100,14 @@ class Destination(Protocol):
     def remaining(self, shown: int) -> list[Case]:
         """Returns the cases to predict: those not there yet, and as many more as a contact sheet of `shown` needs."""
 
-    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], flags: Sequence[str]) -> Any:
+    def has(self, case: Case) -> bool:
+        """Returns whether the case's prediction was there already."""
+
+    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], quality: Quality) -> Any:
         """Stores one prediction, in any process. `source` is from `source_of`. What it returns goes to `close`."""
 
-    def earlier_flags(self) -> dict[str, list[str]]:
-        """Returns the flags of the cases that were there already."""
+    def earlier_qualities(self) -> Mapping[str, Quality]:
+        """Returns the quality of each prediction that stays in the folder, also of other commands' scans."""
 
     def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
         """Ends the command on rank zero. Returns how many cases were predicted, how many kept, and where they are."""
@@ -123,40 +139,43 @@ class PredictionFiles:
         return replace(self, current=group.on_rank_zero(self._find_current))
 
     def remaining(self, shown: int) -> list[Case]:
-        flags = self.earlier_flags()
-        again = sorted(flags, key=lambda name: (not flags[name], name))[:shown]
-        again += [
-            name for name in flags if self.table and name not in again and self._noted_rows(self.cases[name]) is None
-        ]
-        return [*(case for case in self.cases.values() if not self._is_kept(case)), *map(self.cases.__getitem__, again)]
+        judged = {name: self._noted_quality(case) for name, case in self.cases.items() if self.has(case)}
+        ranks = {name: quality.rank for name, quality in judged.items() if quality}
+        worst = set(sorted(ranks, key=lambda name: (ranks[name], name))[:shown])
+        return [case for name, case in self.cases.items() if name not in ranks or name in worst]
 
-    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], flags: Sequence[str]) -> Any:
+    def has(self, case: Case) -> bool:
+        return bool(self.current) and self.current.issuperset(self.names(case))
+
+    def add(self, case: Case, prediction: Any, source: Mapping[str, Any], quality: Quality) -> Any:
         rows, first = self.table.rows(prediction) if self.table else None, self.names(case)[0]
-        tabled = {"subject": case.subject, "rows": rows} if rows else {}
-        if not self._is_kept(case):
-            facts = {**self.facts, **source, "model": self.origins.model, "origin": self.origins.now, "flags": flags}
+        noted = {**({"subject": case.subject, "rows": rows} if rows else {}), **self.origins.noted(quality)}
+        if not self.has(case):
+            facts = {**self.facts, **source, "model": self.origins.model, "origin": self.origins.now}
             self.facts.clear()
-            with self.outputs.writing(lambda name: name not in self.current, {first: tabled}, **facts) as folder:
+            with self.outputs.writing(lambda name: name not in self.current, {first: noted}, **facts) as folder:
                 self.write(prediction, case, folder)
-        if rows and self._noted_rows(case) is None:
-            self.outputs.amend(first, **tabled)
+        if self._noted_quality(case) is None:
+            self.outputs.amend(first, **noted)
         return rows
 
-    def earlier_flags(self) -> dict[str, list[str]]:
-        kept = filter(self._is_kept, self.cases.values())
-        return {case.name: list(self.outputs.entry(self.names(case)[0]).get("flags", ())) for case in kept}
+    def earlier_qualities(self) -> dict[str, Quality]:
+        entries = (entry for entry in map(self.outputs.entry, self.outputs.names) if "case" in entry)
+        kept = (entry for entry in entries if not self._is_stale(entry))
+        return {entry["case"]: quality for entry in kept if (quality := self.origins.quality_in(entry))}
 
     def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
-        kept = self.earlier_flags().keys()
-        if predicted := added.keys() - kept:  # what the new files did not replace would pass for theirs
-            outputs = Outputs(self.outputs.folder, "predict")
-            outputs.remove(name for name in outputs.names if self._is_stale(outputs.entry(name)))
+        kept = {name for name, case in self.cases.items() if self.has(case)}
+        outputs, predicted = Outputs(self.outputs.folder, "predict"), added.keys() - kept
+        # What the new files did not replace would pass for theirs. If there are none, another model's stay.
+        stale = (name for name in outputs.names if self._is_stale(outputs.entry(name)))
+        outputs.remove(name for name in stale if predicted or outputs.entry(name)["origin"] == self.origins.now)
         if self.table:
             self._write_table(self.table.name, added)
         return len(predicted), len(kept), self.outputs.folder
 
-    def _noted_rows(self, case: Case) -> list[dict[str, Any]] | None:
-        return self.outputs.entry(self.names(case)[0]).get("rows")
+    def _noted_quality(self, case: Case) -> Quality | None:
+        return self.origins.quality_in(self.outputs.entry(self.names(case)[0]))
 
     def _write_table(self, name: str, added: Mapping[str, Any]) -> None:
         outputs = Outputs(self.outputs.folder, "predict")
@@ -169,9 +188,8 @@ class PredictionFiles:
         if rows:
             with outputs.writing() as folder:
                 write_rows(folder / name, rows)
-
-    def _is_kept(self, case: Case) -> bool:
-        return bool(self.current) and self.current.issuperset(self.names(case))
+        else:
+            outputs.remove([name])
 
     def _find_current(self) -> frozenset[str]:
         outputs = self.outputs

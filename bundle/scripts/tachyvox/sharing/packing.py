@@ -18,10 +18,11 @@ from tachyvox.draws import file_digest
 from tachyvox.errors import UserError, counted
 from tachyvox.formats.documents import write_yaml
 from tachyvox.formats.refusal import reading
-from tachyvox.models.downloads import PLANS, WEIGHTS
+from tachyvox.models.downloads import CALIBRATION, PLANS, WEIGHTS
 from tachyvox.models.trained_model import TrainedModel, joined_plans
 from tachyvox.networks.vetting import require_vetted
 from tachyvox.outputs import Outputs
+from tachyvox.quality.calibration import write_calibrations
 from tachyvox.runs.folder import save_tensors
 from tachyvox.sharing.metadata import Credit, as_text, metadata, public_plan, training_of
 from tachyvox.workflows.trained import open_models
@@ -44,7 +45,7 @@ FROM_LOAD = (  # which has no command line: only its workflow, on the stack, kno
 
 HUB_LICENCES = r"apache-2\.0|mit|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|[al]?gpl-3\.0"
 USE = """\
-With tachyvox, which reads only the weights and the plan:
+With tachyvox, which reads only the weights, the plan and the calibration:
 
 ```sh
 tachyvox predict SCANS --model {archive} --output_dir OUT
@@ -115,7 +116,9 @@ def _model(model: TrainedModel) -> dict[str, bytes]:
         write_yaml(Path(folder, PLANS[0]), joined_plans([public_plan(member) for member in model.members]))
         # Copies, since a view would bring along the whole of its storage.
         save_tensors(Path(folder, WEIGHTS), {name: one.contiguous().clone() for name, one in model.weights.items()})
-        return {name: _read(Path(folder, name)) for name in (PLANS[0], WEIGHTS)}
+        if calibrations := [member.calibration for member in model.members if member.calibration]:
+            write_calibrations(Path(folder, CALIBRATION), calibrations)
+        return {name: _read(Path(folder, name)) for name in (PLANS[0], WEIGHTS, *[CALIBRATION] * bool(calibrations))}
 
 
 def _documents(name: str, model: TrainedModel, credit: Credit) -> dict[str, bytes]:

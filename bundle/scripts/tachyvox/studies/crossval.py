@@ -9,14 +9,16 @@ from typing import Any
 from tachyvox.case import EACH_CASE
 from tachyvox.data.prefetch import attempt
 from tachyvox.draws import digest
-from tachyvox.errors import UserError
+from tachyvox.errors import UserError, listing
 from tachyvox.formats.documents import read_json
 from tachyvox.launching.invocation import Invocation, with_args_file
 from tachyvox.records import to_plain
+from tachyvox.report import doubts
+from tachyvox.report.doubts import DoubtfulLabels
 from tachyvox.report.page import shown
 from tachyvox.report.scores import IN_TRAINING, read_as_written, score_outputs, unseen, write_results
 from tachyvox.report.sections import breakdown_section, write_score_page
-from tachyvox.runs.folder import RunFolder, read_plan, save_tensors
+from tachyvox.runs.folder import RunFolder, read_plan, read_versioned, save_tensors
 from tachyvox.runs.overrides import comparable
 from tachyvox.settings import SCORING
 from tachyvox.studies.folds import POOLED, CrossvalFolder, CrossvalRecord, Folds, changed_settings, find_folds
@@ -191,7 +193,8 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
         for row in read_as_written(folder.scores(fold) / "metrics.csv", columns)
     ]
     rows.sort(key=lambda row: row["case"])
-    board, fair = task_class(read_plan(RunFolder(folder.run(0)).plan).task).scoreboard(), unseen(rows)
+    kind = task_class(read_plan(RunFolder(folder.run(0)).plan).task)
+    board, fair = kind.scoreboard(), unseen(rows)
     summary = board.summarise(fair, columns) | {key: first[key] for key in ("headline", "tolerance") if key in first}
     summary["folds"] = {name: {"cases": one["cases"], "metrics": one["metrics"]} for name, one in summaries.items()}
     if leaked := sorted(case for one in summaries.values() for case in one.get(IN_TRAINING, ())):
@@ -206,8 +209,23 @@ def pool(folder: CrossvalFolder, count: int, warnings: Sequence[str] = ()) -> No
     outputs = score_outputs(folder.path, "crossval")
     outputs.require_free(POOLED)
     summary = write_results(outputs, summary, rows, RunFolder(folder.run(0)).read_record().left_out)
+    noted = _doubts_of_folds(folder, count)
+    doubtful = noted.only(kind.doubts(fair, noted.cases))
+    doubtful.write_table(outputs)
     subtitle = f"{folder.path.name}: {count} folds, each scored on the cases that it was not trained on."
     by_fold = breakdown_section("fold", summary["folds"], summary, FOLD_NOTE)
-    parts = board.worst_cases(fair), (), [by_fold, *board.sections(summary)]
+    parts = board.worst_cases(fair), (), [doubtful.section(), by_fold, *board.sections(summary)]
     with outputs.writing() as stage:
         write_score_page(stage / "report.html", "Cross-validation", subtitle, summary, *parts)
+
+
+def _doubts_of_folds(folder: CrossvalFolder, count: int) -> DoubtfulLabels:
+    paths = [folder.scores(fold) / doubts.FOLD_FILE for fold in range(count)]
+    if lacking := [str(path.parent) for path in paths if not path.is_file()]:
+        logger.warning(
+            listing(
+                "These folds' labels were not checked. To have that done, delete these folders and repeat:", lacking
+            )
+        )
+    stored = (read_versioned(path, DoubtfulLabels, doubts.FORMAT_VERSION, "doubts") for path in paths if path.is_file())
+    return DoubtfulLabels.joined(own for own, _ in stored)

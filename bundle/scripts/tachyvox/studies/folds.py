@@ -17,6 +17,7 @@ from tachyvox.draws import digest
 from tachyvox.errors import UserError, listing
 from tachyvox.layouts.columns import require_column
 from tachyvox.records import to_plain
+from tachyvox.report.scores import RESULT_FILES
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder, read_versioned
 from tachyvox.runs.overrides import from_version_1
 from tachyvox.runs.resuming import differences
@@ -30,7 +31,7 @@ from tachyvox.workflows.request import Request
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # version 1 has overrides as whole nodes
-POOLED = ("metrics.csv", "summary.json", "confusion_matrix.csv", "report.html")
+POOLED = (*RESULT_FILES, "report.html")
 RAISABLE = ("epochs", "max_minutes", "patience")
 
 

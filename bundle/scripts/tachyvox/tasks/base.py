@@ -27,8 +27,11 @@ from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.networks.build import build_network
 from tachyvox.outputs import Outputs
 from tachyvox.plan import Plan
-from tachyvox.planning.fingerprint import Fingerprint, middle_spacing, take_fingerprint
+from tachyvox.planning.fingerprint import Fingerprint, Ranges, middle_spacing, take_fingerprint
 from tachyvox.planning.planner_input import PlannerInput
+from tachyvox.quality.calibration import Calibration, Signs
+from tachyvox.quality.header import wrong_modality, wrong_scale
+from tachyvox.quality.verdicts import Doubt, Quality
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
@@ -42,6 +45,7 @@ from tachyvox.tasks.interface import Interface, plain_interface
 Prediction = TypeVar("Prediction")
 Reference = TypeVar("Reference")
 EMPTY = "the prediction is empty"
+UNFAMILIAR = "it does not look like the training scans"
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,6 @@ class Glance:
     caption: str
     panels: Callable[[], Sequence[Panel]]
     part: int = 0  # which of a case's slices; the case is shown by its worst
-    flags: tuple[str, ...] = ()  # why a prediction deserves a look
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,17 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
     worth_caching: ClassVar[bool] = True
     max_gradient_norm: ClassVar[float] = 12.0
     validates_on_own_grid: ClassVar[bool] = False  # whether a run ends by scoring its scans as an evaluation does
+    quality_columns: ClassVar[tuple[str, ...]] = ()  # the figures that `judge` gives
+    studies_scans: ClassVar[bool] = False  # whether a run ends by watching its network on images, for `calibrate`
 
-    def __init__(self, plan: Plan, settings: Settings | None = None, info: DatasetInfo | None = None) -> None:
-        self.plan, self.info = plan, info or DatasetInfo()
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings | None = None,
+        info: DatasetInfo | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.plan, self.info, self.calibration = plan, info or DatasetInfo(), calibration
         self.settings = (settings or Settings()).inheriting(plan.defaults)
 
     # The nine methods
@@ -330,6 +341,40 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
         """Returns what a loaded model gives its caller."""
         return prediction
 
+    # Judging predictions and labels
+
+    def observe(self, prediction: Prediction, reference: Reference, rows: Rows) -> Any:
+        """Returns the few figures that `calibrate` needs of one of the run's own cases."""
+        return None
+
+    def calibrate(self, train: Sequence[Any], validation: Sequence[Any]) -> dict[str, Any]:
+        """Returns the calibration's `own`, from what `observe` gave for some training and the validation cases."""
+        return {}
+
+    def describe_calibration(self) -> str:
+        """Says in words how well the calibration fits the validation cases."""
+        return ""
+
+    def refusals(self, scan: Any, ranges: Ranges) -> list[str]:
+        """Says why a scan is of the wrong kind, where that shows before the network runs. Needs a calibration."""
+        if not (self.calibration and isinstance(scan, Scan)):
+            return []
+        return [*wrong_scale(ranges, scan), *wrong_modality(self.calibration.are_ct, scan)]
+
+    def judge(self, prediction: Prediction, members: Sequence[Any], signs: Signs) -> Quality:
+        """Returns how far a finished prediction can be trusted. `members` are the tasks of all that made it."""
+        return Quality()
+
+    @classmethod
+    def doubt(cls, prediction: Prediction, reference: Reference, rows: Rows) -> Glance | None:
+        """Returns why a case's label is doubtful, if it is. The rank is minus the doubt."""
+        return None
+
+    @classmethod
+    def doubts(cls, rows: Rows, each: Mapping[str, Doubt]) -> Mapping[str, Doubt]:
+        """Returns the doubts to list, given all rows of an evaluation, and what `doubt` said of each case."""
+        return each
+
     # Scoring
 
     def test_items(self, cohort: Cohort, group: Group) -> list[Item]:
@@ -388,7 +433,7 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
         return [], ""
 
     def show_prediction(self, prediction: Prediction) -> Glance | None:
-        """Returns a prediction's flags, and its place on the contact sheet."""
+        """Returns a prediction's picture for the contact sheet. Its rank is not used: that comes from `judge`."""
         return None
 
     @classmethod

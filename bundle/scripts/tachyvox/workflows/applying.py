@@ -2,28 +2,31 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 from tachyvox.case import Cohort
-from tachyvox.engine.evaluator import LoopOutput, Notes, SupervisedEvaluator, sparing_results
-from tachyvox.errors import UserError, counted, listing
-from tachyvox.formats.tables import write_rows
-from tachyvox.left_out import LEFT_OUT_FILE, in_rows
+from tachyvox.engine.evaluator import LoopOutput, SupervisedEvaluator
+from tachyvox.engine.notes import Notes, sparing_results
+from tachyvox.errors import UserError, counted, listing, require_all
+from tachyvox.left_out import in_lines
 from tachyvox.models.trained_model import TrainedModel
 from tachyvox.outputs import FolderLock, Outputs
 from tachyvox.report import scores
-from tachyvox.report.blocks import facts, gallery
-from tachyvox.report.page import Section, write_page
-from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, score_outputs
+from tachyvox.report.blocks import facts
+from tachyvox.report.doubts import DoubtfulLabels
+from tachyvox.report.page import Section
+from tachyvox.report.pictures import Card
+from tachyvox.report.scores import IN_TRAINING, RESULT_FILES, Rows, score_outputs
 from tachyvox.report.sections import write_score_page
 from tachyvox.runs.folder import CROSSVAL_RECORD, RunFolder
 from tachyvox.settings import Settings
 from tachyvox.system.atomic import require_writable
-from tachyvox.system.redaction import without_folders
 from tachyvox.tasks import task_class
+from tachyvox.tasks.base import Task
+from tachyvox.workflows import review
 from tachyvox.workflows.config import Nodes
 from tachyvox.workflows.leakage import leak_warning, leaks, seen_by
 from tachyvox.workflows.provenance import provenance, provenance_in_words
@@ -31,20 +34,20 @@ from tachyvox.workflows.runner import running
 
 logger = logging.getLogger(__name__)
 
-FLAGS_FILE, SHEET_FILE = "flags.csv", "contact_sheet.html"
-Flags = Mapping[str, Sequence[str]]
-
 
 def predict() -> dict[str, Any]:
-    """Writes a prediction for each scan, and returns how many there are and which deserve a look."""
+    """Writes a prediction for each scan of the right kind, and returns how many there are."""
     started = time.perf_counter()
     with running() as node, _output_locked(node) as settings:
         group, cohort, trained = node("group"), node("setup::cohort"), node("trained")
-        outputs = Outputs(settings.output, "predict")
-        group.on_rank_zero(lambda: outputs.require_free([SHEET_FILE] * settings.contact_sheet))
+        group.on_rank_zero(lambda: review.require_room(settings))
         evaluator = _run_loop(node)
-        flagged = group.on_rank_zero(lambda: _write_lists(evaluator, cohort, settings, trained))
-        return {**evaluator.state.metrics, "flagged": flagged, "seconds": _seconds(evaluator, "writing", started)}
+        output, loop = cast(LoopOutput, evaluator.latest), evaluator.loop
+        group.on_rank_zero(lambda: review.write_review(output, cohort, settings, trained))
+        seconds = _seconds(evaluator, "writing", started)
+        checks = lambda: loop.require_no_failure(output.failed), lambda: review.require_none_held(output, settings)
+        group.on_rank_zero(lambda: require_all(*checks))
+        return {**evaluator.state.metrics, "seconds": seconds}
 
 
 def evaluate() -> dict[str, Any]:
@@ -115,13 +118,13 @@ def _write_scores(
     leaked: Mapping[str, str],
     made: Mapping[str, Any],
 ) -> dict[str, Any]:
-    kind, flags = task_class(cohort.task), output.notes.flags
+    kind, odd = task_class(cohort.task), dict(sorted(output.notes.oddities.items()))
     columns = scores.group_columns(cohort.cases, settings.group_by)
     board, rows = kind.scoreboard(), scores.score_rows(kind.case_rows(output.results), columns)
     rows = [{**row, IN_TRAINING: int(row["case"] in leaked)} for row in rows] if leaked else rows
     summary = {**board.summarise(fair := scores.unseen(rows), columns), **kind.headline(fair, cohort, settings)}
     warnings = [leak_warning(leaked, len(cohort.cases))] if leaked else []
-    warnings += [_flag_warning(flags, f"The training data is unlike {counted(len(flags), 'case')}:")] if flags else []
+    warnings += [listing(f"The training data is unlike {counted(len(odd), 'case')}:", in_lines(odd))] if odd else []
     for warning in warnings:
         logger.warning(warning)
     if warnings:
@@ -130,54 +133,31 @@ def _write_scores(
         summary["with_cases_in_training"] = {"cases": len(cohort.cases), "metrics": board.summarise(rows)["metrics"]}
     outputs, page = Outputs(settings.output, "evaluate"), settings.output / _page(settings.output)
     summary = scores.write_results(outputs, summary, rows, cohort.left_out)
+    doubtful = _write_doubts(kind, output.notes, fair, leaked, outputs)
     with sparing_results(str(page)), outputs.writing() as stage:
         files, model = settings.predictions, trained and trained.public_name
         scored = f"the predictions in {files.name}" if files else f"the model {model}"
         subtitle = f"Evaluation of {scored} on {', '.join(root.name for root in settings.roots)}"
         ending = [Section("Provenance", [facts(provenance_in_words(made))])]
-        parts = board.worst_cases(fair), output.notes.examples, board.sections(summary), ending
+        parts = (
+            board.worst_cases(fair),
+            output.notes.worst.examples,
+            [doubtful.section(), *board.sections(summary)],
+            ending,
+        )
         write_score_page(stage / page.name, outputs.folder.name, subtitle, summary, *parts)
         logger.info("The report is %s", page)
     return summary
 
 
-def _write_lists(evaluator: SupervisedEvaluator, cohort: Cohort, settings: Settings, trained: TrainedModel) -> Flags:
-    """Writes what prediction leaves for a check by eye, and returns the flags. Then refuses the scans that failed."""
-    output, outputs = cast(LoopOutput, evaluator.latest), Outputs(settings.output, "predict")
-    failed = {name: without_folders(problem, settings.roots) for name, problem in output.failed.items()}
-    if flags := output.notes.flags:
-        heading = f"Check {counted(len(flags), 'case')} by eye; see {outputs.folder / FLAGS_FILE}:"
-        logger.warning(_flag_warning(flags, heading))
-    _write_list(outputs, FLAGS_FILE, [{"case": case, "flag": one} for case in sorted(flags) for one in flags[case]])
-    _write_list(outputs, LEFT_OUT_FILE, in_rows({**cohort.left_out, **failed}))
-    if settings.contact_sheet:
-        with sparing_results("The contact sheet"):
-            _write_contact_sheet(outputs, output.notes, len(cohort.cases), trained.public_name)
-    elif output.results:
-        outputs.remove([SHEET_FILE])  # it shows earlier predictions
-    evaluator.loop.require_no_failure(output.failed)
-    return dict(sorted(flags.items()))
-
-
-def _flag_warning(flags: Flags, heading: str) -> str:
-    return listing(heading, (f"{case}: {'; '.join(flags[case])}" for case in sorted(flags)))
-
-
-def _write_list(outputs: Outputs, name: str, rows: Sequence[Mapping[str, str]]) -> None:
-    """Writes a list, or with no rows removes an earlier command's. Someone's own file stays as it is."""
-    outputs.remove([name])
-    if rows and (outputs.folder / name).exists():
-        logger.warning("%s is not ours, or was edited, so it was left alone.", outputs.folder / name)
-    elif rows:
-        with outputs.writing() as folder:
-            write_rows(folder / name, rows)
-
-
-def _write_contact_sheet(outputs: Outputs, notes: Notes, cases: int, model: str) -> None:
-    examples = notes.examples
-    count = counted(cases, "case") if len(examples) >= cases else f"{len(examples)} of {cases} cases are shown"
-    flagged = f"{len(notes.flags)} flagged, which come first" if notes.flags else "none is flagged"
-    section = Section("Predictions", [gallery(examples, notes.flags, compact=True)])
-    with outputs.writing() as folder:
-        write_page(folder / SHEET_FILE, "Contact sheet", f"Model {model}. {count}; {flagged}.", [section])
-    logger.info("The contact sheet is %s", outputs.folder / SHEET_FILE)
+def _write_doubts(
+    kind: type[Task], notes: Notes, fair: Rows, leaked: Container[str], outputs: Outputs
+) -> DoubtfulLabels:
+    """Writes and returns the doubts of the unseen cases. A fold also stores them, to be pooled."""
+    unseen = {name: doubt for name, doubt in notes.doubts.items() if name not in leaked}
+    noted = DoubtfulLabels(unseen, tuple(map(Card.of, notes.doubted.examples)))
+    if RunFolder(outputs.folder.parent).is_fold:
+        noted.store(outputs.folder)
+    doubtful = noted.only(kind.doubts(fair, unseen))
+    doubtful.write_table(outputs)
+    return doubtful

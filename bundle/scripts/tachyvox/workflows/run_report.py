@@ -9,7 +9,8 @@ from typing import Any
 from tqdm import tqdm
 
 from tachyvox.data.split import Split
-from tachyvox.engine.evaluator import LoopOutput, sparing_results
+from tachyvox.engine.evaluator import LoopOutput
+from tachyvox.engine.notes import sparing_results
 from tachyvox.errors import counted, listing
 from tachyvox.outputs import Outputs
 from tachyvox.planning.fingerprint import range_in_words
@@ -36,6 +37,8 @@ def write_run_report(
         learning, speed = curve_sections(progress.history, task.key_metric, best_epoch)
         ranges = "\n".join(f"{name}: {range_in_words(ends)}" for name, ends in task.plan.traits.items())
         plan = {"Recipe": "\n".join(_plan_in_words(task))}
+        if task.calibration and (words := task.describe_calibration()):
+            plan["Calibration"] = words
         sections = [
             *(top, learning, *rest, left_out_section(record.left_out), speed),
             Section("Plan", [facts({**plan, **({"Training scans": ranges} if ranges else {})})]),
@@ -57,7 +60,7 @@ def _validation_sections(task: Task, validated: LoopOutput | None, figures: Mapp
     note = f"{headline.note} These cases helped to choose the model, so for a paper, evaluate on others."
     return [
         replace(headline, note=note),
-        worst_section(validated.notes.examples),
+        worst_section(validated.notes.worst.examples),
         *board.sections(summary),
         *detail_sections(summary, board.worst_cases(rows)),
     ]

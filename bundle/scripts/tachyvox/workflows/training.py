@@ -31,15 +31,17 @@ from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.outputs import Outputs
 from tachyvox.plan import Plan
 from tachyvox.planning.fingerprint import Fingerprint
+from tachyvox.quality.calibration import weights_digest, write_calibrations
 from tachyvox.runs import resuming
 from tachyvox.runs.folder import Checkpoint, Limits, Progress, RunFolder, RunRecord, load_tensors
 from tachyvox.system.atomic import write_json
 from tachyvox.system.logs import write_log_to
 from tachyvox.system.redaction import without_secrets
 from tachyvox.tasks.base import Task
+from tachyvox.workflows.calibrating import affordable_passes, calibration_of, study_loop
 from tachyvox.workflows.config import Nodes
 from tachyvox.workflows.leakage import inherited_from, training_image
-from tachyvox.workflows.loops import Score, final_validation_loop
+from tachyvox.workflows.loops import Score, final_validation_loop, tuning_loop
 from tachyvox.workflows.provenance import provenance
 from tachyvox.workflows.run_report import announce_plan, announce_result, write_run_report
 from tachyvox.workflows.runner import MEMORY_SIGNS, running
@@ -52,7 +54,7 @@ logger = logging.getLogger(__name__)
 class Validated:
     """The validation of the weights that a run keeps."""
 
-    task: Task  # with what it has tuned
+    task: Task  # with what it has tuned, and in the end its calibration
     scores: dict[str, float | None]
     cases: int
     output: LoopOutput | None  # on rank zero
@@ -76,7 +78,10 @@ def train() -> dict[str, Any]:
         best = _keep_best_validation(trainer, validator)
         trainer.run()
 
+        weights = group.on_rank_zero(lambda: load_tensors(folder.weights))
+        trainer.network.load_plain_state(weights)
         validated = _validate_best(trainer, validator, best, task, node("setup::cohort"), split, run)
+        validated = _calibrated(validated, weights_digest(weights), trainer, node)
         record = replace(record, result=_result(validated, trainer.progress, limits))
         logger.info("Process %d has finished.", group.rank)
         group.barrier()  # so that the best score is the last line
@@ -183,17 +188,17 @@ def _validate_best(
     group, epoch = run.group, trainer.progress.best_epoch or 1
     row = trainer.progress.history[epoch - 1]
     scores = {name.removeprefix("val_"): value for name, value in row.items() if name.startswith("val_")}
+    task = type(task)(task.plan, None, cohort.info)
     of_epoch = Validated(task, scores, len({item.case.name for item in validator.loop.items}), best.get(epoch))
     if not split.validation:
         return of_epoch
 
     def predict(cases: Sequence[Case], measure: Score) -> Results:
-        evaluator = _evaluate(final_validation_loop(task, cases, measure), task, trainer, run)
+        evaluator = _evaluate(tuning_loop(task, cases, measure), task, trainer, run)
         return group.on_rank_zero(lambda: cast(LoopOutput, evaluator.latest).results)
 
     try:
-        trainer.network.load_plain_state(group.on_rank_zero(lambda: load_tensors(run.folder.weights)))
-        task, cases = type(task)(task.plan, None, cohort.info), cohort.named(split.validation)
+        cases = cohort.named(split.validation)
         tuned = task.tune(predict, cohort.named(split.train), cases, group)
         task = type(task)(replace(task.plan, tuned=tuned), None, cohort.info)
         if task.validates_on_own_grid:
@@ -206,6 +211,24 @@ def _validate_best(
     except UserError as error:  # which all processes raise together
         logger.warning("The best weights could not be validated again, so the score is their epoch's: %s", error)
     return replace(of_epoch, task=task)
+
+
+def _calibrated(validated: Validated, weights: str, trainer: SupervisedTrainer, node: Nodes) -> Validated:
+    """Returns the validation with a task that has its calibration, on rank zero."""
+    task, run, cohort, split = validated.task, node("setup::run"), node("setup::cohort"), node("setup::split")
+    studied = None
+    try:
+        if task.studies_scans:
+            passes = affordable_passes(task, node("setup::items").train, trainer.progress.steps)
+            studied = _evaluate(study_loop(task, cohort.named(split.train), passes), task, trainer, run).latest
+    except UserError as error:
+        logger.warning("The model could not be calibrated, so it will hold back no scan of the wrong kind: %s", error)
+        return validated
+    if not run.group.is_rank_zero:
+        return validated
+    observed = validated.output.notes.observed if validated.output else {}
+    calibration = calibration_of(task, weights, studied.results if studied else [], observed)
+    return replace(validated, task=type(task)(task.plan, None, cohort.info, calibration))
 
 
 def _evaluate(loop: Loop, task: Task, trainer: SupervisedTrainer, run: RunContext) -> SupervisedEvaluator:
@@ -279,6 +302,10 @@ def _write_end(
     if task.plan.tuned:
         folder.write_plan(task.plan)
         logger.info("Chosen on the validation cases: %s.", task.describe_tuned())
+    if task.calibration:
+        write_calibrations(folder.calibration, [task.calibration])
+        if words := task.describe_calibration():
+            logger.info("Calibrated: %s.", words)
     write_run_report(folder, task, split, record, trainer.progress, validated.output)
     folder.write_record(record)  # last: a run whose record has a result is never touched again
     for shortcoming in task.shortcomings(validated.scores):

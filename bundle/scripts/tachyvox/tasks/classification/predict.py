@@ -15,8 +15,10 @@ from tachyvox.draws import file_digest
 from tachyvox.engine.precision import DeviceNetwork, require_finite
 from tachyvox.errors import UserError
 from tachyvox.formats.tables import write_rows
+from tachyvox.metrics.calibration import probability_of
 from tachyvox.metrics.classification import PROBABILITY, joined, positive_class
 from tachyvox.outputs import Journal, Outputs
+from tachyvox.quality.verdicts import Quality
 from tachyvox.report.pictures import Panel
 from tachyvox.runs.predictions import Origins, is_unchanged, require_same_scans
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 TABLE = "predictions.csv"
 JOURNAL = ".tachyvox-classes"
+CONFIDENCE = "confidence"  # the column with the calibrated probability that an answer is right
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,14 @@ class Classified:
     probabilities: np.ndarray  # for each class; NaN where another tool gave none
     chosen: np.ndarray  # marks the predicted classes
     panels: Sequence[Panel] = ()
+    calibrated: np.ndarray | None = None  # the probabilities, where the model had validation cases
+
+    @property
+    def confidence(self) -> float | None:
+        """The calibrated probability that the answer is right."""
+        if self.calibrated is None:
+            return None
+        return float(probability_of(self.calibrated, self.chosen, self.decision.multi_label))
 
 
 def class_probabilities(
@@ -102,22 +113,27 @@ class PredictionTable:
     decision: Decision
     cases: Sequence[Case]
     earlier: Mapping[str, list[float]]  # the probabilities that are there already
-    done: frozenset[str]  # the cases that need no new prediction
+    judged: Mapping[str, Quality]  # of those, the ones that this calibration has judged
 
     def remaining(self, shown: int) -> list[Case]:
         """Returns the cases that are not done; all of them for a contact sheet, as pictures are not kept."""
-        return [case for case in self.cases if shown or case.name not in self.done]
+        return [case for case in self.cases if shown or case.name not in self.judged]
 
-    def add(self, case: Case, prediction: Classified, source: Mapping[str, Any], flags: Sequence[str]) -> list[float]:
+    def has(self, case: Case) -> bool:
+        return case.name in self.earlier
+
+    def add(self, case: Case, prediction: Classified, source: Mapping[str, Any], quality: Quality) -> list[float]:
         row = prediction.probabilities.tolist()
-        Journal(self.folder / JOURNAL).add(**source, origin=self.origins.now, probabilities=row, flagged=bool(flags))
+        Journal(self.folder / JOURNAL).add(
+            **source, origin=self.origins.now, probabilities=row, **self.origins.noted(quality)
+        )
         return row
 
-    def earlier_flags(self) -> dict[str, list[str]]:
-        """Returns no flags, as they are not kept: a case that had one is predicted again."""
-        return {}
+    def earlier_qualities(self) -> Mapping[str, Quality]:
+        return self.judged
 
     def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+        outputs = Outputs(self.folder, "predict")
         if rows := dict(sorted({**self.earlier, **added}.items())):
             predicted = joined(self.decision(np.array(list(rows.values()))), self.decision.classes)
             columns = [PROBABILITY + name for name in self.decision.classes]
@@ -125,15 +141,17 @@ class PredictionTable:
                 {"case": name, "predicted": chosen, **dict(zip(columns, row, strict=True))}
                 for (name, row), chosen in zip(rows.items(), predicted, strict=True)
             ]
-            with Outputs(self.folder, "predict").writing(origin=self.origins.now) as stage:
+            with outputs.writing(origin=self.origins.now) as stage:
                 write_rows(stage / TABLE, table)
+        elif outputs.entry(TABLE).get("origin") == self.origins.now:
+            outputs.remove([TABLE])  # all its scans have changed
         return len(added), len(rows) - len(added), self.folder / TABLE
 
 
 def earlier_rows(
     folder: Path, origins: Origins, cases: Sequence[Case]
-) -> tuple[dict[str, list[float]], frozenset[str]]:
-    """Returns the folder's probabilities by this model, and the cases that are done. Refuses to lose a table."""
+) -> tuple[dict[str, list[float]], dict[str, Quality]]:
+    """Returns the folder's probabilities by this model, and their qualities. Refuses to lose a table."""
     notes, outputs, table = Journal(folder / JOURNAL).entries(), Outputs(folder, "predict"), folder / TABLE
     if not outputs.has_ledger and table.is_file() and file_digest(table) in {note.get("table") for note in notes}:
         outputs.adopt([TABLE])  # 0.1.0 noted its digest in the journal
@@ -151,4 +169,4 @@ def earlier_rows(
         for name, note in own.items()
         if name in unchanged or (name not in given and (folder / note["source"]).exists())
     }
-    return earlier, frozenset(name for name in unchanged if not own[name].get("flagged"))
+    return earlier, {name: quality for name in earlier if (quality := origins.quality_in(own[name]))}

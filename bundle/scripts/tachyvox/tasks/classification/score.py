@@ -12,12 +12,13 @@ from tachyvox.case import Case, DatasetInfo
 from tachyvox.errors import UserError, listing
 from tachyvox.metrics import classification
 from tachyvox.metrics.bootstrap import RESAMPLES, SEED
+from tachyvox.metrics.calibration import calibration_error, probability_of
 from tachyvox.metrics.classification import PROBABILITY, Outcomes, joined, membership, scores_with_intervals
-from tachyvox.report.blocks import confusion_section, table
+from tachyvox.report.blocks import confusion_section, table, tiles
 from tachyvox.report.page import Section
 from tachyvox.report.pictures import Panel
-from tachyvox.report.scores import Difference, Row, Rows, Scoreboard, ScoreTable
-from tachyvox.tasks.classification.predict import Classified
+from tachyvox.report.scores import CALIBRATION_ERROR, Difference, Row, Rows, Scoreboard, ScoreTable
+from tachyvox.tasks.classification.predict import CONFIDENCE, Classified
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,10 @@ class ClassScoreboard(Scoreboard):
             "labels": {name: {"cases": count, "metrics": metrics} for name, count, metrics in by_class},
             "confusion_matrix": confusion_matrix(outcomes),
         }
+        if all(isinstance(row.get(CONFIDENCE), float) for row in rows):
+            raw = probability_of(outcomes.probabilities, outcomes.predicted, outcomes.multi_label)
+            both = {"before": raw, "after": np.array([row[CONFIDENCE] for row in rows])}
+            summary[CALIBRATION_ERROR] = {name: calibration_error(own, outcomes.correct) for name, own in both.items()}
         if columns:
             summary["groups"] = {name: _by_value(outcomes, subjects, [row[name] for row in rows]) for name in columns}
         return summary
@@ -61,7 +66,9 @@ class ClassScoreboard(Scoreboard):
         return [{name: rows[index][name] for name in SHOWN_COLUMNS} for index in order]
 
     def sections(self, summary: Mapping[str, Any]) -> list[Section]:
-        return [confusion(summary)]
+        errors = {f"{when} calibration": error for when, error in summary.get(CALIBRATION_ERROR, {}).items()}
+        note = "The mean gap between an answer's probability and how often such answers are right."
+        return [confusion(summary), Section("Calibration error", [tiles(errors)], note)]
 
     def fit(self, columns: Collection[str]) -> tuple[float, int]:
         count = len(_classes_in(columns)) if {"true", "predicted"} <= set(columns) else 0

@@ -19,11 +19,14 @@ from tachyvox.distributed import Group
 from tachyvox.engine.evaluator import Results
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.errors import UserError, counted, require_all
-from tachyvox.metrics.classification import METRICS, Outcomes, positive_class
+from tachyvox.metrics.calibration import tempered
+from tachyvox.metrics.classification import METRICS, PROBABILITY, Outcomes, positive_class
 from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
 from tachyvox.planning.fingerprint import HIGH, middle_spacing
 from tachyvox.planning.planner_input import PlannerInput
+from tachyvox.quality.calibration import Calibration, Signs
+from tachyvox.quality.verdicts import Quality
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import HIGHER, Row, Rows, Scoreboard
@@ -32,10 +35,10 @@ from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import CLASSIFICATION, Settings
 from tachyvox.tasks.base import Glance, StoredPredictions, Task
-from tachyvox.tasks.classification import interface, planner, predict, score
+from tachyvox.tasks.classification import interface, planner, predict, quality, score
 from tachyvox.tasks.classification.fingerprint import ClassificationStats, measure_image, spread_axes
 from tachyvox.tasks.classification.planner import ClassificationPlan
-from tachyvox.tasks.classification.predict import Classified, Decision, FramedScan, PredictionTable
+from tachyvox.tasks.classification.predict import CONFIDENCE, Classified, Decision, FramedScan, PredictionTable
 from tachyvox.tasks.classification.prediction_files import find_rows
 from tachyvox.tasks.classification.preprocess import FramePreprocessor, panels_of_preprocessed, panels_of_scan
 from tachyvox.tasks.classification.sample import ClassificationLoss, shifted_sample, weigh_by_class
@@ -54,13 +57,23 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         "pretrained": "plan.training.pretrained",
     }
     stats_type, revision, labelled_as = ClassificationStats, 4, CLASSIFICATION
+    quality_columns, studies_scans = (CONFIDENCE,), True
+    doubt, doubts = staticmethod(quality.doubt), staticmethod(quality.doubts)
 
-    def __init__(self, plan: Plan, settings: Settings | None = None, info: DatasetInfo | None = None) -> None:
-        super().__init__(plan, settings, info)
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings | None = None,
+        info: DatasetInfo | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        super().__init__(plan, settings, info, calibration)
         self.recipe: ClassificationPlan = convert(plan.recipe, ClassificationPlan, "The plan's recipe")
         if self.recipe.white is None:  # a plan of 0.1.0, whose traits show whether its pictures had 8 bits
             self.recipe = replace(self.recipe, white=0 if max(plan.traits.get(HIGH, [math.inf])) <= 255 else 65535)
         self._preprocessor = FramePreprocessor.of(self.recipe)
+        own = calibration.own if calibration else None
+        self.tempering: quality.Tempering | None = convert(own, quality.Tempering, "The calibration") if own else None
 
     @cached_property
     def decision(self) -> Decision:
@@ -100,7 +113,10 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
 
     @classmethod
     def score(cls, prediction: Classified, reference: TrueClasses) -> list[Row]:
-        return score.outcome_of(prediction, reference).rows()
+        (row,), confidence = score.outcome_of(prediction, reference).rows(), prediction.confidence
+        # Where a dataset knows only some of the classes, the confidence would be of another answer than is scored.
+        is_whole = sum(name.startswith(PROBABILITY) for name in row) == len(prediction.chosen)
+        return [{**row, CONFIDENCE: confidence} if confidence is not None and is_whole else row]
 
     # Reading and planning
 
@@ -204,7 +220,10 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
             for task, case, net in members
         ]
         mean, panels = np.mean(each, axis=0), first.panels if isinstance(first, FramedScan) else ()
-        return Classified(self.decision, mean, self.decision(mean[None])[0], panels)
+        pairs = zip(each, (task.tempering for task, _, _ in members), strict=True)
+        scaled = [tempered(own, tempering.temperature, multi_label) for own, tempering in pairs if tempering]
+        calibrated = np.mean(scaled, axis=0) if len(scaled) == len(each) else None
+        return Classified(self.decision, mean, self.decision(mean[None])[0], panels, calibrated)
 
     def destination(self, cases: Sequence[Case], origins: Origins, group: Group) -> Destination:
         folder = self.settings.output
@@ -213,6 +232,24 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
 
     def result(self, prediction: Classified, scan: Scan, given: GivenImage) -> dict[str, float]:
         return dict(zip(self.recipe.classes, prediction.probabilities.tolist(), strict=True))
+
+    # Judging predictions and labels
+
+    def observe(self, prediction: Classified, reference: TrueClasses, rows: Rows) -> Any:
+        return rows[0]
+
+    def calibrate(self, train: Sequence[Any], validation: Sequence[Any]) -> dict[str, Any]:
+        return dict(to_plain(quality.Tempering.fitted(validation))) if validation else {}
+
+    def describe_calibration(self) -> str:
+        return (
+            self.tempering.in_words()
+            if self.tempering
+            else "without validation cases, answers are ranked but get no confidence"
+        )
+
+    def judge(self, prediction: Classified, members: Sequence[Any], signs: Signs) -> Quality:
+        return quality.judge(prediction, signs)
 
     # Scoring
 
@@ -256,10 +293,8 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         return panels_of_preprocessed(image, self.recipe), caption
 
     def show_prediction(self, prediction: Classified) -> Glance:
-        row = prediction.probabilities
-        certainty = np.maximum(row, 1 - row).min() if self.recipe.multi_label else row.max()
-        caption = score.answer(self.recipe.classes, prediction.chosen, row)
-        return Glance(float(certainty), caption, lambda: prediction.panels)
+        caption = score.answer(self.recipe.classes, prediction.chosen, prediction.probabilities)
+        return Glance(0, caption, lambda: prediction.panels)
 
     @classmethod
     def show_errors(cls, prediction: Classified, reference: TrueClasses, rows: Rows) -> Glance:

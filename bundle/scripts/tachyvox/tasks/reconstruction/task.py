@@ -22,14 +22,17 @@ from tachyvox.metrics.bootstrap import defined_mean
 from tachyvox.networks.reconstruction import ReconstructionUNet, SsimLoss, ZeroFilled
 from tachyvox.networks.varnet import VarNet
 from tachyvox.plan import Network, Plan, Training
+from tachyvox.planning.fingerprint import Ranges
 from tachyvox.planning.planner_input import PlannerInput
+from tachyvox.quality.calibration import Signs
+from tachyvox.quality.verdicts import Quality
 from tachyvox.report.pictures import THUMBNAIL_SIDE, Panel, picture_panel
 from tachyvox.report.scores import Row, Scoreboard
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage
 from tachyvox.settings import RECONSTRUCTION, Settings
 from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task
 from tachyvox.tasks.interface import Interface
-from tachyvox.tasks.reconstruction import interface, planner, score
+from tachyvox.tasks.reconstruction import interface, planner, quality, score
 from tachyvox.tasks.reconstruction.predict import Reconstructed, WholeVolume, reconstruct, write_volume
 from tachyvox.tasks.reconstruction.preprocess import KspaceScan, KspaceStats, measure_kspace, slice_items
 from tachyvox.tasks.reconstruction.sample import Masking
@@ -49,6 +52,7 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
     stats_type, revision, labelled_as = KspaceStats, 4, RECONSTRUCTION
     samples_stack, max_gradient_norm = False, 1.0
     worth_caching = False  # a slice lies uncompressed in its file; reading it is a sliver of the step
+    quality_columns = (quality.DISAGREEMENT,)
     case_rows = staticmethod(score.volume_rows)
     show_errors = staticmethod(score.worst_slice)
     with_one_input = staticmethod(interface.taking_kspace_alone)
@@ -155,6 +159,21 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
     def result(self, prediction: Reconstructed, scan: KspaceScan, given: GivenImage) -> np.ndarray:
         return prediction.images
 
+    # Judging predictions
+
+    def refusals(self, scan: KspaceScan, ranges: Ranges) -> list[str]:
+        trained = Masking.of(Settings().inheriting(self.plan.defaults))
+        return list(quality.refusals(scan, ranges, trained)) if self.calibration else []
+
+    def judge(self, prediction: Reconstructed, members: Sequence[Any], signs: Signs) -> Quality:
+        if (share := prediction.disagreement) is None:
+            return Quality()
+        figures: dict[str, float | None] = {quality.DISAGREEMENT: round(share, 5)}
+        if not prediction.images.any():
+            return Quality(0.0, figures, (EMPTY,))
+        reasons = (f"it contradicts {share:.0%} of the measured signal",) if share > quality.HIGH_DISAGREEMENT else ()
+        return Quality(1 / (1 + share), figures, reasons)
+
     # Scoring
 
     def test_items(self, cohort: Cohort, group: Group) -> list[Item]:
@@ -201,7 +220,7 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
 
     def show_prediction(self, prediction: Reconstructed) -> Glance:
         images, header = prediction.images, cast(KspaceHeader, prediction.header)
-        return Glance(0, "", lambda: score.volume_panels(images, header), flags=() if images.any() else (EMPTY,))
+        return Glance(0, "", lambda: score.volume_panels(images, header))
 
     def interface(self) -> Interface:
         return interface.describe(self.masking)

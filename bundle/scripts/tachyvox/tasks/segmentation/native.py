@@ -99,6 +99,15 @@ def likeliest(probabilities: torch.Tensor, threshold: float | None) -> np.ndarra
     return winners
 
 
+def decided(labels: LabelScheme, probabilities: torch.Tensor, threshold: float | None) -> np.ndarray:
+    """Returns the codes of `Masks` for (output channels, ...) probabilities."""
+    if labels.exclusive:
+        return likeliest(probabilities, threshold)[None]
+    codes = Masks.empty(labels, probabilities.shape[1:]).codes
+    set_bits(codes, (probabilities >= (threshold or 0.5)).cpu().numpy())
+    return codes
+
+
 @dataclass(frozen=True)
 class Volumes:
     """The masks of one scan, and its probabilities and entropy if they are wanted."""
@@ -128,7 +137,7 @@ class Volumes:
                 slabs = [smoothed(require_finite(slabs[0][:, 0].float()))[:, None]]
                 if self.probabilities is None and self.entropy is None:
                     codes = self.masks.codes[:, box[0].start, box[1], box[2]]
-                    fill_enlarged(codes, slabs[0][:, 0], lambda part: self._codes(part, threshold))
+                    fill_enlarged(codes, slabs[0][:, 0], lambda part: decided(labels, part, threshold))
                     return self
         row, most = box[0].start, CHUNK_VOXELS / (size[1] * size[2])
         for chunk in _rows_resized(map(require_finite, slabs), rows, size[0], most):
@@ -151,16 +160,9 @@ class Volumes:
             winners = likeliest(_plane_resized(chunk[contenders], size), None)
             self.masks.codes[region] = np.array(contenders, self.masks.codes.dtype).take(winners)
 
-    def _codes(self, probabilities: torch.Tensor, threshold: float | None) -> np.ndarray:
-        if self.masks.labels.exclusive:
-            return likeliest(probabilities, threshold)[None]
-        codes = np.zeros((len(self.masks.codes), *probabilities.shape[1:]), np.uint8)
-        set_bits(codes, (probabilities >= (threshold or 0.5)).cpu().numpy())
-        return codes
-
     def _decide(self, chunk: torch.Tensor, region: tuple, threshold: float | None) -> None:
         exclusive = self.masks.labels.exclusive
-        self.masks.codes[region] = self._codes(chunk, threshold)
+        self.masks.codes[region] = decided(self.masks.labels, chunk, threshold)
         if self.probabilities is not None:
             self.probabilities[region] = chunk[int(exclusive) :].clamp(0, 1).half().cpu().numpy()
         if self.entropy is not None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from tachyvox.plan import Network
 from tachyvox.scans.reading import Scan
 from tachyvox.settings import Settings
 from tachyvox.tasks.segmentation.architectures import local_multiples
+from tachyvox.tasks.segmentation.findings import Findings, Sketch
 from tachyvox.tasks.segmentation.native import Volumes, rows_on_grid
 from tachyvox.tasks.segmentation.pictures import Backdrop
 from tachyvox.tasks.segmentation.plan import SegmentationPlan
@@ -44,6 +46,15 @@ class Segmented:
     geometry: Geometry | None = None
     backdrop: Backdrop | None = None
     scan: Scan | None = None
+    sketch: Sketch | None = None
+    is_cleaned: bool = False  # so that the masks may lack some of what the sketch has
+
+    @cached_property
+    def findings(self) -> tuple[Findings, Findings]:
+        """What the network found, and what is left of that in the masks."""
+        assert self.sketch is not None
+        predicted = self.sketch.findings()
+        return predicted, self.sketch.findings(self.volumes.masks) if self.is_cleaned else predicted
 
     def plane(self, index: int) -> np.ndarray:
         """Returns one class's mask."""
@@ -65,8 +76,9 @@ def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwor
         box = [slice(0, size) for size in shape]
         return Segmented(Volumes.empty(recipe.labels, shape).fill(slabs, shape[0], box, settings.threshold))
     volumes = Volumes.empty(recipe.labels, first.geometry.shape, first.probabilities_in, settings.uncertainty)
-    volumes.fill(slabs, shape[0], first.geometry.box, settings.threshold)
-    return Segmented(volumes, first.geometry, first.backdrop, first.scan)
+    sketch = Sketch(recipe, first.geometry, settings.threshold)
+    volumes.fill(sketch.taken_from(slabs), shape[0], first.geometry.box, settings.threshold)
+    return Segmented(volumes, first.geometry, first.backdrop, first.scan, sketch)
 
 
 @dataclass(frozen=True)

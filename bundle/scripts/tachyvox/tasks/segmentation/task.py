@@ -26,6 +26,8 @@ from tachyvox.plan import Plan
 from tachyvox.planning.channels import choose_channels, require_channels, require_same_channels
 from tachyvox.planning.fingerprint import middle_spacing
 from tachyvox.planning.planner_input import PlannerInput
+from tachyvox.quality.calibration import Calibration, Signs
+from tachyvox.quality.verdicts import Quality
 from tachyvox.records import convert, to_plain
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard
@@ -33,9 +35,9 @@ from tachyvox.runs.predictions import CaseTable, Destination, Origins, Predictio
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, labels_as_given, volume_of
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import Settings
-from tachyvox.tasks.base import EMPTY, Glance, StoredPredictions, Task
+from tachyvox.tasks.base import Glance, StoredPredictions, Task
 from tachyvox.tasks.interface import Interface, times
-from tachyvox.tasks.segmentation import interface, pictures, planner, predict, score
+from tachyvox.tasks.segmentation import doubtful_labels, interface, pictures, planner, predict, quality, score
 from tachyvox.tasks.segmentation.architectures import ARCHITECTURES, misfit
 from tachyvox.tasks.segmentation.cleanup import Tuned, cleanups, in_words
 from tachyvox.tasks.segmentation.cleanup_tuning import LEAST_LABELS, tune_cleanup
@@ -76,9 +78,18 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     validation_score = staticmethod(score.dice_scores)
     validation_metrics = staticmethod(score.mean_dice)
     show_errors = staticmethod(score.worst_class)
+    quality_columns, studies_scans = (quality.EXPECTED_DICE,), True
+    observe = staticmethod(quality.observe)
+    doubt = staticmethod(doubtful_labels.doubt)
 
-    def __init__(self, plan: Plan, settings: Settings | None = None, info: DatasetInfo | None = None) -> None:
-        super().__init__(plan, settings, info)
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings | None = None,
+        info: DatasetInfo | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        super().__init__(plan, settings, info, calibration)
         self.recipe: SegmentationPlan = convert(plan.recipe, SegmentationPlan, "The plan's recipe")
         self.tuned: Tuned = convert(plan.tuned, Tuned, "The plan's tuned")
         self._names = [one.name for one in self.recipe.labels.classes]
@@ -87,6 +98,12 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         self._preprocessor = ScanPreprocessor.of(self.recipe)
         self._cleanups = cleanups(self.settings, self._names, self.tuned)
         self._files = SegmentationFiles.of(self.recipe, self.info.is_bids, self.settings)
+        own = calibration.own if calibration else None
+        self.norms: quality.Norms = (
+            convert(own, quality.Norms, "The calibration") if own else quality.Norms.unknown(len(self._names))
+        )
+        if len(self.norms.anatomy.classes) != len(self._names):
+            raise UserError("The model's calibration has other classes than its plan.")
 
     # The nine methods
 
@@ -285,7 +302,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         if other.recipe.labels.classes != self.recipe.labels.classes:
             raise UserError("their classes or label values differ.")
         plan = replace(super().joined(other).plan, tuned=to_plain(self.tuned.shared_with(other.tuned)))
-        return Segmentation(plan, self.settings, self.info)
+        return Segmentation(plan, self.settings, self.info, self.calibration)
 
     def predict_together(self, members: Sequence[tuple[Any, Preprocessed, DeviceNetwork]]) -> Segmented:
         return predict.segment([(task.recipe, case, network) for task, case, network in members], self.settings)
@@ -293,7 +310,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     def postprocess(self, prediction: Segmented) -> Segmented:
         assert prediction.geometry is not None
         masks = prediction.volumes.masks.cleaned(self._cleanups, prediction.geometry.grid.voxel_volume)
-        return replace(prediction, volumes=replace(prediction.volumes, masks=masks))
+        return replace(prediction, volumes=replace(prediction.volumes, masks=masks), is_cleaned=any(self._cleanups))
 
     def output_names(self, case: Case) -> list[str]:
         return self._files.names(case)
@@ -310,6 +327,17 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     def result(self, prediction: Segmented, scan: Scan, given: GivenImage) -> Any:
         assert prediction.geometry is not None
         return labels_as_given(prediction.geometry.in_file_order(prediction.volumes.masks.painted()), scan, given)
+
+    # Judging predictions and labels
+
+    def calibrate(self, train: Sequence[Any], validation: Sequence[Any]) -> dict[str, Any]:
+        return dict(to_plain(quality.Norms.fitted(train, validation)))
+
+    def describe_calibration(self) -> str:
+        return self.norms.in_words()
+
+    def judge(self, prediction: Segmented, members: Sequence[Any], signs: Signs) -> Quality:
+        return quality.judge(prediction, [member.norms for member in members], signs)
 
     # Scoring
 
@@ -359,7 +387,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     def show_prediction(self, prediction: Segmented) -> Glance:
         masks, backdrop = prediction.volumes.masks, cast(Backdrop, prediction.backdrop)
-        return Glance(0, "", lambda: prediction_panels(masks, backdrop), flags=() if masks.codes.any() else (EMPTY,))
+        return Glance(0, "", lambda: prediction_panels(masks, backdrop))
 
     def interface(self) -> Interface:
         cleanup = in_words(dict(zip(self._names, self._cleanups, strict=True)))

@@ -1,0 +1,1 @@
+"""Says how far a prediction can be trusted: the parts that serve every task."""

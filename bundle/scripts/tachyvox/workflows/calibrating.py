@@ -1,0 +1,85 @@
+"""Ends a run by studying its best weights on some of its own scans, and on degraded copies of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tachyvox.case import Case, Item, Preprocessed
+from tachyvox.data.prefetch import attempt
+from tachyvox.draws import spread
+from tachyvox.engine.evaluator import Loop, Results
+from tachyvox.engine.notes import Notes
+from tachyvox.engine.precision import DeviceNetwork
+from tachyvox.errors import UserError
+from tachyvox.models.predictor import Predictor
+from tachyvox.quality.appearance import Appearance
+from tachyvox.quality.calibration import Calibration
+from tachyvox.quality.copies import degraded
+from tachyvox.quality.header import shows_air
+from tachyvox.tasks.base import Task
+
+MOST_CASES, MOST_PASSES, MOST_COPIES = 32, 90, 6
+LEAST_PASSES = 4
+SHARE_OF_TRAINING = 0.2  # of its voxels, which is a third as much of its time, since nothing is learned
+LEAST_COPIES = 12  # fewer would not show what does not matter, so no appearance is kept
+
+
+@dataclass(frozen=True)
+class Studied:
+    """What one training case has shown."""
+
+    observed: Any  # from the task
+    shows_air: list[bool]
+    seen: np.ndarray  # a row for the scan, and one for each copy
+
+
+def affordable_passes(task: Task, items: Sequence[Item], steps: int) -> int:
+    """Returns how many scans and copies are studied. It follows from the run's length, and never from a clock."""
+    trained = steps * task.plan.training.batch_size * math.prod(task.input_size)
+    voxels = np.mean([item.nbytes for item in items]) / 3  # about two bytes of image and one of label
+    return int(np.clip(SHARE_OF_TRAINING * trained / voxels, LEAST_PASSES, MOST_PASSES))
+
+
+def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
+    """Gives a `Studied` for each of some of the training cases."""
+    cases = spread(cases, min(MOST_CASES, max(passes // 3, min(passes, 8))))
+    count = min(passes - len(cases), MOST_COPIES * len(cases))
+    parts = np.array_split(np.arange(count if count >= LEAST_COPIES else 0), len(cases))
+    numbers, predictor = (
+        dict(zip((case.name for case in cases), parts, strict=True)),
+        Predictor([task], is_studying=True),
+    )
+
+    def load(item: Item) -> tuple[Any, ...]:
+        case = task.preprocess_input(scan := task.read_item(item))
+        copies = (attempt(task.preprocess_input, degraded(scan, number)) for number in numbers[item.case.name].tolist())
+        # Bare arrays, as from the cache, are not brought back to their scan's grid.
+        usable = [Preprocessed(copy.arrays) for copy in copies if not isinstance(copy, UserError)]
+        return [case, *usable], task.reference(item, case, scan), shows_air(scan)
+
+    def predict(item: Item, loaded: tuple[Sequence[Preprocessed], ...], network: DeviceNetwork, notes: Notes) -> Any:
+        first = predictor.predict(loaded[0][:1], network)
+        copies = [predictor.predict([copy], network).seen[0] for copy in loaded[0][1:]]
+        return first.prediction, np.array([*first.seen, *copies]), *loaded[1:]
+
+    def finish(item: Item, predicted: tuple[Any, ...], notes: Notes) -> Studied:
+        prediction, seen, reference, has_air = predicted
+        pair = task.postprocess(prediction), reference
+        return Studied(task.observe(*pair, task.validation_score(*pair)), has_air, seen)
+
+    return Loop("Calibration", [Item(case) for case in cases], load, predict, finish)
+
+
+def calibration_of(task: Task, weights: str, studied: Results, validated: Mapping[str, Any]) -> Calibration:
+    """Returns the calibration from the study's results, and from what the final validation observed of each case."""
+    cases: list[Studied] = [own for _, own in studied]
+    are_ct = tuple(
+        own[0] if len(set(own)) == 1 else None for own in zip(*(case.shows_air for case in cases), strict=False)
+    )
+    has_copies = any(len(case.seen) > 1 for case in cases)
+    appearance = Appearance.fitted([case.seen for case in cases]) if has_copies else None
+    own = task.calibrate([case.observed for case in cases], [validated[name] for name in sorted(validated)])
+    return Calibration(weights, are_ct, appearance, own)
