@@ -70,7 +70,7 @@ class Predictor:
 
     def predict(self, inputs: Sequence[Preprocessed], network: DeviceNetwork) -> Predicted:
         """Returns the prediction, before the task's `postprocess`."""
-        is_watched = self.task.studies_scans and (self.is_studying or self._appearances)
+        is_watched = self.task.studies_scans and (self.is_studying or any(self._appearances))
         with ExitStack() as stack:
             watchers = [stack.enter_context(watching(one.network)) for one in network.members if is_watched]
             if len(self.tasks) == 1:
@@ -86,7 +86,7 @@ class Predictor:
     def judge(self, predicted: Predicted, screened: Screened) -> Quality:
         """Returns how far a finished prediction can be trusted."""
         signs = Signs(Scale.of(self._trait_ranges, screened.traits), is_refused=bool(screened.refusals))
-        pairs = zip(self._appearances, predicted.seen, strict=False)
+        pairs = ((own, seen) for own, seen in zip(self._appearances, predicted.seen, strict=False) if own)
         if known := [(novelty, own.farthest) for own, seen in pairs if (novelty := own.novelty(seen)) is not None]:
             novelty, farthest = np.mean(known, axis=0).tolist()
             signs = replace(signs, novelty=novelty, farthest=farthest)
@@ -127,7 +127,5 @@ class Predictor:
         return trait_ranges(task.plan.traits for task in self.tasks)
 
     @cached_property
-    def _appearances(self) -> list[Appearance]:
-        """Every member's; none if one of them lacks it."""
-        known = [task.calibration.appearance for task in self.tasks if task.calibration and task.calibration.appearance]
-        return known if len(known) == len(self.tasks) else []
+    def _appearances(self) -> list[Appearance | None]:
+        return [task.calibration.appearance if task.calibration else None for task in self.tasks]

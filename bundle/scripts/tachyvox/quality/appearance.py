@@ -47,11 +47,13 @@ class Watcher:
         self._weights = steps.amax(0).clamp(1e-4, FULL_CONTRAST).square()
 
     def take_features(self, layer: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        """Adds a layer's input at those points."""
+        """Adds a layer's input at those points, or at its own if they are fewer."""
         features, weights = arguments[0], self._weights
         if features.ndim != weights.ndim or len(features) != len(weights):
             return
-        features = _sampled(features, weights.shape[2:], math.ceil(features.shape[1] / MOST_CHANNELS))
+        shape = tuple(map(min, features.shape[2:], weights.shape[2:]))
+        features = _sampled(features, shape, math.ceil(features.shape[1] / MOST_CHANNELS))
+        weights = functional.interpolate(weights, shape, mode="area")
         features, weights = features.movedim(1, -1).flatten(0, -2), weights.flatten()
         with torch.autocast(features.device.type, enabled=False):
             sums = torch.stack(
@@ -72,7 +74,9 @@ def watching(network: nn.Module) -> Iterator[Watcher]:
 
 
 def _sampled(batch: torch.Tensor, shape: Sequence[int], every: int = 1) -> torch.Tensor:
-    return functional.interpolate(batch, tuple(shape), mode="nearest-exact")[:, ::every].float()
+    if batch.shape[2:] != tuple(shape):
+        batch = functional.interpolate(batch, tuple(shape), mode="nearest-exact")
+    return batch[:, ::every].float()
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,8 @@ class Appearance:
     farthest: float = 0.0  # the highest novelty among such scans and their copies
 
     def __post_init__(self) -> None:
-        if {*map(len, (self.scale, *self.directions))} != {len(self.mean)} or len(self.directions) != len(
-            self.variances
-        ):
+        lengths = set(map(len, (self.mean, self.scale, *self.directions)))
+        if len(lengths) > 1 or len(self.directions) != len(self.variances):
             raise UserError("The calibration's appearance has lists of different lengths.")
 
     @staticmethod

@@ -54,17 +54,9 @@ def _from_another_scanner(image: np.ndarray, rng: np.random.Generator) -> np.nda
     sides = np.array(image.shape[1:])
     image = ndimage.gaussian_filter(image, [0, *(rng.uniform(0, 1.3) * (sides > sides.max() / 4))])
     for channel in (channel for channel in image if channel.min() >= 0 < channel.max()):  # CT has a fixed scale
-        ramps = np.ix_(
-            *(
-                np.linspace(-slope, slope, n, dtype=np.float32)
-                for slope, n in zip(rng.normal(0, 0.2, 3), sides, strict=True)
-            )
-        )
-        channel[:] = (
-            channel.max()
-            * (channel / channel.max()) ** np.float32(np.exp(rng.uniform(-0.35, 0.35)))
-            * np.exp(sum(ramps))
-        )
+        ramps = (rng.normal(0, 0.2) * np.linspace(-1, 1, side, dtype=np.float32) for side in sides)
+        bias, gamma = np.exp(sum(np.ix_(*ramps))), np.float32(np.exp(rng.uniform(-0.35, 0.35)))
+        channel[:] = channel.max() * (channel / channel.max()) ** gamma * bias
     return image
 
 

@@ -26,10 +26,11 @@ SAMPLED_SIDE = 24
 
 @dataclass(frozen=True)
 class Scale:
-    """How a scan's header differs from those of the training scans. Both are logarithms, and means over the axes."""
+    """How a scan's header differs from those of the training scans. The figures are logarithms."""
 
-    size: float = 0.0  # beside their usual size
-    spacing: float = 0.0  # beyond the range of their spacings
+    size: float = 0.0  # beside their usual size, as a mean over the axes
+    spacing: float = 0.0  # beyond the range of their spacings, likewise
+    coarser: float = 0.0  # that, along most axes
     is_familiar: bool = True  # the spacing lies within that range along every axis
     is_cut: bool = False  # it is shorter than any of them along some axis
 
@@ -42,7 +43,8 @@ class Scale:
         steps = [(traits[f"spacing {axis}"], ranges[f"spacing {axis}"]) for axis in axes]
         beyond = np.log([step / min(max(step, low), high) for step, (low, high) in steps])
         is_cut = any(traits[f"size {axis}"] < (1 - ALIKE) * ranges[f"size {axis}"][0] for axis in axes)
-        return Scale(float(np.mean(sizes)), float(beyond.mean()), bool(np.abs(beyond).max() <= ALIKE), is_cut)
+        is_familiar = bool(np.abs(beyond).max() <= ALIKE)
+        return Scale(float(np.mean(sizes)), float(beyond.mean()), float(np.median(beyond)), is_familiar, is_cut)
 
     @property
     def rescaled(self) -> float:

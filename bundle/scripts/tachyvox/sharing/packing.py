@@ -188,7 +188,7 @@ def model_card(facts: Mapping[str, Any], model: TrainedModel, credit: Credit) ->
         f"# {_text(name)}",
         _text(facts["description"]),
         _items([f"Authors: {facts['authors']}", f"Data: {facts['data_source']}", f"Version: {facts['version']}"]),
-        f"{facts['intended_use']} It may fail, without warning, on scans unlike those that it was trained on.",
+        f"{facts['intended_use']} It may fail on scans unlike those that it was trained on, and may not notice.",
         *("## Use", use),
         *("## Scores", facts["eval_metrics_note"], *(["\n".join(table)] if scores else [])),
         *("## Training", _items(_training(model))),

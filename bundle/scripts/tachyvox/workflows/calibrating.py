@@ -24,6 +24,7 @@ from tachyvox.tasks.base import Task
 MOST_CASES, MOST_PASSES, MOST_COPIES = 32, 90, 6
 LEAST_PASSES = 4
 SHARE_OF_TRAINING = 0.2  # of its voxels, which is a third as much of its time, since nothing is learned
+FREE_VOXELS, FREE_FROM_STEPS = 2**24, 50  # a few seconds, which all but a trial run may spend
 LEAST_COPIES = 12  # fewer would not show what does not matter, so no appearance is kept
 
 
@@ -40,7 +41,8 @@ def affordable_passes(task: Task, items: Sequence[Item], steps: int) -> int:
     """Returns how many scans and copies are studied. It follows from the run's length, and never from a clock."""
     trained = steps * task.plan.training.batch_size * math.prod(task.input_size)
     voxels = np.mean([item.nbytes for item in items]) / 3  # about two bytes of image and one of label
-    return int(np.clip(SHARE_OF_TRAINING * trained / voxels, LEAST_PASSES, MOST_PASSES))
+    allowed = max(SHARE_OF_TRAINING * trained, FREE_VOXELS * (steps >= FREE_FROM_STEPS))
+    return int(np.clip(allowed / voxels, LEAST_PASSES, MOST_PASSES))
 
 
 def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
@@ -48,14 +50,12 @@ def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
     cases = spread(cases, min(MOST_CASES, max(passes // 3, min(passes, 8))))
     count = min(passes - len(cases), MOST_COPIES * len(cases))
     parts = np.array_split(np.arange(count if count >= LEAST_COPIES else 0), len(cases))
-    numbers, predictor = (
-        dict(zip((case.name for case in cases), parts, strict=True)),
-        Predictor([task], is_studying=True),
-    )
+    numbers = {case.name: part.tolist() for case, part in zip(cases, parts, strict=True)}
+    predictor = Predictor([task], is_studying=True)
 
     def load(item: Item) -> tuple[Any, ...]:
         case = task.preprocess_input(scan := task.read_item(item))
-        copies = (attempt(task.preprocess_input, degraded(scan, number)) for number in numbers[item.case.name].tolist())
+        copies = (attempt(task.preprocess_input, degraded(scan, number)) for number in numbers[item.case.name])
         # Bare arrays, as from the cache, are not brought back to their scan's grid.
         usable = [Preprocessed(copy.arrays) for copy in copies if not isinstance(copy, UserError)]
         return [case, *usable], task.reference(item, case, scan), shows_air(scan)

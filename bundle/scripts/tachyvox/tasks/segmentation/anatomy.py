@@ -1,6 +1,7 @@
 """What the training labels show of each class's size, parts and place, and how a prediction departs from that."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from tachyvox.errors import UserError
 from tachyvox.records import Fraction, Index, NonNegative
 from tachyvox.tasks.segmentation.findings import Findings
 
-REGULAR_PRESENCE, REGULAR_SPREAD = 0.75, 0.7  # an organ's, unlike a lesion's; the spread is of the size's logarithm
+REGULAR_PRESENCE, REGULAR_SPREAD = 0.75, 2.0  # an organ's, unlike a lesion's; the spread is a factor in size
 MOST_SCATTER = 0.5  # beyond it a class is many objects, such as cells, whose sum follows the field of view
 LEAST_SAMPLES = 20  # fewer say nothing of size
 MOST_SHORTFALL = 3.0
@@ -43,6 +44,7 @@ class ClassNorm:
     largest: NonNegative  # likewise
     scatter: Fraction
     confidence: Fraction  # the network's usual one
+    usual: NonNegative = 0.0  # its median size; 0 where that says nothing
 
     @staticmethod
     def of(cases: Sequence[Seen], index: int) -> "ClassNorm":
@@ -56,21 +58,20 @@ class ClassNorm:
         scatter = float(np.mean([one.scatter[index] for one in having]))
         if scatter > MOST_SCATTER or np.median([one.samples[index] for one in having]) < LEAST_SAMPLES:
             return ClassNorm(presence, 0, 0, 1, confidence)
-        (low, high), spread = (
-            np.percentile(logs, [1, 99]).tolist(),
-            float(np.subtract(*np.percentile(logs, [84, 16]))) / 2,
-        )
+        low, below, usual, above, high = np.exp(np.percentile(logs, [1, 16, 50, 84, 99])).tolist()
+        spread = math.sqrt(above / below)
         if presence >= REGULAR_PRESENCE and spread < REGULAR_SPREAD:
-            return ClassNorm(presence, float(np.exp(low)), float(np.exp(high)), scatter, confidence)
-        return ClassNorm(presence, 0, float(np.exp(high + spread)), scatter, confidence)
+            return ClassNorm(presence, low, high, scatter, confidence, usual)
+        return ClassNorm(presence, 0, high * spread, scatter, confidence, usual)
 
 
 @dataclass(frozen=True)
 class Departures:
-    """How far each class of a prediction lies beyond its norm. All are 0 within it."""
+    """How far each class of a prediction lies from its norm."""
 
     unsure: np.ndarray  # in logits of the confidence; negative where it is surer than usual
-    excess: np.ndarray  # logarithms of the size, as is the shortfall
+    smallness: np.ndarray  # in logarithms of the size; likewise negative where it is larger
+    excess: np.ndarray  # beyond the range of sizes, as is the shortfall; both are 0 within it
     shortfall: np.ndarray
     scatter: np.ndarray
     turned: float  # how much better all classes would lie if mirrored or turned, as a log-likelihood
@@ -85,9 +86,8 @@ class Anatomy:
     layouts: tuple[tuple[float, ...], ...] = ()  # for each case, their `Findings.moments`, free of shift and scale
 
     def __post_init__(self) -> None:
-        if any(len(one) != 9 * len(self.placed) for one in self.layouts) or max(self.placed, default=0) >= len(
-            self.classes
-        ):
+        is_whole = all(len(one) == 9 * len(self.placed) for one in self.layouts)
+        if not is_whole or max(self.placed, default=0) >= len(self.classes):
             raise UserError("The calibration's layouts do not fit its classes.")
 
     @staticmethod
@@ -97,8 +97,8 @@ class Anatomy:
         organs = sorted((index for index, norm in enumerate(norms) if norm.smallest), key=lambda i: -norms[i].largest)
         placed = sorted(organs[:LAYOUT_CLASSES]) if len(organs) > 1 else []
         # Where a label lacks an organ that nobody looked for, the prediction stands in.
-        moments = (np.where(case.is_known[:, None], case.labelled.moments, case.kept.moments) for case in cases)
-        whole = [own[:, placed] for own in moments if placed and np.isfinite(own[:, placed]).all()]
+        moments = (np.where(case.is_known[:, None, None], case.labelled.moments, case.kept.moments) for case in cases)
+        whole = [own[placed] for own in moments if placed and np.isfinite(own[placed]).all()]
         layouts = tuple(tuple(_layout(own).round(3).ravel().tolist()) for own in whole[:LAYOUT_CASES])
         return Anatomy(tuple(norms), tuple(placed), layouts)
 
@@ -111,12 +111,15 @@ class Anatomy:
         """Returns how a prediction differs from the norms. A lesion that was not found is no departure."""
         smallest, largest, sizes = self._each("smallest"), self._each("largest"), findings.sizes
         unsure = sureness(self._each("confidence")) - sureness(findings.confidence)
+        usual = self._each("usual")
+        ratio = np.divide(usual, sizes, out=np.ones(len(sizes)), where=usual * sizes > 0)
         return Departures(
             unsure=unsure * (findings.is_found | self.are_organs),
+            smallness=np.log(ratio).clip(-1, 1),
             excess=np.log(np.maximum(sizes / np.where(largest > 0, largest, np.inf), 1)),
             shortfall=np.log(np.maximum(smallest / np.maximum(sizes, 1e-30), 1)).clip(max=MOST_SHORTFALL),
             scatter=(findings.scatter - self._each("scatter")).clip(0),
-            turned=self._turned(findings.moments[:, list(self.placed)]) if with_layout else 0.0,
+            turned=self._turned(findings.moments[list(self.placed)]) if with_layout else 0.0,
         )
 
     def _each(self, name: str) -> np.ndarray:
@@ -124,11 +127,11 @@ class Anatomy:
 
     def _turned(self, moments: np.ndarray) -> float:
         """Holds each of the 48 ways to store a scan's axes against the two most similar training cases."""
-        if len(self.layouts) < 3 or (is_found := np.isfinite(moments[0, :, 0])).sum() < 2:
+        if len(self.layouts) < 3 or (is_found := np.isfinite(moments[:, 0, 0])).sum() < 2:
             return 0.0
         known, scale = (one[..., is_found, :] for one in self._known_layouts)
         known[:, 0] -= known[:, 0].mean(axis=1, keepdims=True)
-        layout = _layout(moments[:, is_found]).astype(np.float32)
+        layout = _layout(moments[is_found]).astype(np.float32)
         turns = np.stack(
             [layout[..., order] * np.array([signs, (1, 1, 1), signs], np.int8)[:, None] for order, signs in TURNS]
         )
@@ -149,6 +152,6 @@ def sureness(confidence: np.ndarray) -> np.ndarray:
 
 
 def _layout(moments: np.ndarray) -> np.ndarray:
-    centres, deviations, skewness = moments
+    centres, deviations, skewness = moments.swapaxes(0, 1)
     size = np.sqrt(np.square(deviations).mean())
     return np.stack([(centres - centres.mean(axis=0)) / size, np.log(deviations / size), skewness])

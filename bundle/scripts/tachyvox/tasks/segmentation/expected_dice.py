@@ -14,9 +14,10 @@ from tachyvox.tasks.segmentation.findings import Findings
 
 # What each departure costs, in logits of Dice. Validation cases seldom show a bad failure, so the fit starts from
 # these and is held near them.
-USUAL_WEIGHTS = (1.6, 1.5, 0.7, 1.0, 0.1)  # unsure, excess, shortfall, scatter, turned
+USUAL_WEIGHTS = (1.6, 0.25, 1.5, 0.7, 1.0, 0.1)  # unsure, smallness, excess, shortfall, scatter, turned
 WEIGHT_LEEWAY, CLASS_LEEWAY = 0.25, 0.7  # as a share of each weight; in logits, about all classes' common level
 EVEN_SURENESS = 1.35  # the logit of a confidence at which Dice is about a half
+NOVELTY_WEIGHT = 0.3  # not fitted: the validation cases' novelty is about 0
 DICE_NOISE = 0.05
 TURNED_FROM, TURNED_UP_TO = 5.0, 20.0
 
@@ -56,16 +57,13 @@ class DiceCurves:
         )
         return DiceCurves(tuple((guesses + common + own).tolist()), missed, tuple((usual * np.exp(factors)).tolist()))
 
-    def by_class(self, departures: Departures) -> np.ndarray:
-        """Returns each class's Dice, if it was found."""
-        return np.asarray(expit(self.levels - _terms(departures) @ self.weights))
-
-    def mean(self, findings: Findings, departures: Departures) -> float:
+    def mean(self, findings: Findings, departures: Departures, novelty: float = 0.0) -> float:
         """Returns the mean over the classes that are found or there. A rightly empty prediction counts as 1."""
         found, missed = findings.is_found, np.array(self.missed)
         if not found.any():
             return float(np.prod(1 - missed))
-        return float(self.by_class(departures)[found].sum() / (found.sum() + missed[~found].sum()))
+        each = expit(self.levels - _terms(departures) @ self.weights - NOVELTY_WEIGHT * max(novelty, -1))
+        return float(each[found].sum() / (found.sum() + missed[~found].sum()))
 
 
 def unfitted_logits(confidence: np.ndarray) -> np.ndarray:
@@ -73,6 +71,6 @@ def unfitted_logits(confidence: np.ndarray) -> np.ndarray:
     return USUAL_WEIGHTS[0] * (sureness(confidence) - EVEN_SURENESS)
 
 
-def _terms(departures: Departures) -> np.ndarray:
-    turned = np.full_like(departures.unsure, np.clip(departures.turned, TURNED_FROM, TURNED_UP_TO) - TURNED_FROM)
-    return np.stack([departures.unsure, departures.excess, departures.shortfall, departures.scatter, turned], axis=1)
+def _terms(off: Departures) -> np.ndarray:
+    turned = np.full_like(off.unsure, np.clip(off.turned, TURNED_FROM, TURNED_UP_TO) - TURNED_FROM)
+    return np.stack([off.unsure, off.smallness, off.excess, off.shortfall, off.scatter, turned], axis=1)

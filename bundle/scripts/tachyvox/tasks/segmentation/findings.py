@@ -25,7 +25,7 @@ class Findings:
     sizes: np.ndarray
     scatter: np.ndarray  # the share that lies outside its largest part
     confidence: np.ndarray  # its mean probability
-    moments: np.ndarray  # (3, classes, axes): that part's centre, deviation and skewness; NaN where it is absent
+    moments: np.ndarray  # (classes, 3, axes): that part's centre, deviation and skewness; NaN where it is absent
 
     @property
     def is_found(self) -> np.ndarray:
@@ -74,29 +74,38 @@ class Sketch:
             array = array.take(box.start + ((points + 0.5) * (box.stop - box.start) / size).astype(int), axis)
         return array
 
-    def findings(self, finished: Masks | None = None) -> Findings:
-        """Returns the network's own, or those of what the clean-up has left in the `finished` masks."""
-        masks, certainty = self.masks, np.concatenate(self._certainty, axis=1)
-        if finished is None:
-            return self.measured(masks.plane, certainty)
-        kept = Masks(self.sampled(finished.codes), finished.labels)
-        return self.measured(lambda index: masks.plane(index) & kept.plane(index), certainty)
+    def findings(self) -> Findings:
+        """Returns the network's own."""
+        return self.measured(self.masks.plane, np.concatenate(self._certainty, axis=1))
 
-    def measured(self, plane: Callable[[int], np.ndarray], certainty: np.ndarray | None = None) -> Findings:
-        """Returns the findings in any masks on the sketch's points."""
+    def left_in(self, finished: Masks, predicted: Findings) -> Findings:
+        """Returns the findings of what the clean-up has left of the network's own."""
+        masks, kept = self.masks, Masks(self.sampled(finished.codes), finished.labels)
+        # A class in one piece is kept or removed as a whole, so it need not be measured again.
+        is_same = [not scatter and kept.plane(index).any() for index, scatter in enumerate(predicted.scatter)]
+        again = self.measured(
+            lambda index: None if is_same[index] else masks.plane(index) & kept.plane(index),
+            np.concatenate(self._certainty, axis=1),
+        )
+        for figures, before in zip(vars(again).values(), vars(predicted).values(), strict=True):
+            figures[np.flatnonzero(is_same)] = before[np.flatnonzero(is_same)]
+        return again
+
+    def measured(self, plane: Callable[[int], np.ndarray | None], certainty: np.ndarray | None = None) -> Findings:
+        """Returns the findings in any masks on the sketch's points. None stands for an empty mask."""
         count = len(self.recipe.labels.classes)
         samples, scatter, confidence = np.zeros(count), np.zeros(count), np.full(count, NO_CONFIDENCE)
-        moments = np.full((3, count, 3), np.nan)
+        moments = np.full((count, 3, 3), np.nan)
         for index in range(count):
-            box = bounding_box(mask := plane(index))
-            if (mask := mask[box]).size:
-                parts, sizes = components(mask)
-                samples[index], scatter[index] = len(parts), 1 - sizes.max() / len(parts)
-                if certainty is not None:
-                    confidence[index] = certainty[index % len(certainty)][box][mask].mean(dtype=float)
-                largest = np.zeros_like(mask)
-                largest[mask] = parts == sizes.argmax()
-                moments[:, index] = _moments(largest, [axis.start for axis in box], self.spacing)
+            if (mask := plane(index)) is None or not (mask := mask[box := bounding_box(mask)]).size:
+                continue
+            parts, sizes = components(mask)
+            samples[index], scatter[index] = len(parts), 1 - sizes.max() / len(parts)
+            if certainty is not None:
+                confidence[index] = certainty[index % len(certainty)][box][mask].mean(dtype=float)
+            largest = mask.copy()
+            largest[mask] = parts == sizes.argmax()
+            moments[index] = _moments(largest, [axis.start for axis in box], self.spacing)
         return Findings(samples, samples * math.prod(self.spacing), scatter, confidence, moments)
 
 

@@ -54,7 +54,7 @@ class Segmented:
         """What the network found, and what is left of that in the masks."""
         assert self.sketch is not None
         predicted = self.sketch.findings()
-        return predicted, self.sketch.findings(self.volumes.masks) if self.is_cleaned else predicted
+        return predicted, self.sketch.left_in(self.volumes.masks, predicted) if self.is_cleaned else predicted
 
     def plane(self, index: int) -> np.ndarray:
         """Returns one class's mask."""

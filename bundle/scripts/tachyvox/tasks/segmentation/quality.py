@@ -10,6 +10,7 @@ from scipy.special import expit
 from tachyvox.errors import UserError, counted
 from tachyvox.quality.calibration import Signs
 from tachyvox.quality.verdicts import Quality
+from tachyvox.records import Count
 from tachyvox.report.scores import Rows
 from tachyvox.tasks.base import EMPTY, UNFAMILIAR
 from tachyvox.tasks.segmentation.anatomy import Anatomy, ClassNorm, Departures, Seen
@@ -24,8 +25,9 @@ LEAST_DROP, DROP_IN_DEVIATIONS = 0.05, 2  # below the usual expected Dice, from 
 MOST_NAMED = 3
 
 # The evidence that a scan is of the wrong kind is a sum of log-odds.
-WRONG_FROM = 7.9
+WRONG_FROM, FEW_CASES = 5.5, 11.0  # the fewer cases a model knows, the stranger its own kind may look to it
 NOVELTY, UNSURE, EXCESS, SHORTFALL, SCATTER, RESCALED, SPACING = 2.0, 2.6, 3.0, 3.2, 7.0, 6.0, 1.0
+COARSER, COARSER_FROM = 5.0, math.log(2)
 # Below this novelty a scan looks like a degraded copy, so the network's failure soon says nothing of its kind.
 LEAST_NOVELTY, FAMILIARITY = 0.25, 40.0
 FAR_BEYOND = math.log(2)  # the farthest of its own scans; for a model without organs to look for
@@ -39,6 +41,7 @@ class Norms:
     curves: DiceCurves
     low: float  # an expected Dice under this needs a reason
     has_learned: bool  # well enough for its findings to tell a scan's kind
+    cases: Count = 1  # that the norms are from
     validation_cases: int = 0  # that had a Dice; without any, the estimate only ranks
     mean_error: float = 0.0  # on those
 
@@ -58,7 +61,9 @@ class Norms:
         errors = [abs(own - np.nanmean(case.dice)) for own, case in zip(expected, scored, strict=False)]
         dice = [np.nanmean(case.dice) for case in (*train, *scored) if np.isfinite(case.dice).any()]
         has_learned = bool(np.median(dice or expected) >= LEAST_DICE)
-        return Norms(anatomy, curves, float(low), has_learned, len(scored), float(np.mean(errors or [0])))
+        return Norms(
+            anatomy, curves, float(low), has_learned, len(expected), len(scored), float(np.mean(errors or [0]))
+        )
 
     @staticmethod
     def unknown(classes: int) -> "Norms":
@@ -89,7 +94,8 @@ def judge(prediction: Segmented, members: Sequence[Norms], signs: Signs) -> Qual
     """Returns the quality by the mean of the members' norms. The reasons are the first one's."""
     (predicted, kept), first = prediction.findings, members[0]
     departures = [norms.anatomy.departures(kept) for norms in members]
-    estimate = np.mean([norms.curves.mean(kept, own) for norms, own in zip(members, departures, strict=True)])
+    novelty = signs.novelty or 0.0
+    estimate = np.mean([norms.curves.mean(kept, own, novelty) for norms, own in zip(members, departures, strict=True)])
     odds = float(np.mean([wrong_kind_odds(norms, predicted, signs) for norms in members]))
     expected = 0.0 if signs.is_refused else float(estimate * expit(-odds))
     names = [one.name for one in prediction.volumes.masks.labels.classes]
@@ -117,10 +123,11 @@ def wrong_kind_odds(norms: Norms, predicted: Findings, signs: Signs) -> float:
         + SHORTFALL * off.shortfall.mean() * (not (scale.is_familiar and scale.is_cut))
         + SCATTER * off.scatter.mean()
         + RESCALED * scale.rescaled
+        + COARSER * max(0, scale.coarser - COARSER_FROM)
         + (-SPACING if scale.is_familiar else SPACING)
     )
     alone = -math.inf if norms.anatomy.are_organs.any() else FAMILIARITY * (signs.novelty - signs.farthest - FAR_BEYOND)
-    return float(max(evidence - WRONG_FROM, alone))
+    return float(max(evidence - WRONG_FROM - FEW_CASES / math.sqrt(norms.cases), alone))
 
 
 def _reasons(norms: Norms, findings: Findings, off: Departures, names: Sequence[str]) -> Iterator[str]:
@@ -129,20 +136,20 @@ def _reasons(norms: Norms, findings: Findings, off: Departures, names: Sequence[
     def worst(values: np.ndarray, least: float) -> list[int]:
         return [index for index in np.argsort(-values, kind="stable").tolist() if values[index] > least]
 
-    def named(indices: Sequence[int]) -> str:
+    def named(indices: Sequence[int], lead: str = ": ") -> str:
         more = f" and {len(indices) - MOST_NAMED} more" if len(indices) > MOST_NAMED else ""
-        return ", ".join(names[index] for index in indices[:MOST_NAMED]) + more
+        return lead + ", ".join(names[index] for index in indices[:MOST_NAMED]) + more if len(names) > 1 else ""
 
     found = findings.is_found
     if off.turned > 7:
         yield "the structures lie as if the scan were mirrored or turned, so check its header's orientation"
     if missing := worst(~found * np.array(norms.curves.missed), 0.2):
-        yield f"not found: {named(missing)}"
+        yield f"not found{named(missing)}"
     if large := worst(off.excess, 0.15):
-        yield f"larger than in training, up to {math.exp(off.excess.max()):.1f} times: {named(large)}"
+        yield f"up to {math.exp(off.excess.max()):.1f} times larger than in training{named(large)}"
     if small := worst(off.shortfall * found, 0.25):
-        yield f"smaller than in training: {named(small)}"
+        yield f"smaller than in training{named(small)}"
     if scattered := worst(off.scatter, 0.1):
-        yield f"in more pieces than in training: {named(scattered)}"
+        yield f"in more pieces than in training{named(scattered)}"
     if unsure := worst(off.unsure * found, min(0.2, max(0, 0.9 * (off.unsure * found).max()))):
-        yield f"the network is less sure than usual of {named(unsure)}"
+        yield f"the network is less sure than usual{named(unsure, ' of ')}"
