@@ -73,3 +73,12 @@ recipe:
     gamma_probability: 0.15
     gamma_range: [0.7, 1.5]
 defaults: {}
+traits:
+  high intensity: [89.0, 486420.0]
+  low intensity: [4.0, 26085.0]
+  size (back–front): [40.0, 58.0]
+  size (foot–head): [24.0, 45.0]
+  size (left–right): [31.0, 42.0]
+  spacing (back–front): [1.0, 1.0]
+  spacing (foot–head): [1.0, 1.0]
+  spacing (left–right): [1.0, 1.0]
