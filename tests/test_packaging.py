@@ -27,7 +27,7 @@ def test_a_wheel_holds_the_configs_and_the_model_and_runs_from_elsewhere(data, t
     shutil.rmtree(source)
     commands = [
         arguments("train", data, output_dir="run", **SHORT),
-        arguments("predict", data, output_dir="out", model="included"),
+        arguments("predict", data, output_dir="out", model="included", accept_unusual=True),
     ]
     commands.append(arguments("pack", "run", output="shared.zip"))
     script = f"{UNINSTALLED}sys.path.append('site'); from tachyvox.cli import main; [main(one) for one in {commands}]"
@@ -35,6 +35,7 @@ def test_a_wheel_holds_the_configs_and_the_model_and_runs_from_elsewhere(data, t
     from_checkout = pack(tmp_path / "run", tmp_path / "checkout" / "shared.zip")
     assert (tmp_path / "shared.zip").read_bytes() == from_checkout.read_bytes()
     assert len(list((tmp_path / "out").glob("*_seg.nii.gz"))) == 6
+    assert "does not look like the training scans" in (tmp_path / "out" / "quality.csv").read_text()
 
 
 def test_a_copied_bundle_runs_its_own_model_without_being_installed(data, model, tmp_path):

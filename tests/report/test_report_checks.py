@@ -1,4 +1,4 @@
-"""What comes with the reports: flags, the warning of leaks, a run's record, and the seconds of each stage."""
+"""What comes with the reports: odd scans, the warning of leaks, a run's record, and the seconds of each stage."""
 
 import json
 import random
@@ -11,8 +11,9 @@ import yaml
 
 from commands import evaluate, predict, rows, train
 from phantoms import save, voxels, write_dataset
-from tachyvox.engine.notes import Notes
-from tachyvox.planning.fingerprint import oddities, trait_ranges
+from tachyvox.engine.notes import Lowest
+from tachyvox.planning.fingerprint import trait_ranges
+from tachyvox.quality.header import oddities
 from tachyvox.system.redaction import without_secrets
 
 
@@ -34,7 +35,7 @@ def test_the_worst_few_do_not_depend_on_the_order_or_on_the_processes():
     kept = []
     for processes in (1, 3):
         random.Random(processes).shuffle(offers)
-        shares, drawn = [Notes() for _ in range(processes)], []
+        shares, drawn = [Lowest(8) for _ in range(processes)], []
         for turn, (case, score, part) in enumerate(offers):
             shares[turn % processes].offer(case, score, lambda: drawn.append(1) or (case, part), part)  # noqa: B023
         for other in shares[1:]:
@@ -63,29 +64,33 @@ def test_which_intensities_are_unlike_training(trained, scan, odd):
     assert [phrase.split()[0] for phrase in oddities(ranges, dict(zip(names, scan, strict=True)))] == odd
 
 
-def test_inference_flags_odd_scans_and_empty_predictions_also_when_repeated(model, tmp_path, capsys):
+def test_inference_names_odd_scans_and_empty_predictions_also_when_repeated(model, tmp_path, capsys):
     scans, out = write_dataset(tmp_path / "data", cases=2, first=20) / "images", tmp_path / "out"
+
+    def reasons():
+        return {row["case"]: row["reason"] for row in rows(out / "quality.csv")}
+
     predict(scans, out, model=model)
-    assert not (out / "flags.csv").exists()
+    usual = reasons()
+    assert not any("in training" in reason for reason in usual.values())
     assert re.search(r"Took [\d.]+ s: reading [\d.]+ s, network [\d.]+ s, writing", capsys.readouterr().out)
 
     save(scans / "thick.nii.gz", voxels(scans / "case_20.nii.gz")[..., ::3], np.diag([1, 1, 3, 1]))
     predict(scans, out, model=model)
-    expected = [{"case": "thick", "flag": "spacing (foot–head) is 3, but was 1 in training"}]
-    assert rows(out / "flags.csv") == expected
-    written = (out / "thick_seg.nii.gz").stat().st_mtime_ns
+    expected, written = reasons(), (out / "thick_seg.nii.gz").stat().st_mtime_ns
+    assert expected["thick"].endswith("spacing (foot–head) is 3, but was 1 in training")
     for sheet in (False, True):
         capsys.readouterr()
         predict(scans, out, model=model, contact_sheet=sheet)
-        assert rows(out / "flags.csv") == expected
-        assert "thick: spacing" in capsys.readouterr().err
-    assert re.findall("<b>(.*?)</b>", (out / "contact_sheet.html").read_text()) == ["thick", "case_20", "case_21"]
+        assert list(reasons().items()) == list(expected.items())
+        assert f"thick: {expected['thick']}" in capsys.readouterr().err
+    assert re.findall("<b>(.*?)</b>", (out / "contact_sheet.html").read_text()) == list(expected)
     assert (out / "thick_seg.nii.gz").stat().st_mtime_ns == written
 
     predict(scans / "case_20.nii.gz", out, model=model, remove_small_mm3=1e6)
-    assert rows(out / "flags.csv") == [{"case": "case_20", "flag": "the prediction is empty"}]
+    assert next(iter(reasons().items())) == ("case_20", "the prediction is empty")
     predict(scans / "case_20.nii.gz", out, model=model)
-    assert not (out / "flags.csv").exists()
+    assert reasons() == expected
 
 
 def test_a_leak_is_found_by_content_and_not_by_name(data, model, tmp_path, capsys):

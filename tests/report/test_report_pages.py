@@ -163,9 +163,10 @@ def test_a_reconstruction_stands_beside_its_target_and_error(visit, tmp_path):
     assert page.get_by_role("alert").inner_text().startswith("Warning. The training data held 2 of the 3 test cases")
 
     write_kspace_file(tmp_path / "data" / "single.h5", 2, 1)
-    out = predict(tmp_path / "data", tmp_path / "out", model=run, contact_sheet=True)
-    assert rows(out / "flags.csv") == [{"case": "single", "flag": "coils is 1, but was 2 in training"}]
-    assert shown_cases(visit(out / "contact_sheet.html")) == ["single", "<script>", "b", "c"]
+    out = predict(tmp_path / "data", tmp_path / "out", model=run, contact_sheet=True, accept_unusual=True)
+    said, page = rows(out / "quality.csv"), visit(out / "contact_sheet.html")
+    assert (said[0]["case"], said[0]["reason"]) == ("single", "it has 1 coil, but the model was trained on 2")
+    assert shown_cases(page) == [row["case"] for row in said] and said[0]["reason"] in page.inner_text("main")
 
 
 def test_a_thousand_cases_and_pictures_of_pure_noise_stay_under_10_mb(visit, tmp_path):

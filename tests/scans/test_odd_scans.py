@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from commands import column, evaluate, predict, refusal, run, train
+from commands import column, evaluate, predict, refusal, rows, run, train
 from phantoms import SHAPE, save, voxels, write_dataset
 from tachyvox.phantom import make_phantom
 from tachyvox.scans.normalization import usual_range
@@ -97,4 +97,4 @@ def test_colours_in_16_bit_files_are_classified_as_in_8(tmp_path):
     for factor in factors:
         out = predict(tmp_path / str(factor), tmp_path / f"out{factor}", model=model)
         assert column(out / "predictions.csv", "probability_a") == pytest.approx(expected, abs=0.01)
-        assert not (out / "flags.csv").exists()
+        assert not any("in training" in row["reason"] for row in rows(out / "quality.csv"))

@@ -162,7 +162,8 @@ def test_opening_a_model_never_runs_code(data, model, tmp_path):
 
 
 def test_the_included_model_works_by_its_name(tmp_path):
-    predict(save(tmp_path / "scan.nii.gz", make_phantom(0, (34, 50, 33))[0]), tmp_path / "out", model="included")
+    scan = save(tmp_path / "scan.nii.gz", make_phantom(0, (34, 50, 33))[0])
+    predict(scan, tmp_path / "out", model="included", accept_unusual=True)
     assert voxels(tmp_path / "out" / "scan_seg.nii.gz").shape == (34, 50, 33)
 
 
