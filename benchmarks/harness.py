@@ -4,15 +4,20 @@ import csv
 import json
 import os
 import platform
+import queue
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+Call = Callable[..., None]  # runs a command
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,28 @@ def tachyvox(*arguments: object, threads: int | None = None, watch: bool = False
     return Measured(time.perf_counter() - started, sorted(private.values(), reverse=True), resident)
 
 
+def on_each_core(jobs: Iterable[Callable[[Call], object]], logs: Path) -> None:
+    """Runs as many jobs at once as there are cores. Each is given a function that runs commands on its core."""
+    cores = queue.Queue()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+
+    def run(job: Callable[[Call], object]) -> None:
+        core = cores.get()
+
+        def call(*words: object, check: bool = True) -> None:
+            with (logs / f"core{core}.log").open("a") as file:
+                subprocess.run(["taskset", "-c", str(core), *map(str, words)], stdout=file, stderr=file, check=check)
+
+        try:
+            job(call)
+        finally:
+            cores.put(core)
+
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        list(pool.map(run, jobs))
+
+
 def workspace(folder: str | None) -> Path:
     """Where a benchmark leaves its runs, with a cache of its own that starts cold."""
     path = Path(folder or tempfile.mkdtemp(prefix="tachyvox-benchmark-")).absolute()
@@ -53,9 +80,13 @@ def workspace(folder: str | None) -> Path:
     return path
 
 
+def rows(table: Path) -> list[dict[str, str]]:
+    with table.open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
 def history(run: Path, name: str) -> list[float]:
-    with (run / "history.csv").open() as file:
-        return [float(row[name]) for row in csv.DictReader(file)]
+    return [float(row[name]) for row in rows(run / "history.csv")]
 
 
 def summary(scores: Path) -> dict:

@@ -4,12 +4,15 @@ PYTHONPATH=benchmarks taskset -c 0 python -m scans.prediction RUN UNSEEN
 
 The least is to read a scan and write its labels with nibabel, and to pass the prepared scan through the network once.
 Prediction is timed as the difference between all scans and one, which leaves out the start of the command.
+It is also timed, in turns, with everything left out that serves quality.csv.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import fire
 import nibabel
@@ -22,8 +25,11 @@ from scans import sets
 from tachyvox.case import Case, Source
 from tachyvox.engine.kernels import speed_up_convolutions
 from tachyvox.engine.precision import channels_last, to_channels_last
+from tachyvox.models.predictor import Predictor, Screened
+from tachyvox.quality.verdicts import Quality
 from tachyvox.scans.reading import read_scan
 from tachyvox.tasks.segmentation.architectures import local_multiples
+from tachyvox.tasks.segmentation.findings import Sketch
 from tachyvox.workflows.trained import open_models
 
 REPEATS = 3
@@ -38,19 +44,35 @@ def seconds(work: Callable[[int], object]) -> float:
     return median(map(once, range(REPEATS)))
 
 
+@contextmanager
+def without_judging() -> Iterator[None]:
+    stubs = {"screen": lambda *_: Screened({}, []), "judge": lambda *_: Quality(), "_appearances": []}
+    with patch.multiple(Predictor, **stubs), patch.object(Sketch, "taken_from", lambda _, slabs: slabs):
+        yield
+
+
 def main(run: str, unseen: str, folder: str | None = None) -> None:
     work, source = workspace(folder), Path(unseen)
     names, how = sets.case_names(source), {"model": run, "amp": False, "device": "cpu"}
     (work / "one").mkdir()
     for file in sets.image_files(source, names[0]):
         (work / "one" / file.name).symlink_to(file.resolve())
-    one, every = (
-        seconds(lambda repeat, scans=scans: tachyvox.predict(scans, output_dir=work / f"{scans.name}{repeat}", **how))
-        for scans in (work / "one", source / "imagesTr")
-    )
-    files, passes = _files(source, names[1:], work / "imagesTr0"), _passes(run, source, names[1:])
-    whole, files, passes = np.divide((every - one, files, passes), len(names) - 1)
-    print(f"A scan: {whole:.3f} s. One pass {passes:.3f} s; reading and writing {files:.3f} s.")
+
+    def once(scans: Path, repeat: int, is_judged: bool) -> float:
+        started = time.perf_counter()
+        with nullcontext() if is_judged else without_judging():
+            tachyvox.predict(scans, output_dir=work / f"{scans.name}{repeat}{is_judged}", **how)
+        return time.perf_counter() - started
+
+    once(work / "one", REPEATS, True)  # for the imports
+    turns = [
+        [once(source / "imagesTr", repeat, judged) - once(work / "one", repeat, judged) for judged in (True, False)]
+        for repeat in range(REPEATS)
+    ]
+    files, passes = _files(source, names[1:], work / "imagesTr0True"), _passes(run, source, names[1:])
+    whole, bare, files, passes = np.divide((*np.median(turns, axis=0), files, passes), len(names) - 1)
+    print(f"A scan: {whole:.3f} s, which is {whole / bare:.2f} times as long as without judging it.")
+    print(f"One pass {passes:.3f} s; reading and writing {files:.3f} s.")
 
 
 def _files(source: Path, names: list[str], found: Path) -> float:

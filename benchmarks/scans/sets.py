@@ -22,14 +22,14 @@ def find(data: Path, only: str | Sequence[str] = ()) -> dict[str, Path]:
     return labelled
 
 
-def split(source: Path, target: Path) -> None:
-    """Links every fifth patient into `target`/unseen, and the others into `target`/train."""
+def split(source: Path, target: Path, every: int = UNSEEN_EVERY, first: int = UNSEEN_EVERY // 2) -> None:
+    """Links every so many patients into `target`/unseen, and the others into `target`/train."""
     about = json.loads((source / "dataset.json").read_text())
     if "modality" in about:  # the Decathlon's
         labels = {name: int(value) for value, name in about["labels"].items()}
         about = {"channel_names": about["modality"], "labels": labels, "file_ending": ENDING}
     patient_of = {name: match[0] if (match := PATIENT.match(name)) else name for name in case_names(source)}
-    unseen = sorted(set(patient_of.values()))[UNSEEN_EVERY // 2 :: UNSEEN_EVERY]
+    unseen = sorted(set(patient_of.values()))[first::every]
     for name, patient in patient_of.items():
         side = target / ("unseen" if patient in unseen else "train")
         images = image_files(source, name) or [source / "imagesTr" / f"{name}{ENDING}"]
@@ -64,6 +64,12 @@ def label_file(folder: Path, name: str) -> Path:
 
 def classes(folder: Path) -> dict[str, int]:
     return {name: value for name, value in json.loads((folder / "dataset.json").read_text())["labels"].items() if value}
+
+
+def lacks_classes(folder: Path) -> bool:
+    """Returns whether some label lacks a class."""
+    labels = (np.unique(np.asanyarray(nibabel.load(label_file(folder, name)).dataobj)) for name in case_names(folder))
+    return len(set(map(len, labels))) > 1
 
 
 def score(predictions: Path, unseen: Path) -> dict:
