@@ -29,6 +29,7 @@ nav:
       - how-to/prepare-data.md
       - how-to/train.md
       - how-to/predict.md
+      - how-to/correct.md
       - how-to/evaluate.md
       - how-to/share.md
       - how-to/pacs.md
@@ -56,6 +57,7 @@ nav:
       - reference/files.md
       - reference/scores.md
       - reference/reports.md
+      - reference/quality.md
       - reference/glossary.md
   - Explanation:
       - explanation/planning.md
