@@ -32,7 +32,7 @@ def spoiled(source: Path, name: str, mistake: str, other: str, rng: np.random.Ge
     label, classes = voxels(source, name), sets.classes(source)
     if mistake == "swapped":
         left, right = (next(value for title, value in classes.items() if side in title) for side in ("left", "right"))
-        return np.select([label == left, label == right], [right, left], label).astype(np.uint8)
+        return np.select([label == left, label == right], np.uint8([right, left]), label)
     if mistake == "forgotten":
         return label * (label != rng.choice(list(classes.values())))
     if mistake == "shifted":

@@ -90,6 +90,15 @@ def test_a_cross_validation_lists_the_mislabelled_pictures(tmp_path):
     assert section.count("<img") == 3
 
 
+def test_a_classifier_that_only_guesses_contradicts_no_label(tmp_path):
+    for seed in range(64):
+        path = tmp_path / ("data" if seed < 32 else "test") / f"class{seed % 8}" / f"{seed}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(seed).integers(0, 255, (16, 16), np.uint8)).save(path)
+    summary = evaluate(tmp_path / "test", tmp_path / "scores", model=train(tmp_path / "data", tmp_path / "run"))
+    assert summary["metrics"]["accuracy"]["mean"] < 0.4 and not (tmp_path / "scores" / "doubtful_labels.csv").exists()
+
+
 @pytest.fixture(scope="module")
 def varnet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kspace")

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import zipfile
+from unittest.mock import Mock
 
 import nibabel as nib
 import numpy as np
@@ -13,11 +14,12 @@ import torch
 from scipy.stats import spearmanr
 
 import tachyvox
-from bodies import AFFINE, body, sponge, write_bodies
+from bodies import AFFINE, SHAPE, body, ellipsoid, sponge, write_bodies
 from commands import evaluate, launch, predict, refusal, rows, run, start, train, weights
 from manual import examples
 from phantoms import save, voxels
 from tachyvox.cli import main
+from tachyvox.workflows import calibrating
 
 WRONG = {
     "sponge": "does not look like the training scans",
@@ -92,6 +94,51 @@ def test_a_scan_that_turns_into_the_wrong_kind_loses_its_earlier_mask(judge, sca
     shutil.copy(scans / "sponge.nii.gz", scan)
     refusal(predict, scan, tmp_path / "out", model=judge)
     assert not masks_in(tmp_path / "out") and table(tmp_path / "out")["scan"]["held_back"] == "1"
+
+
+def test_another_models_masks_do_not_stay_beside_the_rows_that_say_held_back(judge, scans, tmp_path):
+    predict(scans / "plain.nii.gz", tmp_path, model=judge)
+    refusal(predict, scans / "plain.nii.gz", tmp_path, model="included")
+    assert not masks_in(tmp_path) and not (tmp_path / "volumes.csv").exists()
+
+
+def test_a_threshold_that_was_not_calibrated_leaves_the_number_blank_and_the_verdicts_alone(judge, scans, tmp_path):
+    for threshold in (0.05, 0.95):
+        refusal(predict, scans, tmp_path / str(threshold), model=judge, threshold=threshold)
+        said = table(tmp_path / str(threshold))
+        assert masks_in(tmp_path / str(threshold)) == RIGHT and not said["plain"]["reason"]
+        assert {row["expected_dice"] for row in said.values()} == {""}
+
+
+def test_a_healthy_scan_gets_its_empty_mask_from_a_model_that_saw_only_lesions(tmp_path):
+    for seed in range(14):
+        rng = np.random.default_rng(seed)
+        lesion = ellipsoid(rng.uniform(0.25, 0.75, 3), (0.13, 0.15, 0.2)) & (seed < 12)
+        image = 200 * ellipsoid((0.5, 0.5, 0.5), (0.5, 0.48, 2)) + 220 * lesion + rng.normal(0, 15, SHAPE)
+        save(tmp_path / ("data/images" if seed < 12 else "healthy") / f"{seed}.nii.gz", np.abs(image), AFFINE)
+        save(tmp_path / ("data/labels" if seed < 12 else "none") / f"{seed}.nii.gz", lesion.astype(np.uint8), AFFINE)
+    model = train(tmp_path / "data", tmp_path / "run", epochs=1, steps_per_epoch=80)
+    said = table(predict(tmp_path / "healthy", tmp_path / "out", model=model))
+    assert [row["reason"] for row in said.values()] == ["the prediction is empty"] * 2
+
+
+@pytest.mark.parametrize(("name", "lowest"), [("CT", 0), ("image", -100)])
+def test_a_model_of_ct_crops_takes_a_ct_with_air(tmp_path, name, lowest):
+    data = write_bodies(tmp_path / "data", range(4))
+    (data / "dataset.json").write_text((data / "dataset.json").read_text().replace("T2", name))
+    for file in (data / "imagesTr").iterdir():
+        save(file, image := voxels(file) / 2 + lowest, AFFINE)
+    image[:2] = -1000
+    predict(save(tmp_path / "air.nii.gz", image, AFFINE), tmp_path / "out", model=train(data, tmp_path / "run"))
+    assert masks_in(tmp_path / "out") == {"air"}
+
+
+@pytest.mark.parametrize("part", ["degraded", "common_modality"])
+def test_a_fault_in_calibrating_does_not_cost_the_run(bodies, tmp_path, monkeypatch, capsys, part):
+    monkeypatch.setattr(calibrating, part, Mock(side_effect=MemoryError))
+    model = train(bodies, tmp_path / "run", epochs=1, steps_per_epoch=calibrating.FREE_FROM_STEPS)
+    assert "calibration" in capsys.readouterr().err and json.loads((model / "run.json").read_text())["result"]
+    assert (model / "models" / "calibration.json").exists() == (part == "degraded")
 
 
 def test_the_header_decides_before_the_network_runs(judge, scans):
@@ -190,10 +237,14 @@ def test_a_model_without_its_own_calibration_predicts_every_scan(judge, scans, t
         (lambda text: text[:100], "calibration.json"),
         (lambda text: text.replace('"format_version":1', '"format_version":99'), "format"),
         (lambda text: text.replace('"scale":[', '"scale":[1,'), "different lengths"),
+        (
+            lambda text: re.sub(r'"directions":.*?"usual"', '"directions":[],"variances":[],"usual"', text, count=1),
+            "lengths",
+        ),
         (lambda text: text.replace('"levels":[', '"levels":["high",'), "levels"),
         (lambda text: text.replace('"placed":[', '"placed":[7,'), "layouts do not fit"),
     ],
-    ids=["cut", "newer", "lengths", "type", "classes"],
+    ids=["cut", "newer", "lengths", "empty", "type", "classes"],
 )
 def test_a_damaged_calibration_is_refused(judge, scans, tmp_path, damage, complaint):
     file = shutil.copytree(judge, tmp_path / "run") / "models" / "calibration.json"

@@ -85,7 +85,7 @@ class Notes:
 
 @contextmanager
 def sparing_results(what: str) -> Iterator[None]:
-    """Turns an error in the block into a warning: a fault in drawing must never cost a run its results."""
+    """Turns an error in the block into a warning: a fault in an extra must never cost a run its results."""
     try:
         yield
     except Interrupted:

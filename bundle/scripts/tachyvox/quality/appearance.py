@@ -92,7 +92,7 @@ class Appearance:
 
     def __post_init__(self) -> None:
         lengths = set(map(len, (self.mean, self.scale, *self.directions)))
-        if len(lengths) > 1 or len(self.directions) != len(self.variances):
+        if len(lengths) > 1 or not 0 < len(self.directions) == len(self.variances):
             raise UserError("The calibration's appearance has lists of different lengths.")
 
     @staticmethod
@@ -116,7 +116,9 @@ class Appearance:
 
     def novelty(self, vector: np.ndarray) -> float | None:
         """Returns the logarithm of how many times as far as usual a scan lies; None for another network's vector."""
-        return math.log(self.distance(vector) / self.usual + 1e-9) if len(vector) == len(self.mean) else None
+        if len(vector) != len(self.mean) or not math.isfinite(ratio := self.distance(vector) / self.usual):
+            return None
+        return math.log(ratio + 1e-9)
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:

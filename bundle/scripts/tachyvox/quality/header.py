@@ -8,7 +8,7 @@ import numpy as np
 
 from tachyvox.planning.channels import AIR_HU, LEAST_FAT_HU
 from tachyvox.planning.fingerprint import COILS, HIGH, LOW, Ranges, range_in_words
-from tachyvox.scans.normalization import percentiles
+from tachyvox.scans.normalization import Channel, percentiles
 from tachyvox.scans.reading import Scan
 from tachyvox.voxels import bounding_box
 
@@ -71,23 +71,36 @@ def wrong_scale(ranges: Ranges, scan: Scan) -> list[str]:
     return [reason] if is_too_large(scan.shape) and is_too_large(_shape_without_padding(scan.image[0])) else []
 
 
-def shows_air(scan: Scan) -> list[bool]:
-    """Returns for each channel whether it is a CT in Hounsfield units with air in it."""
-    steps = [slice(None, None, max(1, size // SAMPLED_SIDE)) for size in scan.image.shape[1:]]
-    ends = (percentiles(channel[tuple(steps)], 1, 99) for channel in scan.image)
-    return [AIR_HU[0] <= low <= AIR_HU[1] and BRIGHTEST_HU[0] <= high <= BRIGHTEST_HU[1] for low, high in ends]
+def are_ct(scan: Scan) -> list[bool | None]:
+    """Returns for each channel whether it is a CT in Hounsfield units. None where no air shows, but fat may."""
+    steps = tuple(slice(None, None, max(1, size // SAMPLED_SIDE)) for size in scan.image.shape[1:])
+
+    def is_ct(channel: np.ndarray) -> bool | None:
+        low, high = percentiles(channel[steps], 1, 99)
+        if AIR_HU[0] <= low <= AIR_HU[1] and BRIGHTEST_HU[0] <= high <= BRIGHTEST_HU[1]:
+            return True
+        return None if low < LEAST_FAT_HU or channel.min() < LEAST_FAT_HU else False
+
+    return list(map(is_ct, scan.image))
 
 
-def wrong_modality(are_ct: Sequence[bool | None], scan: Scan) -> list[str]:
-    """Says which channels are CT where training's were not, or the reverse. None stands for either."""
-    if scan.picture or len(are_ct) != len(scan.image):
+def common_modality(scans: Sequence[Sequence[bool | None]], planned: Sequence[Channel]) -> tuple[bool | None, ...]:
+    """Returns what `are_ct` said of all the training scans; None where they differ, or the plan contradicts them."""
+    said = [set(own) | ({True} if channel.is_ct else set()) for channel, *own in zip(planned, *scans, strict=False)]
+    return tuple(own.pop() if len(own) == 1 else None for own in said) if scans else ()
+
+
+def wrong_modality(trained: Sequence[bool | None], scan: Scan) -> list[str]:
+    """Says which channels are CT where training's were not, or the reverse."""
+    if scan.picture or len(trained) != len(scan.image):
         return []
     reasons = []
-    for index, (is_ct, has_air) in enumerate(zip(are_ct, shows_air(scan), strict=True)):
-        it = f"channel {index}" if len(are_ct) > 1 else "it"
-        if is_ct and not has_air and (lowest := scan.image[index].min()) >= LEAST_FAT_HU:
+    for index, pair in enumerate(zip(trained, are_ct(scan), strict=True)):
+        it = f"channel {index}" if len(trained) > 1 else "it"
+        if pair == (True, False):
+            lowest = scan.image[index].min()
             reasons.append(f"{it} is no CT in Hounsfield units, as in training: its lowest value is {lowest:.4g}")
-        elif is_ct is False and has_air:
+        elif pair == (False, True):
             reasons.append(f"{it} has the values of a CT, which the model was not trained on")
     return reasons
 

@@ -25,6 +25,9 @@ class Quality:
         return "; ".join(self.reasons)
 
 
+NOT_JUDGED = Quality(reasons=("it has not been judged; to have that done, predict its scan again",))
+
+
 @dataclass(frozen=True)
 class Doubt:
     """How firmly a model contradicts a case's label."""

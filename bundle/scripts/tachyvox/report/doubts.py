@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 FOLD_FILE = ".tachyvox-doubts"
 DOUBTS_SHOWN = 20
 NOTE = (
-    "The model confidently contradicts these labels, although it never saw them. The most doubtful comes first. "
+    "The model confidently contradicts these labels. The most doubtful comes first. "
     "The model may be the one that is wrong, so look before you change any."
 )
 

@@ -17,7 +17,7 @@ from tachyvox.draws import digest
 from tachyvox.errors import UserError, counted, listing
 from tachyvox.formats.tables import write_rows
 from tachyvox.outputs import Outputs
-from tachyvox.quality.verdicts import Quality
+from tachyvox.quality.verdicts import NOT_JUDGED, Quality
 from tachyvox.records import convert, to_plain
 
 logger = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class Destination(Protocol):
     def earlier_qualities(self) -> Mapping[str, Quality]:
         """Returns the quality of each prediction that stays in the folder, also of other commands' scans."""
 
-    def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+    def close(self, added: Mapping[str, Any], has_held: bool) -> tuple[int, int, Path]:
         """Ends the command on rank zero. Returns how many cases were predicted, how many kept, and where they are."""
 
 
@@ -161,15 +161,17 @@ class PredictionFiles:
 
     def earlier_qualities(self) -> dict[str, Quality]:
         entries = (entry for entry in map(self.outputs.entry, self.outputs.names) if "case" in entry)
-        kept = (entry for entry in entries if not self._is_stale(entry))
-        return {entry["case"]: quality for entry in kept if (quality := self.origins.quality_in(entry))}
+        kept = [entry for entry in entries if not self._is_stale(entry)]
+        judged = {entry["case"]: quality for entry in kept if (quality := self.origins.quality_in(entry))}
+        return {entry["case"]: NOT_JUDGED for entry in kept} | judged
 
-    def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+    def close(self, added: Mapping[str, Any], has_held: bool) -> tuple[int, int, Path]:
         kept = {name for name, case in self.cases.items() if self.has(case)}
         outputs, predicted = Outputs(self.outputs.folder, "predict"), added.keys() - kept
-        # What the new files did not replace would pass for theirs. If there are none, another model's stay.
+        # What the new files did not replace would pass for theirs. If no scan could be read, another model's stay.
         stale = (name for name in outputs.names if self._is_stale(outputs.entry(name)))
-        outputs.remove(name for name in stale if predicted or outputs.entry(name)["origin"] == self.origins.now)
+        has_decided = bool(predicted) or has_held
+        outputs.remove(name for name in stale if has_decided or outputs.entry(name)["origin"] == self.origins.now)
         if self.table:
             self._write_table(self.table.name, added)
         return len(predicted), len(kept), self.outputs.folder

@@ -36,6 +36,7 @@ from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
+from tachyvox.scans.normalization import Channel
 from tachyvox.scans.reading import Scan, read_fingerprinted, read_scan, scan_of
 from tachyvox.scans.resampling import PREVIEW_SIDE
 from tachyvox.settings import SEGMENTATION, Settings
@@ -342,6 +343,11 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
         return prediction
 
     # Judging predictions and labels
+
+    @property
+    def channels(self) -> Sequence[Channel]:
+        """The planned channels, if the task reads images."""
+        return ()
 
     def observe(self, prediction: Prediction, reference: Reference, rows: Rows) -> Any:
         """Returns the few figures that `calibrate` needs of one of the run's own cases."""

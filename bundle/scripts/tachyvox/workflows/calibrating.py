@@ -2,29 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tachyvox.case import Case, Item, Preprocessed
-from tachyvox.data.prefetch import attempt
 from tachyvox.draws import spread
 from tachyvox.engine.evaluator import Loop, Results
-from tachyvox.engine.notes import Notes
+from tachyvox.engine.notes import Notes, sparing_results
 from tachyvox.engine.precision import DeviceNetwork
 from tachyvox.errors import UserError
 from tachyvox.models.predictor import Predictor
 from tachyvox.quality.appearance import Appearance
 from tachyvox.quality.calibration import Calibration
 from tachyvox.quality.copies import degraded
-from tachyvox.quality.header import shows_air
+from tachyvox.quality.header import are_ct, common_modality
 from tachyvox.tasks.base import Task
 
 MOST_CASES, MOST_PASSES, MOST_COPIES = 32, 90, 6
 LEAST_PASSES = 4
 SHARE_OF_TRAINING = 0.2  # of its voxels, which is a third as much of its time, since nothing is learned
 FREE_VOXELS, FREE_FROM_STEPS = 2**24, 50  # a few seconds, which all but a trial run may spend
+COPY = "A changed copy of a scan, for the calibration,"
 LEAST_COPIES = 12  # fewer would not show what does not matter, so no appearance is kept
 
 
@@ -33,7 +34,7 @@ class Studied:
     """What one training case has shown."""
 
     observed: Any  # from the task
-    shows_air: list[bool]
+    are_ct: list[bool | None]
     seen: np.ndarray  # a row for the scan, and one for each copy
 
 
@@ -54,21 +55,26 @@ def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
     predictor = Predictor([task], is_studying=True)
 
     def load(item: Item) -> tuple[Any, ...]:
-        case = task.preprocess_input(scan := task.read_item(item))
-        copies = (attempt(task.preprocess_input, degraded(scan, number)) for number in numbers[item.case.name])
-        # Bare arrays, as from the cache, are not brought back to their scan's grid.
-        usable = [Preprocessed(copy.arrays) for copy in copies if not isinstance(copy, UserError)]
-        return [case, *usable], task.reference(item, case, scan), shows_air(scan)
+        case, copies = task.preprocess_input(scan := task.read_item(item)), []
+        for number in numbers[item.case.name]:
+            # A copy may be too small for the plan. Bare arrays, as from the cache, are not brought back to their grid.
+            with sparing_results(COPY), suppress(UserError):
+                copies.append(Preprocessed(task.preprocess_input(degraded(scan, number)).arrays))
+        return case, copies, task.reference(item, case, scan), are_ct(scan)
 
-    def predict(item: Item, loaded: tuple[Sequence[Preprocessed], ...], network: DeviceNetwork, notes: Notes) -> Any:
-        first = predictor.predict(loaded[0][:1], network)
-        copies = [predictor.predict([copy], network).seen[0] for copy in loaded[0][1:]]
-        return first.prediction, np.array([*first.seen, *copies]), *loaded[1:]
+    def predict(item: Item, loaded: tuple[Any, ...], network: DeviceNetwork, notes: Notes) -> Any:
+        case, copies, *others = loaded
+        first = predictor.predict([case], network)
+        seen = list(first.seen)
+        for copy in copies:
+            with sparing_results(COPY):
+                seen += predictor.predict([copy], network).seen
+        return first.prediction, np.array(seen), *others
 
     def finish(item: Item, predicted: tuple[Any, ...], notes: Notes) -> Studied:
-        prediction, seen, reference, has_air = predicted
+        prediction, seen, reference, modality = predicted
         pair = task.postprocess(prediction), reference
-        return Studied(task.observe(*pair, task.validation_score(*pair)), has_air, seen)
+        return Studied(task.observe(*pair, task.validation_score(*pair)), modality, seen)
 
     return Loop("Calibration", [Item(case) for case in cases], load, predict, finish)
 
@@ -76,10 +82,7 @@ def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
 def calibration_of(task: Task, weights: str, studied: Results, validated: Mapping[str, Any]) -> Calibration:
     """Returns the calibration from the study's results, and from what the final validation observed of each case."""
     cases: list[Studied] = [own for _, own in studied]
-    are_ct = tuple(
-        own[0] if len(set(own)) == 1 else None for own in zip(*(case.shows_air for case in cases), strict=False)
-    )
     has_copies = any(len(case.seen) > 1 for case in cases)
     appearance = Appearance.fitted([case.seen for case in cases]) if has_copies else None
     own = task.calibrate([case.observed for case in cases], [validated[name] for name in sorted(validated)])
-    return Calibration(weights, are_ct, appearance, own)
+    return Calibration(weights, common_modality([case.are_ct for case in cases], task.channels), appearance, own)

@@ -103,9 +103,8 @@ def prediction_loop(
 
     def conclude(results: Results, notes: Notes) -> dict[str, Any]:
         notes.qualities = {**destination.earlier_qualities(), **{item.case.name: own.quality for item, own in results}}
-        predicted, kept, where = destination.close(
-            {item.case.name: own.added for item, own in results if not own.is_held}
-        )
+        added = {item.case.name: own.added for item, own in results if not own.is_held}
+        predicted, kept, where = destination.close(added, has_held=len(added) < len(results))
         already = f"; {kept} {'was' if kept == 1 else 'were'} there already" if kept else ""
         logger.info("Predicted %s%s. The results are in %s", counted(predicted, "case"), already, where)
         return {"predicted": predicted, "kept": kept}

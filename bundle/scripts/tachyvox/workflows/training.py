@@ -23,6 +23,7 @@ from tachyvox.draws import digest
 from tachyvox.engine.checkpointer import publish
 from tachyvox.engine.evaluator import Loop, LoopOutput, Results, SupervisedEvaluator
 from tachyvox.engine.handlers import ProgressBar
+from tachyvox.engine.notes import sparing_results
 from tachyvox.engine.optimizer import parameter_groups
 from tachyvox.engine.trainer import SupervisedTrainer
 from tachyvox.errors import UserError, counted
@@ -31,7 +32,8 @@ from tachyvox.networks.pretrained import load_encoder, read_pretrained
 from tachyvox.outputs import Outputs
 from tachyvox.plan import Plan
 from tachyvox.planning.fingerprint import Fingerprint
-from tachyvox.quality.calibration import weights_digest, write_calibrations
+from tachyvox.quality.calibration import Calibration, weights_digest, write_calibrations
+from tachyvox.records import convert, to_plain
 from tachyvox.runs import resuming
 from tachyvox.runs.folder import Checkpoint, Limits, Progress, RunFolder, RunRecord, load_tensors
 from tachyvox.system.atomic import write_json
@@ -227,8 +229,11 @@ def _calibrated(validated: Validated, weights: str, trainer: SupervisedTrainer, 
     if not run.group.is_rank_zero:
         return validated
     observed = validated.output.notes.observed if validated.output else {}
-    calibration = calibration_of(task, weights, studied.results if studied else [], observed)
-    return replace(validated, task=type(task)(task.plan, None, cohort.info, calibration))
+    with sparing_results("The calibration, without which no scan is held back,"):
+        calibration = calibration_of(task, weights, studied.results if studied else [], observed)
+        calibration = convert(to_plain(calibration), Calibration, "The calibration")  # as its readers will check it
+        return replace(validated, task=type(task)(task.plan, None, cohort.info, calibration))
+    return validated
 
 
 def _evaluate(loop: Loop, task: Task, trainer: SupervisedTrainer, run: RunContext) -> SupervisedEvaluator:

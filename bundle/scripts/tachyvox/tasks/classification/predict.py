@@ -18,7 +18,7 @@ from tachyvox.formats.tables import write_rows
 from tachyvox.metrics.calibration import probability_of
 from tachyvox.metrics.classification import PROBABILITY, joined, positive_class
 from tachyvox.outputs import Journal, Outputs
-from tachyvox.quality.verdicts import Quality
+from tachyvox.quality.verdicts import NOT_JUDGED, Quality
 from tachyvox.report.pictures import Panel
 from tachyvox.runs.predictions import Origins, is_unchanged, require_same_scans
 
@@ -130,9 +130,9 @@ class PredictionTable:
         return row
 
     def earlier_qualities(self) -> Mapping[str, Quality]:
-        return self.judged
+        return {**dict.fromkeys(self.earlier, NOT_JUDGED), **self.judged}
 
-    def close(self, added: Mapping[str, Any]) -> tuple[int, int, Path]:
+    def close(self, added: Mapping[str, Any], has_held: bool) -> tuple[int, int, Path]:
         outputs = Outputs(self.folder, "predict")
         if rows := dict(sorted({**self.earlier, **added}.items())):
             predicted = joined(self.decision(np.array(list(rows.values()))), self.decision.classes)
@@ -143,8 +143,8 @@ class PredictionTable:
             ]
             with outputs.writing(origin=self.origins.now) as stage:
                 write_rows(stage / TABLE, table)
-        elif outputs.entry(TABLE).get("origin") == self.origins.now:
-            outputs.remove([TABLE])  # all its scans have changed
+        elif has_held or outputs.entry(TABLE).get("origin") == self.origins.now:
+            outputs.remove([TABLE])  # all its scans have changed, or are held back
         return len(added), len(rows) - len(added), self.folder / TABLE
 
 

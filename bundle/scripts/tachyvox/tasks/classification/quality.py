@@ -68,9 +68,7 @@ def doubt(prediction: Classified, reference: TrueClasses, rows: Rows) -> Glance 
     outcome = Outcomes.of_rows(rows)
     if outcome.correct[0] or np.isnan(outcome.probabilities).any():
         return None
-    return Glance(
-        float(probability_of(outcome.probabilities, outcome.true, outcome.multi_label)[0]) - 1, "", reference.panels
-    )
+    return Glance(-float(_contradiction(outcome.probabilities, outcome)[0]), "", reference.panels)
 
 
 def doubts(rows: Rows, each: Mapping[str, Doubt]) -> dict[str, Doubt]:
@@ -82,7 +80,7 @@ def doubts(rows: Rows, each: Mapping[str, Doubt]) -> dict[str, Doubt]:
     scaled = tempered(
         outcomes.probabilities, fitted_temperature(outcomes.probabilities, outcomes.true, multi_label), multi_label
     )
-    amounts, given = 1 - probability_of(scaled, outcomes.true, multi_label), joined(outcomes.true, classes)
+    amounts, given = _contradiction(scaled, outcomes), joined(outcomes.true, classes)
     return {
         row["case"]: Doubt(
             round(float(amount), 4), f"it says {label or 'none'}, but the model {answer(classes, chosen, own)}"
@@ -90,3 +88,9 @@ def doubts(rows: Rows, each: Mapping[str, Doubt]) -> dict[str, Doubt]:
         for row, amount, label, chosen, own in zip(rows, amounts, given, outcomes.predicted, scaled, strict=True)
         if row["case"] in each and amount >= LEAST_DOUBT
     }
+
+
+def _contradiction(probabilities: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+    """Returns for each case the probability of the likeliest single claim against its label."""
+    against = np.where(outcomes.true, (1 - probabilities) * outcomes.multi_label, probabilities)
+    return np.asarray(against.max(axis=1))

@@ -32,6 +32,7 @@ from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import HIGHER, Row, Rows, Scoreboard
 from tachyvox.runs.predictions import Destination, Origins
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, volume_of
+from tachyvox.scans.normalization import Channel
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import CLASSIFICATION, Settings
 from tachyvox.tasks.base import Glance, StoredPredictions, Task
@@ -237,6 +238,10 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
 
     def observe(self, prediction: Classified, reference: TrueClasses, rows: Rows) -> Any:
         return rows[0]
+
+    @property
+    def channels(self) -> Sequence[Channel]:
+        return self.recipe.channels
 
     def calibrate(self, train: Sequence[Any], validation: Sequence[Any]) -> dict[str, Any]:
         return dict(to_plain(quality.Tempering.fitted(validation))) if validation else {}

@@ -10,10 +10,12 @@ import numpy as np
 from scipy.special import logit
 
 from tachyvox.errors import UserError
+from tachyvox.meanings import LESION_NAME
 from tachyvox.records import Fraction, Index, NonNegative
 from tachyvox.tasks.segmentation.findings import Findings
 
 REGULAR_PRESENCE, REGULAR_SPREAD = 0.75, 2.0  # an organ's, unlike a lesion's; the spread is a factor in size
+MOST_WANDERING = 1.5  # the deviation of an organ's place, in those of its own extent
 MOST_SCATTER = 0.5  # beyond it a class is many objects, such as cells, whose sum follows the field of view
 LEAST_SAMPLES = 20  # fewer say nothing of size
 MOST_SHORTFALL = 3.0
@@ -47,8 +49,8 @@ class ClassNorm:
     usual: NonNegative = 0.0  # its median size; 0 where that says nothing
 
     @staticmethod
-    def of(cases: Sequence[Seen], index: int) -> "ClassNorm":
-        """Returns the norm of the class with this index."""
+    def of(cases: Sequence[Seen], index: int, name: str) -> "ClassNorm":
+        """Returns the norm of the class with this index and name."""
         known = [case.labelled for case in cases if case.is_known[index]]
         found = [case.predicted.confidence[index] for case in cases if case.predicted.is_found[index]]
         confidence = float(np.median(found or [0.5]))
@@ -60,7 +62,8 @@ class ClassNorm:
             return ClassNorm(presence, 0, 0, 1, confidence)
         low, below, usual, above, high = np.exp(np.percentile(logs, [1, 16, 50, 84, 99])).tolist()
         spread = math.sqrt(above / below)
-        if presence >= REGULAR_PRESENCE and spread < REGULAR_SPREAD:
+        is_lesion = LESION_NAME.search(name) or (len(cases[0].dice) == 1 and _wanders(having, index))
+        if presence >= REGULAR_PRESENCE and spread < REGULAR_SPREAD and not is_lesion:
             return ClassNorm(presence, low, high, scatter, confidence, usual)
         return ClassNorm(presence, 0, high * spread, scatter, confidence, usual)
 
@@ -91,9 +94,9 @@ class Anatomy:
             raise UserError("The calibration's layouts do not fit its classes.")
 
     @staticmethod
-    def of(cases: Sequence[Seen]) -> "Anatomy":
+    def of(cases: Sequence[Seen], names: Sequence[str]) -> "Anatomy":
         """Returns the norms in these cases."""
-        norms = [ClassNorm.of(cases, index) for index in range(len(cases[0].dice))]
+        norms = [ClassNorm.of(cases, index, name) for index, name in enumerate(names)]
         organs = sorted((index for index, norm in enumerate(norms) if norm.smallest), key=lambda i: -norms[i].largest)
         placed = sorted(organs[:LAYOUT_CLASSES]) if len(organs) > 1 else []
         # Where a label lacks an organ that nobody looked for, the prediction stands in.
@@ -142,13 +145,22 @@ class Anatomy:
     @cached_property
     def _known_layouts(self) -> tuple[np.ndarray, np.ndarray]:
         known = np.array(self.layouts, np.float32).reshape(len(self.layouts), 3, -1, 3)
-        deviation = 1.48 * np.median(np.abs(known - np.median(known, axis=0)), axis=0)
-        return known, np.hypot(deviation, np.array(LAYOUT_FLOORS, np.float32)[:, None, None])
+        return known, np.hypot(deviation_of(known), np.array(LAYOUT_FLOORS, np.float32)[:, None, None])
 
 
 def sureness(confidence: np.ndarray) -> np.ndarray:
     """Returns the logit of a confidence, within bounds that a saturated network cannot leave."""
     return np.asarray(logit(confidence.clip(0.05, 0.998)))
+
+
+def _wanders(cases: Sequence[Findings], index: int) -> bool:
+    centres, deviations, _ = np.stack([case.moments[index] for case in cases], axis=1)
+    return bool(np.linalg.norm(deviation_of(centres)) > MOST_WANDERING * np.linalg.norm(np.median(deviations, axis=0)))
+
+
+def deviation_of(values: np.ndarray) -> np.ndarray:
+    """Returns the standard deviation along the first axis, from the median, so that outliers hardly count."""
+    return np.asarray(1.48 * np.median(np.abs(values - np.median(values, axis=0)), axis=0))
 
 
 def _layout(moments: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Measures each class of a segmentation on a thinned grid: its size, how sure the network was, its parts, its place."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +25,7 @@ class Findings:
     sizes: np.ndarray
     scatter: np.ndarray  # the share that lies outside its largest part
     confidence: np.ndarray  # its mean probability
-    moments: np.ndarray  # (classes, 3, axes): that part's centre, deviation and skewness; NaN where it is absent
+    moments: np.ndarray  # (classes, 3, axes): that part's offset from the middle, deviation and skewness; or NaN
 
     @property
     def is_found(self) -> np.ndarray:
@@ -34,11 +34,10 @@ class Findings:
 
 @dataclass
 class Sketch:
-    """A prediction at every few voxels of the plan's grid, before any clean-up. It is taken as the slabs pass by."""
+    """A prediction at every few voxels of the plan's grid, before any threshold or clean-up, taken as slabs pass."""
 
     recipe: SegmentationPlan
     geometry: Geometry
-    threshold: float | None
     _codes: list[np.ndarray] = field(default_factory=list)
     _certainty: list[np.ndarray] = field(default_factory=list)
 
@@ -56,7 +55,7 @@ class Sketch:
         (x, y, z), labels, row = self._steps.tolist(), self.recipe.labels, 0
         for slab in slabs:
             if (part := slab[:, -row % x :: x, ::y, ::z].contiguous()).numel():
-                self._codes.append(decided(labels, part, self.threshold))
+                self._codes.append(decided(labels, part, None))
                 self._certainty.append(
                     (part[1:].amax(0)[None] if labels.exclusive else part).float().cpu().numpy().copy()
                 )
@@ -79,23 +78,23 @@ class Sketch:
         return self.measured(self.masks.plane, np.concatenate(self._certainty, axis=1))
 
     def left_in(self, finished: Masks, predicted: Findings) -> Findings:
-        """Returns the findings of what the clean-up has left of the network's own."""
+        """Returns the findings of what a threshold and the clean-up have left of the network's own."""
         masks, kept = self.masks, Masks(self.sampled(finished.codes), finished.labels)
         # A class in one piece is kept or removed as a whole, so it need not be measured again.
-        is_same = [not scatter and kept.plane(index).any() for index, scatter in enumerate(predicted.scatter)]
+        is_same = np.array([not own and kept.plane(index).any() for index, own in enumerate(predicted.scatter)])
         again = self.measured(
             lambda index: None if is_same[index] else masks.plane(index) & kept.plane(index),
             np.concatenate(self._certainty, axis=1),
         )
         for figures, before in zip(vars(again).values(), vars(predicted).values(), strict=True):
-            figures[np.flatnonzero(is_same)] = before[np.flatnonzero(is_same)]
+            figures[is_same] = before[is_same]
         return again
 
     def measured(self, plane: Callable[[int], np.ndarray | None], certainty: np.ndarray | None = None) -> Findings:
         """Returns the findings in any masks on the sketch's points. None stands for an empty mask."""
         count = len(self.recipe.labels.classes)
         samples, scatter, confidence = np.zeros(count), np.zeros(count), np.full(count, NO_CONFIDENCE)
-        moments = np.full((count, 3, 3), np.nan)
+        moments, middle = np.full((count, 3, 3), np.nan), np.array([len(points) / 2 for points in self._points])
         for index in range(count):
             if (mask := plane(index)) is None or not (mask := mask[box := bounding_box(mask)]).size:
                 continue
@@ -105,11 +104,11 @@ class Sketch:
                 confidence[index] = certainty[index % len(certainty)][box][mask].mean(dtype=float)
             largest = mask.copy()
             largest[mask] = parts == sizes.argmax()
-            moments[index] = _moments(largest, [axis.start for axis in box], self.spacing)
+            moments[index] = _moments(largest, [axis.start for axis in box] - middle, self.spacing)
         return Findings(samples, samples * math.prod(self.spacing), scatter, confidence, moments)
 
 
-def _moments(mask: np.ndarray, corner: Sequence[int], spacing: np.ndarray) -> np.ndarray:
+def _moments(mask: np.ndarray, corner: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     moments = np.empty((3, 3))
     for axis in range(3):
         profile = np.count_nonzero(mask, axis=tuple({0, 1, 2} - {axis}))

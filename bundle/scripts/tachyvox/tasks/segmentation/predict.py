@@ -76,7 +76,7 @@ def segment(members: Sequence[tuple[SegmentationPlan, Preprocessed, DeviceNetwor
         box = [slice(0, size) for size in shape]
         return Segmented(Volumes.empty(recipe.labels, shape).fill(slabs, shape[0], box, settings.threshold))
     volumes = Volumes.empty(recipe.labels, first.geometry.shape, first.probabilities_in, settings.uncertainty)
-    sketch = Sketch(recipe, first.geometry, settings.threshold)
+    sketch = Sketch(recipe, first.geometry)
     volumes.fill(sketch.taken_from(slabs), shape[0], first.geometry.box, settings.threshold)
     return Segmented(volumes, first.geometry, first.backdrop, first.scan, sketch)
 

@@ -13,7 +13,7 @@ from tachyvox.quality.verdicts import Quality
 from tachyvox.records import Count
 from tachyvox.report.scores import Rows
 from tachyvox.tasks.base import EMPTY, UNFAMILIAR
-from tachyvox.tasks.segmentation.anatomy import Anatomy, ClassNorm, Departures, Seen
+from tachyvox.tasks.segmentation.anatomy import Anatomy, ClassNorm, Departures, Seen, deviation_of
 from tachyvox.tasks.segmentation.expected_dice import DiceCurves
 from tachyvox.tasks.segmentation.findings import Findings
 from tachyvox.tasks.segmentation.predict import Segmented
@@ -50,14 +50,14 @@ class Norms:
             raise UserError("The calibration's curves do not fit its classes.")
 
     @staticmethod
-    def fitted(train: Sequence[Seen], validation: Sequence[Seen]) -> "Norms":
+    def fitted(train: Sequence[Seen], validation: Sequence[Seen], names: Sequence[str]) -> "Norms":
         """Returns the norms of a run's cases."""
-        anatomy = Anatomy.of([*train, *validation])
+        anatomy = Anatomy.of([*train, *validation], names)
         scored = [case for case in validation if np.isfinite(case.dice).any()]
         curves = DiceCurves.fitted(anatomy, scored)
         expected = np.array([curves.mean(case.kept, anatomy.departures(case.kept)) for case in (*scored, *train)])
         middle = np.median(expected[: len(scored) or None])
-        low = middle - max(LEAST_DROP, DROP_IN_DEVIATIONS * 1.48 * np.median(np.abs(expected - np.median(expected))))
+        low = middle - max(LEAST_DROP, DROP_IN_DEVIATIONS * float(deviation_of(expected)))
         errors = [abs(own - np.nanmean(case.dice)) for own, case in zip(expected, scored, strict=False)]
         dice = [np.nanmean(case.dice) for case in (*train, *scored) if np.isfinite(case.dice).any()]
         has_learned = bool(np.median(dice or expected) >= LEAST_DICE)

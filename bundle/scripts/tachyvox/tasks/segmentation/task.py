@@ -33,6 +33,7 @@ from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard
 from tachyvox.runs.predictions import CaseTable, Destination, Origins, PredictionFiles
 from tachyvox.scans.arrays import IN_MEMORY, GivenImage, labels_as_given, volume_of
+from tachyvox.scans.normalization import Channel
 from tachyvox.scans.reading import Scan, scan_of
 from tachyvox.settings import Settings
 from tachyvox.tasks.base import Glance, StoredPredictions, Task
@@ -310,7 +311,8 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
     def postprocess(self, prediction: Segmented) -> Segmented:
         assert prediction.geometry is not None
         masks = prediction.volumes.masks.cleaned(self._cleanups, prediction.geometry.grid.voxel_volume)
-        return replace(prediction, volumes=replace(prediction.volumes, masks=masks), is_cleaned=any(self._cleanups))
+        is_cleaned = any(self._cleanups) or self.settings.threshold is not None
+        return replace(prediction, volumes=replace(prediction.volumes, masks=masks), is_cleaned=is_cleaned)
 
     def output_names(self, case: Case) -> list[str]:
         return self._files.names(case)
@@ -330,14 +332,20 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
 
     # Judging predictions and labels
 
+    @property
+    def channels(self) -> Sequence[Channel]:
+        return self.recipe.channels
+
     def calibrate(self, train: Sequence[Any], validation: Sequence[Any]) -> dict[str, Any]:
-        return dict(to_plain(quality.Norms.fitted(train, validation)))
+        return dict(to_plain(quality.Norms.fitted(train, validation, self._names)))
 
     def describe_calibration(self) -> str:
         return self.norms.in_words()
 
     def judge(self, prediction: Segmented, members: Sequence[Any], signs: Signs) -> Quality:
-        return quality.judge(prediction, [member.norms for member in members], signs)
+        judged = quality.judge(prediction, [member.norms for member in members], signs)
+        is_as_calibrated = self.settings.threshold == self.plan.defaults.get("threshold")
+        return judged if is_as_calibrated else replace(judged, figures=dict.fromkeys(judged.figures))
 
     # Scoring
 
