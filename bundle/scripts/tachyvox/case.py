@@ -75,7 +75,6 @@ class DatasetInfo:
     is_bids: bool = False  # so results form a derivatives dataset
     class_colours: Mapping[str, str] = field(default_factory=dict)  # by name, as #rrggbb, where label files give one
     structures: tuple[Mapping[str, Any], ...] = ()  # a row for each name in the label files
-    is_layered: bool = False  # the labels are named structures, which may overlap
     is_numbered: bool = True  # False where the classes' values only follow the alphabet
 
 

@@ -135,7 +135,6 @@ def _merged_info(parts: Sequence[Cohort]) -> DatasetInfo:
         multi_label=any(info.multi_label for info in each),
         class_colours=each[0].class_colours,
         structures=each[0].structures,
-        is_layered=any(info.is_layered for info in each),
         is_numbered=each[0].is_numbered,
     )
 

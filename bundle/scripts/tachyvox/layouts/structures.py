@@ -71,7 +71,7 @@ def with_classes(parts: Sequence[Cohort], query: Query) -> Sequence[Cohort]:
         if all(one.segments is None for one in labels):
             return parts
         _require_one_source(labels, [{"": list(one.segments or ())} for one in labels], query)
-        return _with_labels(parts, [replace(one.source, segments=one.segments) for one in labels], is_layered=True)
+        return _with_labels(parts, [replace(one.source, segments=one.segments) for one in labels])
 
     classes = _classes(labels, query)
     index, names = ClassIndex(classes), [one.names for one in labels]
@@ -99,7 +99,6 @@ def with_classes(parts: Sequence[Cohort], query: Query) -> Sequence[Cohort]:
         ignore=ignore,
         class_colours=_colours(members),
         structures=rows,
-        is_layered=any(one.segments is not None for one in labels),
         is_numbered=is_numbered,
     )
 

@@ -23,7 +23,7 @@ from tachyvox.tasks.segmentation.score import ignored_value
 
 LEAST_EXAMPLES = 3  # by which to judge a class's size and place
 LEAST_MISSING, LEAST_MISSING_SHARE = 2, 0.1  # surgery or a slip explains fewer
-MOST_SIZE_FACTOR = 1.5  # half of an organ's volumes lie within 1.2 to 1.4 times their median, and a tumour's within 3
+MOST_SIZE_FACTOR = 1.5  # around the median, for half of the volumes: an organ's vary less, and a tumour's more
 MOST_SCATTER = 1.0  # the median distance from its usual place, over its own radius
 SAMPLED_CASES = 100
 LEAST_EXTENT = 0.8  # of the scans that have it
