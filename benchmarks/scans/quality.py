@@ -19,6 +19,7 @@ from scipy.stats import spearmanr
 from harness import Call, command, on_each_core, rows, workspace
 from scans import sets
 from scans.field_of_view import Change, cut, padded
+from tachyvox.metrics.overlap import dice
 
 PARTS = 3
 WORST_SHARE = 0.2
@@ -103,12 +104,21 @@ def estimates(folder: Path) -> np.ndarray:
     return np.array([(float(row["expected_dice"]), true(row["case"])) for row in own if row["expected_dice"]])
 
 
-def verdicts(folder: Path) -> Iterator[tuple[str, bool, bool]]:
-    """Yields each scan's kind, whether it was held back, and whether it is among the worst of the own scans."""
-    line = np.quantile(estimates(folder)[:, 0], WORST_SHARE)
-    for row in rows(folder / "found" / "quality.csv"):
-        is_held = row["held_back"] == "1"
-        yield row["case"].rpartition("/")[0], is_held, is_held or float(row["expected_dice"]) <= line
+def dice_of(folder: Path, case: str) -> float:
+    """Returns the mean Dice of a probe's mask against its label, voxel by voxel as the files store them."""
+    files = folder / "found" / f"{case}_seg{sets.ENDING}", sets.label_file(folder / "unseen", Path(case).name)
+    found, true = (np.asanyarray(nibabel.load(file).dataobj) for file in files)
+    return np.mean([dice(found == value, true == value) for value in np.unique(true)[1:]])
+
+
+def verdicts(folder: Path) -> Iterator[tuple[str, bool, float]]:
+    """Yields each scan's kind, whether it was held back, and the Dice of a wrong header that went unnoticed."""
+    table = rows(folder / "found" / "quality.csv")
+    line = np.quantile([place for place, row in enumerate(table) if row["case"].startswith("own/")], WORST_SHARE)
+    for place, row in enumerate(table):
+        kind, is_held = row["case"].rpartition("/")[0], row["held_back"] == "1"
+        is_missed = kind in WRONG_HEADER and not is_held and place > line
+        yield kind, is_held, dice_of(folder, row["case"]) if is_missed else np.nan
 
 
 def report(title: str, folders: list[Path]) -> None:
@@ -119,8 +129,9 @@ def report(title: str, folders: list[Path]) -> None:
     print(f"\n{title}: Dice {pooled[:, 1].mean():.3f} (deviation {pooled[:, 1].std():.3f}) on {len(pooled)} scans")
     print(f"  Spearman {ranks}; together {spearmanr(*pooled.T).statistic:.2f}. Mean error {errors}")
     for kind, group in itertools.groupby(sorted(one for folder in folders for one in verdicts(folder)), lambda v: v[0]):
-        _, held, worst = zip(*group, strict=True)
-        more = f", {sum(worst)} held back or in the worst fifth" if kind in WRONG_HEADER else ""
+        _, held, scores = zip(*group, strict=True)
+        missed = [score for score in scores if np.isfinite(score)]
+        more = f"; {len(missed)} not among the worst fifth, with a Dice of {np.mean(missed):.2f}" if missed else ""
         print(f"  {kind}: {sum(held)} of {len(held)} held back{more}")
 
 

@@ -315,3 +315,23 @@ def test_the_manuals_loop_learns_from_what_was_corrected_in_slicer(judge, bodies
     split = json.loads((tmp_path / "RUN2" / "split.json").read_text())
     assert len(split["train"] + split["validation"]) == 22
     assert float(table(tmp_path / "OUT2")[worst[2]]["expected_dice"]) > float(before[worst[2]]["expected_dice"])
+
+
+def test_a_mirrored_file_of_symmetric_anatomy_comes_first_as_nothing_can_confirm_its_sides(judge, tmp_path):
+    pair = sum(value * ellipsoid((x, 0.5, 0.5), (0.12, 0.2, 0.3)) for value, x in ((1, 0.36), (2, 0.64))).astype("u1")
+    for seed in range(6):
+        image = np.random.default_rng(seed).normal(200, 15, SHAPE) + 200 * (pair > 0)
+        save(tmp_path / "data" / "images" / f"{seed}.nii.gz", image, AFFINE)
+        save(tmp_path / "data" / "labels" / f"{seed}.nii.gz", pair, AFFINE)
+    model = train(tmp_path / "data", tmp_path / "run", epochs=1, steps_per_epoch=80)
+    for name, (own, asking) in {"pair": (image, model), "body": (body(30)[0], judge)}.items():
+        for title, signs in {
+            "a": (1, 1, 1),
+            "b": (-1, -1, 1),
+            "c": (-1, 1, 1),
+        }.items():  # the same scan, rightly stored
+            save(tmp_path / name / f"{title}.nii.gz", own[:: signs[0], :: signs[1]], np.diag([*signs, 1]) @ AFFINE)
+        said = table(predict(tmp_path / name, tmp_path / f"{name}_out", model=asking))
+        assert len({row["expected_dice"] for row in said.values()}) == 1
+        assert list(said) == list("cab" if name == "pair" else "abc")
+        assert ["left and right" in row["reason"] for row in said.values()] == [name == "pair", False, False]

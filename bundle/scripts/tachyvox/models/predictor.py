@@ -16,7 +16,7 @@ from tachyvox.errors import UserError
 from tachyvox.planning.fingerprint import Ranges, trait_ranges
 from tachyvox.quality.appearance import Appearance, watching
 from tachyvox.quality.calibration import Signs
-from tachyvox.quality.header import Scale, oddities
+from tachyvox.quality.header import Scale, are_mirrored, axis_codes, oddities
 from tachyvox.quality.verdicts import Quality
 from tachyvox.tasks.base import Task
 
@@ -29,6 +29,7 @@ class Screened:
 
     traits: Mapping[str, float]
     refusals: Sequence[str]  # why it is of the wrong kind
+    is_mirrored: bool = False  # in how it is stored, beside the training scans
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class Predictor:
 
     def screen(self, scan: Any) -> Screened:
         """Holds a scan against the training scans, before it is preprocessed."""
-        return Screened(self.task.traits(scan), self.task.refusals(scan, self._trait_ranges))
+        trained = self.task.calibration.axis_codes if self.task.calibration else ""
+        is_mirrored = bool(trained) and are_mirrored(axis_codes(scan), trained)
+        return Screened(self.task.traits(scan), self.task.refusals(scan, self._trait_ranges), is_mirrored)
 
     def preprocess(self, scan: Any, read: Callable[[Task], Any]) -> list[Preprocessed]:
         """Returns each member's input. `scan` is the first one's, and `read` gives another's if it must differ."""
@@ -85,7 +88,8 @@ class Predictor:
 
     def judge(self, predicted: Predicted, screened: Screened) -> Quality:
         """Returns how far a finished prediction can be trusted."""
-        signs = Signs(Scale.of(self._trait_ranges, screened.traits), is_refused=bool(screened.refusals))
+        scale = Scale.of(self._trait_ranges, screened.traits)
+        signs = Signs(scale, is_stored_mirrored=screened.is_mirrored, is_refused=bool(screened.refusals))
         pairs = ((own, seen) for own, seen in zip(self._appearances, predicted.seen, strict=False) if own)
         if known := [(novelty, own.farthest) for own, seen in pairs if (novelty := own.novelty(seen)) is not None]:
             novelty, farthest = np.mean(known, axis=0).tolist()

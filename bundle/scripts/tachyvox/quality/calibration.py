@@ -27,6 +27,7 @@ class Calibration:
     weights: str  # the digest of those that it holds for
     are_ct: tuple[bool | None, ...] = ()  # for each channel; None where the training scans differ
     appearance: Appearance | None = None
+    axis_codes: str = ""  # if the training scans were all stored alike
     own: dict[str, Any] = field(default_factory=dict)  # the task's own part, which the task checks
 
 
@@ -37,6 +38,7 @@ class Signs:
     scale: Scale = field(default_factory=Scale)
     novelty: float | None = None  # as in `Appearance`; an ensemble's mean
     farthest: float = 0.0  # likewise
+    is_stored_mirrored: bool = False  # its file differs from all the training scans' in left and right alone
     is_refused: bool = False  # by its header or intensities
 
 

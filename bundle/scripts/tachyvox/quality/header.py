@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from nibabel.orientations import ornt2axcodes
 
 from tachyvox.planning.channels import AIR_HU, LEAST_FAT_HU
 from tachyvox.planning.fingerprint import COILS, HIGH, LOW, Ranges, range_in_words
@@ -103,6 +104,16 @@ def wrong_modality(trained: Sequence[bool | None], scan: Scan) -> list[str]:
         elif pair == (False, True):
             reasons.append(f"{it} has the values of a CT, which the model was not trained on")
     return reasons
+
+
+def axis_codes(scan: Scan) -> str:
+    """Returns where the file's axes point, such as LPS; nothing for a picture."""
+    return "" if scan.picture else "".join(ornt2axcodes(np.array(scan.orientation)))
+
+
+def are_mirrored(codes: str, trained: str) -> bool:
+    """Returns whether two files' axes differ in left and right alone."""
+    return codes != trained and codes == trained.translate(str.maketrans("LR", "RL"))
 
 
 def oddities(ranges: Ranges, traits: Mapping[str, float]) -> list[str]:

@@ -18,7 +18,7 @@ from tachyvox.models.predictor import Predictor
 from tachyvox.quality.appearance import Appearance
 from tachyvox.quality.calibration import Calibration
 from tachyvox.quality.copies import degraded
-from tachyvox.quality.header import are_ct, common_modality
+from tachyvox.quality.header import are_ct, axis_codes, common_modality
 from tachyvox.tasks.base import Task
 
 MOST_CASES, MOST_PASSES, MOST_COPIES = 32, 90, 6
@@ -35,6 +35,7 @@ class Studied:
 
     observed: Any  # from the task
     are_ct: list[bool | None]
+    axis_codes: str
     seen: np.ndarray  # a row for the scan, and one for each copy
 
 
@@ -60,7 +61,7 @@ def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
             # A copy may be too small for the plan. Bare arrays, as from the cache, are not brought back to their grid.
             with sparing_results(COPY), suppress(UserError):
                 copies.append(Preprocessed(task.preprocess_input(degraded(scan, number)).arrays))
-        return case, copies, task.reference(item, case, scan), are_ct(scan)
+        return case, copies, task.reference(item, case, scan), are_ct(scan), axis_codes(scan)
 
     def predict(item: Item, loaded: tuple[Any, ...], network: DeviceNetwork, notes: Notes) -> Any:
         case, copies, *others = loaded
@@ -72,9 +73,9 @@ def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
         return first.prediction, np.array(seen), *others
 
     def finish(item: Item, predicted: tuple[Any, ...], notes: Notes) -> Studied:
-        prediction, seen, reference, modality = predicted
+        prediction, seen, reference, modality, codes = predicted
         pair = task.postprocess(prediction), reference
-        return Studied(task.observe(*pair, task.validation_score(*pair)), modality, seen)
+        return Studied(task.observe(*pair, task.validation_score(*pair)), modality, codes, seen)
 
     return Loop("Calibration", [Item(case) for case in cases], load, predict, finish)
 
@@ -85,4 +86,5 @@ def calibration_of(task: Task, weights: str, studied: Results, validated: Mappin
     has_copies = any(len(case.seen) > 1 for case in cases)
     appearance = Appearance.fitted([case.seen for case in cases]) if has_copies else None
     own = task.calibrate([case.observed for case in cases], [validated[name] for name in sorted(validated)])
-    return Calibration(weights, common_modality([case.are_ct for case in cases], task.channels), appearance, own)
+    modality, codes = common_modality([case.are_ct for case in cases], task.channels), {c.axis_codes for c in cases}
+    return Calibration(weights, modality, appearance, codes.pop() if len(codes) == 1 else "", own)

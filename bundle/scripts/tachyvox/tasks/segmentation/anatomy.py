@@ -19,6 +19,7 @@ MOST_WANDERING = 1.5  # the deviation of an organ's place, in those of its own e
 MOST_SCATTER = 0.5  # beyond it a class is many objects, such as cells, whose sum follows the field of view
 LEAST_SAMPLES = 20  # fewer say nothing of size
 MOST_SHORTFALL = 3.0
+TWIN_DISTANCE, TWIN_FACTOR, SYMMETRIC_SHARE = 0.33, 1.5, 0.8  # in its extent; in size; of all classes' volume
 LAYOUT_CLASSES, LAYOUT_CASES = 8, 48
 LAYOUT_FLOORS = (0.15, 0.08, 0.08)  # of the deviations of centre, extent and skewness
 TURNS = [
@@ -87,6 +88,7 @@ class Anatomy:
     classes: tuple[ClassNorm, ...]
     placed: tuple[Index, ...] = ()  # those organs
     layouts: tuple[tuple[float, ...], ...] = ()  # for each case, their `Findings.moments`, free of shift and scale
+    is_symmetric: bool = False  # mirrored, the classes look the same, and some change places
 
     def __post_init__(self) -> None:
         is_whole = all(len(one) == 9 * len(self.placed) for one in self.layouts)
@@ -103,7 +105,7 @@ class Anatomy:
         moments = (np.where(case.is_known[:, None, None], case.labelled.moments, case.kept.moments) for case in cases)
         whole = [own[placed] for own in moments if placed and np.isfinite(own[placed]).all()]
         layouts = tuple(tuple(_layout(own).round(3).ravel().tolist()) for own in whole[:LAYOUT_CASES])
-        return Anatomy(tuple(norms), tuple(placed), layouts)
+        return Anatomy(tuple(norms), tuple(placed), layouts, _is_symmetric(cases, norms))
 
     @property
     def are_organs(self) -> np.ndarray:
@@ -151,6 +153,21 @@ class Anatomy:
 def sureness(confidence: np.ndarray) -> np.ndarray:
     """Returns the logit of a confidence, within bounds that a saturated network cannot leave."""
     return np.asarray(logit(confidence.clip(0.05, 0.998)))
+
+
+def _is_symmetric(cases: Sequence[Seen], norms: Sequence[ClassNorm]) -> bool:
+    organs = [index for index, norm in enumerate(norms) if norm.smallest]
+    whole = [case.kept.moments[organs] for case in cases if case.kept.is_found[organs].all()]
+    if len(organs) < 2 or not whole:
+        return False
+    centres, extents, _ = np.median(list(map(_layout, whole)), axis=0)
+    sizes = np.array([norms[index].usual for index in organs])
+    centres -= np.average(centres, axis=0, weights=sizes)
+    distances = np.linalg.norm(centres[:, None] * (-1, 1, 1) - centres, axis=2)
+    are_twins = distances < TWIN_DISTANCE * np.linalg.norm(np.exp(extents), axis=1)[:, None]
+    are_twins &= np.abs(np.log(sizes[:, None] / sizes)) < math.log(TWIN_FACTOR)
+    has_twin = are_twins.any(axis=1)
+    return bool(np.average(has_twin, weights=sizes) >= SYMMETRIC_SHARE and (has_twin & ~are_twins.diagonal()).any())
 
 
 def _wanders(cases: Sequence[Findings], index: int) -> bool:

@@ -32,7 +32,7 @@ def doubt(prediction: HasMasks, reference: ReferenceLabels, rows: Rows) -> Glanc
     order = np.argsort(-gaps, kind="stable").tolist()
     classes = [index for index in order if gaps[index] >= min(LEAST_GAP, gaps.max())][:MOST_COMPARED]
     reason = _explanation(prediction, reference, classes, gaps[classes], scores[judged])
-    caption = f"{reason}; shown: {rows[order[0]]['label']}" if len(rows) > 1 else reason
+    caption = f"{reason}; worst class: {rows[order[0]]['label']}" if len(rows) > 1 else reason
     return Glance(-amount, caption, lambda: error_panels(*reference.pair(prediction, order[0]), reference.backdrop))
 
 

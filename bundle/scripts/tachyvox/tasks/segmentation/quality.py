@@ -23,6 +23,11 @@ EXPECTED_DICE = "expected_dice"
 LEAST_DICE = 0.5  # on its own cases; a worse network finds nothing sensible in any scan
 LEAST_DROP, DROP_IN_DEVIATIONS = 0.05, 2  # below the usual expected Dice, from where it is low
 MOST_NAMED = 3
+SIDES_FIRST = 100  # divides the rank
+SIDES_UNSURE = (
+    "its file has left and right the other way round than the training scans, and the anatomy cannot show whether "
+    "its header is right about that"
+)
 
 # The evidence that a scan is of the wrong kind is a sum of log-odds.
 WRONG_FROM, FEW_CASES = 5.5, 11.0  # the fewer cases a model knows, the stranger its own kind may look to it
@@ -107,6 +112,8 @@ def judge(prediction: Segmented, members: Sequence[Norms], signs: Signs) -> Qual
     elif expected < np.mean([norms.low for norms in members]):
         reasons += list(_reasons(first, kept, departures[0], names)) or [UNFAMILIAR]
     figure = round(expected, 4) if all(norms.validation_cases for norms in members) else None
+    if signs.is_stored_mirrored and first.anatomy.is_symmetric:  # most such files are right, so the figure stands
+        return Quality(expected / SIDES_FIRST, {EXPECTED_DICE: figure}, (SIDES_UNSURE, *reasons), odds > 0)
     return Quality(expected, {EXPECTED_DICE: figure}, tuple(reasons), odds > 0)
 
 
