@@ -24,7 +24,7 @@ from tachyvox.tasks.base import Task
 MOST_CASES, MOST_PASSES, MOST_COPIES = 32, 90, 6
 LEAST_PASSES = 4
 SHARE_OF_TRAINING = 0.2  # of its voxels, which is a third as much of its time, since nothing is learned
-FREE_VOXELS, FREE_FROM_STEPS = 2**24, 50  # a few seconds, which all but a trial run may spend
+FREE_VOXELS, FREE_PASSES, FREE_FROM_STEPS = 2**24, 32, 50  # a few seconds, which all but a trial run may spend
 COPY = "A changed copy of a scan, for the calibration,"
 LEAST_COPIES = 12  # fewer would not show what does not matter, so no appearance is kept
 
@@ -43,8 +43,8 @@ def affordable_passes(task: Task, items: Sequence[Item], steps: int) -> int:
     """Returns how many scans and copies are studied. It follows from the run's length, and never from a clock."""
     trained = steps * task.plan.training.batch_size * math.prod(task.input_size)
     voxels = np.mean([item.nbytes for item in items]) / 3  # about two bytes of image and one of label
-    allowed = max(SHARE_OF_TRAINING * trained, FREE_VOXELS * (steps >= FREE_FROM_STEPS))
-    return int(np.clip(allowed / voxels, LEAST_PASSES, MOST_PASSES))
+    free = min(FREE_VOXELS / voxels, FREE_PASSES) if steps >= FREE_FROM_STEPS else 0
+    return int(np.clip(max(SHARE_OF_TRAINING * trained / voxels, free), LEAST_PASSES, MOST_PASSES))
 
 
 def study_loop(task: Task, cases: Sequence[Case], passes: int) -> Loop:
