@@ -64,14 +64,15 @@ def test_a_file_that_vanishes_under_the_smart_window_ends_the_run(tmp_path, monk
     assert "case_" in refusal(train, data, tmp_path / "run", **smart)
 
 
-def test_a_source_is_read_once_cold_and_never_warm_but_for_the_final_validation(tmp_path, monkeypatch):
+def test_a_source_is_read_once_cold_and_never_warm_but_once_at_the_end(tmp_path, monkeypatch):
     data, reads, read = write_dataset(tmp_path / "data", cases=3), [], scans.read_image
     monkeypatch.setattr(scans, "read_image", lambda source, side: reads.append(source.path.name) or read(source, side))
     for name, surveyed in (("cold", ["case_0", "case_1", "case_2"]), ("warm", [])):
         reads.clear()
         run = train(data, tmp_path / name, cache_dir=tmp_path / "cache", epochs=2)
-        validated = json.loads((run / "split.json").read_text())["validation"]
-        assert sorted(reads) == sorted(f"{case}.nii.gz" for case in surveyed + validated)
+        split = json.loads((run / "split.json").read_text())
+        validated, studied = split["validation"], split["train"]
+        assert sorted(reads) == sorted(f"{case}.nii.gz" for case in surveyed + validated + studied)
 
 
 def test_corrected_labels_reach_a_used_cache_even_with_their_old_time_and_size(tmp_path):

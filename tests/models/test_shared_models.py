@@ -98,7 +98,7 @@ def test_failed_downloads_and_checksums_are_explained(archive, short_run, monkey
     assert "write hf://owner/name" in refused("owner/name")
 
 
-def test_a_repository_on_the_hub_gives_only_its_plan_and_weights(archive, short_run, tmp_path, monkeypatch):
+def test_a_repository_on_the_hub_gives_only_its_plan_weights_and_calibration(archive, short_run, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive) as opened:
         files = {name.replace("shared", "/lab/net/resolve/v1", 1): opened.read(name) for name in opened.namelist()}
     with serving(files) as server:
@@ -111,7 +111,7 @@ def test_a_repository_on_the_hub_gives_only_its_plan_and_weights(archive, short_
         for location in ("hf://lab/net@v1", "https://huggingface.co/lab/net/tree/v1"):
             assert open_models([location]).content_hash == open_models([str(short_run)]).content_hash
         asked = {path.rpartition("/v1/")[2] for path, _ in server.requests if path.startswith("/lab")}
-        assert asked == {"models/plan.yaml", "models/model.pt"}
+        assert asked == {"models/plan.yaml", "models/model.pt", "models/calibration.json"}
         assert "cannot find models/plan.yaml in lab/other" in refused("hf://lab/other")
 
 

@@ -153,7 +153,7 @@ def test_training_on_everything_still_gives_curves(data, tmp_path):
     assert "<polyline" in page
 
 
-@pytest.mark.parametrize("broken", ["report.blocks.drawn", "tasks.segmentation.pictures.plane_panels"])
+@pytest.mark.parametrize("broken", ["report.pictures.drawn", "tasks.segmentation.pictures.plane_panels"])
 def test_a_fault_in_drawing_costs_no_result(broken, data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(f"tachyvox.{broken}", lambda *_: 1 / 0)
     run = train(data, tmp_path / "run", epochs=1, steps_per_epoch=1, num_workers=0)

@@ -108,13 +108,14 @@ def test_an_evaluation_shows_the_worst_first_and_names_stay_text(visit, model, t
     for row in rows(tmp_path / "<b>scores" / "metrics.csv"):
         dice[row["case"]] = dice.get(row["case"], 0) + float(row["dice"])
     page = visit(tmp_path / "<b>scores" / "report.html")
-    assert shown_cases(page) == sorted(dice, key=dice.get)[:8]
+    assert shown_cases(page) == [*sorted(dice, key=dice.get)[:8], "<script>"]  # again, as a doubtful label
     assert shown_cases(page)[0] == "<script>"
     assert page.inner_text("h1") == "<b>scores"
-    assert page.locator(".case img").count() == 3 * 8
+    assert page.locator(".case img").count() == 3 * 9
 
     predict(data / "images", tmp_path / "out", model=model, contact_sheet=True)
-    assert shown_cases(visit(tmp_path / "out" / "contact_sheet.html")) == sorted(dice)
+    worst_first = [row["case"] for row in rows(tmp_path / "out" / "quality.csv")]
+    assert shown_cases(visit(tmp_path / "out" / "contact_sheet.html")) == worst_first and set(worst_first) == set(dice)
 
 
 def test_planes_go_through_the_error_upright_and_in_proportion(visit, tmp_path):

@@ -58,7 +58,8 @@ def test_a_wrong_spacing_is_refused_by_name(tmp_path, model, spacing):
     write_dataset(data, 1, affine=np.diag([*spacing, 1]), first=2)
     assert "Mend their spacing:\n  case_2: spacing" in refusal(train, data, tmp_path / "run")
     if spacing[0] != 1:
-        assert "case_2 has a spacing" in refusal(predict, data, tmp_path / "out", model=model)
+        assert "case_2: by its header" in refusal(predict, data, tmp_path / "out", model=model)
+        assert "case_2 has a spacing" in refusal(predict, data, tmp_path / "out", model=model, accept_unusual=True)
 
 
 def test_thick_slices_and_a_longer_scan_belong(tmp_path):

@@ -23,6 +23,7 @@ def predicted(data, model, tmp_path_factory):
 def test_a_dataset_gives_a_good_prediction_for_each_image_and_none_for_labels(data, predicted):
     assert sorted(path.name for path in predicted.glob("[!.]*")) == [
         *(f"case_{index}_seg.nii.gz" for index in range(6)),
+        "quality.csv",
         "volumes.csv",
     ]
     truth, found = voxels(data / "labels" / "case_0.nii.gz"), voxels(predicted / "case_0_seg.nii.gz")

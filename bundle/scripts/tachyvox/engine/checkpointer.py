@@ -39,7 +39,7 @@ class Checkpointer:
         trainer.add_event_handler(Events.STARTED, self._restore)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._save_if_due)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save_if_affordable)
-        trainer.add_event_handler(Events.COMPLETED, self._save_last)
+        trainer.add_event_handler(Events.COMPLETED | Events.TERMINATE, self._save_last)  # ignite may skip the first
         trainer.add_event_handler(Events.EXCEPTION_RAISED, self._save_what_is_sound)
 
     def _restore(self, trainer: SupervisedTrainer) -> None:
