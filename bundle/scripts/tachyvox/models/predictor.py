@@ -59,7 +59,8 @@ class Predictor:
         """Holds a scan against the training scans, before it is preprocessed."""
         trained = self.task.calibration.axis_codes if self.task.calibration else ""
         is_mirrored = bool(trained) and are_mirrored(axis_codes(scan), trained)
-        return Screened(self.task.traits(scan), self.task.refusals(scan, self._trait_ranges), is_mirrored)
+        traits = self.task.traits(scan)
+        return Screened(traits, self.task.refusals(scan, traits, self._trait_ranges), is_mirrored)
 
     def preprocess(self, scan: Any, read: Callable[[Task], Any]) -> list[Preprocessed]:
         """Returns each member's input. `scan` is the first one's, and `read` gives another's if it must differ."""

@@ -53,10 +53,9 @@ class Scale:
         return min(abs(self.size), abs(self.spacing)) if self.size * self.spacing > 0 else 0.0
 
 
-def wrong_scale(ranges: Ranges, scan: Scan) -> list[str]:
+def wrong_scale(ranges: Ranges, traits: Mapping[str, float], scan: Scan) -> list[str]:
     """Says why a scan cannot be of the training scans' kind, by its size. Nothing for pictures: they vary too much."""
-    traits = scan.traits() if scan.in_mm and not scan.picture else {}
-    if len(axes := _axes(ranges, traits)) < 3:
+    if scan.picture or not scan.in_mm or len(axes := _axes(ranges, traits)) < 3:
         return []
     scale, largest = Scale.of(ranges, traits), [ranges[f"size {axis}"][1] for axis in axes]
     sizes = " × ".join(f"{traits[f'size {axis}']:.3g}" for axis in axes)

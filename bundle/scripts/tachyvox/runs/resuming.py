@@ -40,8 +40,7 @@ def earlier_run(folder: RunFolder, given_plan: Path | None) -> RunRecord | None:
         if not folder.weights.exists():
             return None
     ours = [folder.weights, folder.checkpoint, folder.history, folder.plan, folder.split, folder.log]
-    ours.append(folder.calibration)
-    ours += [folder.path / name for name in ("tracking.json", GIVEN_PLAN)]
+    ours += [folder.calibration, *(folder.path / name for name in ("tracking.json", GIVEN_PLAN))]
     if present := [str(path) for path in ours if path.exists() and path != given_plan]:
         raise UserError(listing("output_dir holds another run, which cannot be continued. Choose a new one:", present))
     return None

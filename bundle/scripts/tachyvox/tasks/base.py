@@ -32,6 +32,7 @@ from tachyvox.planning.planner_input import PlannerInput
 from tachyvox.quality.calibration import Calibration, Signs
 from tachyvox.quality.header import wrong_modality, wrong_scale
 from tachyvox.quality.verdicts import Doubt, Quality
+from tachyvox.records import convert
 from tachyvox.report.pictures import Panel
 from tachyvox.report.scores import Row, Rows, Scoreboard, Scored
 from tachyvox.runs.predictions import Destination, Origins, PredictionFiles
@@ -45,6 +46,7 @@ from tachyvox.tasks.interface import Interface, plain_interface
 
 Prediction = TypeVar("Prediction")
 Reference = TypeVar("Reference")
+Record = TypeVar("Record")
 EMPTY = "the prediction is empty"
 UNFAMILIAR = "it does not look like the training scans"
 
@@ -357,15 +359,20 @@ class Task(ABC, Generic[Stats, Prediction, Reference]):
         """Returns the calibration's `own`, from what `observe` gave for some training and the validation cases."""
         return {}
 
+    def calibrated(self, kind: type[Record]) -> Record | None:
+        """Returns what `calibrate` gave as a checked record; None if the model has none."""
+        own = self.calibration.own if self.calibration else None
+        return convert(own, kind, "The calibration") if own else None
+
     def describe_calibration(self) -> str:
         """Says in words how well the calibration fits the validation cases."""
         return ""
 
-    def refusals(self, scan: Any, ranges: Ranges) -> list[str]:
+    def refusals(self, scan: Any, traits: Mapping[str, float], ranges: Ranges) -> list[str]:
         """Says why a scan is of the wrong kind, where that shows before the network runs. Needs a calibration."""
         if not (self.calibration and isinstance(scan, Scan)):
             return []
-        return [*wrong_scale(ranges, scan), *wrong_modality(self.calibration.are_ct, scan)]
+        return [*wrong_scale(ranges, traits, scan), *wrong_modality(self.calibration.are_ct, scan)]
 
     def judge(self, prediction: Prediction, members: Sequence[Any], signs: Signs) -> Quality:
         """Returns how far a finished prediction can be trusted. `members` are the tasks of all that made it."""

@@ -83,7 +83,7 @@ def train() -> dict[str, Any]:
         weights = group.on_rank_zero(lambda: load_tensors(folder.weights))
         trainer.network.load_plain_state(weights)
         validated = _validate_best(trainer, validator, best, task, node("setup::cohort"), split, run)
-        validated = _calibrated(validated, weights_digest(weights), trainer, node)
+        validated = _calibrated(validated, weights, trainer, node)
         record = replace(record, result=_result(validated, trainer.progress, limits))
         logger.info("Process %d has finished.", group.rank)
         group.barrier()  # so that the best score is the last line
@@ -215,7 +215,9 @@ def _validate_best(
     return replace(of_epoch, task=task)
 
 
-def _calibrated(validated: Validated, weights: str, trainer: SupervisedTrainer, node: Nodes) -> Validated:
+def _calibrated(
+    validated: Validated, weights: Mapping[str, torch.Tensor], trainer: SupervisedTrainer, node: Nodes
+) -> Validated:
     """Returns the validation with a task that has its calibration, on rank zero."""
     task, run, cohort, split = validated.task, node("setup::run"), node("setup::cohort"), node("setup::split")
     studied = None
@@ -230,7 +232,7 @@ def _calibrated(validated: Validated, weights: str, trainer: SupervisedTrainer, 
         return validated
     observed = validated.output.notes.observed if validated.output else {}
     with sparing_results("The calibration, without which no scan is held back,"):
-        calibration = calibration_of(task, weights, studied.results if studied else [], observed)
+        calibration = calibration_of(task, weights_digest(weights), studied.results if studied else [], observed)
         calibration = convert(to_plain(calibration), Calibration, "The calibration")  # as its readers will check it
         return replace(validated, task=type(task)(task.plan, None, cohort.info, calibration))
     return validated

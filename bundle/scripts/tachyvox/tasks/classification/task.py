@@ -73,8 +73,7 @@ class Classification(Task[ClassificationStats, Classified, TrueClasses]):
         if self.recipe.white is None:  # a plan of 0.1.0, whose traits show whether its pictures had 8 bits
             self.recipe = replace(self.recipe, white=0 if max(plan.traits.get(HIGH, [math.inf])) <= 255 else 65535)
         self._preprocessor = FramePreprocessor.of(self.recipe)
-        own = calibration.own if calibration else None
-        self.tempering: quality.Tempering | None = convert(own, quality.Tempering, "The calibration") if own else None
+        self.tempering = self.calibrated(quality.Tempering)
 
     @cached_property
     def decision(self) -> Decision:

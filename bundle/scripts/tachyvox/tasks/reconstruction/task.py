@@ -161,7 +161,7 @@ class Reconstruction(Task[KspaceStats, Reconstructed, TargetSlices]):
 
     # Judging predictions
 
-    def refusals(self, scan: KspaceScan, ranges: Ranges) -> list[str]:
+    def refusals(self, scan: KspaceScan, traits: Mapping[str, float], ranges: Ranges) -> list[str]:
         trained = Masking.of(Settings().inheriting(self.plan.defaults))
         return list(quality.refusals(scan, ranges, trained)) if self.calibration else []
 

@@ -99,10 +99,7 @@ class Segmentation(Task[SegmentationStats, Segmented, ReferenceLabels]):
         self._preprocessor = ScanPreprocessor.of(self.recipe)
         self._cleanups = cleanups(self.settings, self._names, self.tuned)
         self._files = SegmentationFiles.of(self.recipe, self.info.is_bids, self.settings)
-        own = calibration.own if calibration else None
-        self.norms: quality.Norms = (
-            convert(own, quality.Norms, "The calibration") if own else quality.Norms.unknown(len(self._names))
-        )
+        self.norms = self.calibrated(quality.Norms) or quality.Norms.unknown(len(self._names))
         if len(self.norms.anatomy.classes) != len(self._names):
             raise UserError("The model's calibration has other classes than its plan.")
 
