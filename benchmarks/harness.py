@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-Call = Callable[..., None]  # runs a command
+Call = Callable[..., str]  # runs a command, and returns all that its log holds
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,10 @@ def on_each_core(jobs: Iterable[Callable[[Call], object]], logs: Path) -> None:
     def run(job: Callable[[Call], object]) -> None:
         core = cores.get()
 
-        def call(*words: object, check: bool = True) -> None:
-            with (logs / f"core{core}.log").open("a") as file:
+        def call(*words: object, check: bool = True, log: Path = logs / f"core{core}.log") -> str:
+            with log.open("a") as file:
                 subprocess.run(["taskset", "-c", str(core), *map(str, words)], stdout=file, stderr=file, check=check)
+            return log.read_text()
 
         try:
             job(call)

@@ -8,21 +8,19 @@ Further settings go to `tachyvox train`; `--name` tells such a variant from the 
 
 import itertools
 import json
-import os
-import queue
 import re
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import fire
 
-from harness import command, history, workspace
+from harness import Call, command, history, on_each_core, workspace
 from scans import results, sets
 from scans.results import MONAI, SCRIPT
 
@@ -41,19 +39,13 @@ class Runner:
     work: Path
     script: str | None
     settings: dict
-    cores: queue.Queue
 
-    def run(self, trial: Trial) -> None:
-        core, log = self.cores.get(), self._folder(trial).with_suffix(".log")
+    def run(self, trial: Trial, pinned: Call) -> None:
+        log = self._folder(trial).with_suffix(".log")
         shutil.rmtree(self._folder(trial), ignore_errors=True)
         log.parent.mkdir(exist_ok=True)
         log.write_text("")
-
-        def call(*words: object) -> str:
-            with log.open("a") as file:
-                subprocess.run(["taskset", "-c", str(core), *map(str, words)], stdout=file, stderr=file, check=True)
-            return log.read_text()
-
+        call = partial(pinned, log=log)
         try:
             figures = {MONAI: self._monai, SCRIPT: self._script}.get(trial.contender, self._tachyvox)(trial, call)
             with (self.work / "trials.jsonl").open("a") as file:
@@ -61,8 +53,6 @@ class Runner:
             print(f"{trial.set}, {trial.contender}, {trial.minutes:g} min: {figures['dice']:.3f}", flush=True)
         except subprocess.CalledProcessError:
             print(f"{trial.set}, {trial.contender} failed: see {log}", flush=True)
-        finally:
-            self.cores.put(core)
 
     def _folder(self, trial: Trial) -> Path:
         return self.work / "trials" / re.sub(r"\W+", "-", " ".join(map(str, asdict(trial).values())))
@@ -110,22 +100,20 @@ def main(
     name: str = "tachyvox",
     **settings: object,
 ) -> None:
-    work, cores = workspace(folder), queue.Queue()
+    work = workspace(folder)
     found = sets.find(Path(data), only)
     if script and amp:
         raise SystemExit("A script is taken to run in fp32, so leave amp out: all must have the same precision.")
     for title, source in found.items():
         if not (work / "sets" / title).exists():
             sets.split(source, work / "sets" / title)
-    for core in os.sched_getaffinity(0):
-        cores.put(core)
     contenders = [name, *[SCRIPT] * bool(script), *[MONAI] * peers]
     wanted = itertools.product(_several(seeds), _several(minutes), found, contenders)
     trials = [Trial(title, contender, length, seed, amp) for seed, length, title, contender in wanted]
     done = results.read(work)
     missing = [trial for trial in trials if not any(asdict(trial).items() <= row.items() for row in done)]
-    with ThreadPoolExecutor(cores.qsize()) as pool:
-        list(pool.map(Runner(work, script, settings, cores).run, missing))
+    runner = Runner(work, script, settings)
+    on_each_core((partial(runner.run, trial) for trial in missing), work)
     results.print_tables(
         [row for row in results.read(work) if row["amp"] == amp],
         {title: sets.classes(work / "sets" / title / "train") for title in found},
